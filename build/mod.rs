@@ -1,0 +1,49 @@
+//! Kernel source to PTX: one module for each entry, in `OUT_DIR/ptx`, and a compressed table of them.
+
+mod rustc;
+mod split;
+
+use rustc::{Compiler, TARGETS};
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+use std::{env, fs, thread};
+
+type Result<T> = std::result::Result<T, String>;
+
+pub fn build() -> Result<()> {
+    let out = path_from_env("OUT_DIR")?;
+    let compiler = Compiler::find(&out)?;
+    let outputs = thread::scope(|scope| {
+        let jobs = TARGETS.each_ref().map(|target| scope.spawn(|| compiler.compile(target)));
+        jobs.map(|job| job.join().expect("the compiler's thread panicked"))
+    });
+    let mut modules = Vec::new();
+    for ptx in outputs {
+        modules.extend(split::modules(&ptx?)?);
+    }
+    modules.sort_by(|a, b| a.entry.cmp(&b.entry));
+
+    let folder = out.join("ptx");
+    // An entry that was renamed must not outlive its source.
+    _ = fs::remove_dir_all(&folder);
+    let (mut table, mut packed) = (String::from("&[\n"), Vec::new());
+    for module in &modules {
+        write(&folder.join(&module.entry).with_extension("ptx"), module.text.as_bytes())?;
+        let start = packed.len();
+        packed.extend(miniz_oxide::deflate::compress_to_vec(module.text.as_bytes(), 4));
+        _ = writeln!(table, "({:?}, {start}..{}),", module.entry, packed.len());
+    }
+    write(&out.join("modules.rs"), (table + "]").as_bytes())?;
+    write(&out.join("modules.bin"), &packed)
+}
+
+fn path_from_env(name: &str) -> Result<PathBuf> {
+    env::var_os(name).map(PathBuf::from).ok_or_else(|| format!("cargo did not set {name}"))
+}
+
+fn write(path: &Path, contents: &[u8]) -> Result<()> {
+    let folder = path.parent().expect("every path is inside OUT_DIR");
+    fs::create_dir_all(folder)
+        .and_then(|()| fs::write(path, contents))
+        .map_err(|error| format!("cannot write {}: {error}", path.display()))
+}

@@ -1,0 +1,1 @@
+//! Neural-network GPU kernels written in Rust, behind a safe API.

@@ -1,0 +1,64 @@
+//! The 16-bit float types, and the arithmetic instructions that `core` has no name for.
+//!
+//! An approximate instruction is exact on the CPU executor, so the two can differ in the last bits.
+
+/// The bits of an IEEE half-precision number.
+#[derive(Clone, Copy, Debug)]
+#[repr(transparent)]
+pub struct F16(pub u16);
+
+/// The bits of a bfloat16 number.
+#[derive(Clone, Copy, Debug)]
+#[repr(transparent)]
+pub struct Bf16(pub u16);
+
+impl F16 {
+    /// The two numbers in `word`, low half first.
+    pub fn widen_pair(word: u32) -> [f32; 2] {
+        forms! {
+            ptx: [
+                compute!("{{ .reg .b16 l, h; mov.b32 {{l, h}}, {1}; cvt.f32.f16 {0}, l; }}", reg32, reg32 word),
+                compute!("{{ .reg .b16 l, h; mov.b32 {{l, h}}, {1}; cvt.f32.f16 {0}, h; }}", reg32, reg32 word),
+            ],
+            cpu: [word as u16, (word >> 16) as u16].map(|bits| half::f16::from_bits(bits).to_f32()),
+        }
+    }
+
+    /// Rounds two numbers to nearest, into one word.
+    pub fn round_pair([low, high]: [f32; 2]) -> u32 {
+        forms! {
+            ptx: compute!("cvt.rn.f16x2.f32 {}, {}, {};", reg32, reg32 high, reg32 low),
+            cpu: join(half::f16::from_f32(low).to_bits(), half::f16::from_f32(high).to_bits()),
+        }
+    }
+}
+
+impl Bf16 {
+    /// The two numbers in `word`, low half first.
+    pub fn widen_pair(word: u32) -> [f32; 2] {
+        [f32::from_bits(word << 16), f32::from_bits(word & 0xffff_0000)]
+    }
+
+    /// Rounds two numbers to nearest, into one word.
+    pub fn round_pair([low, high]: [f32; 2]) -> u32 {
+        forms! {
+            ptx: compute!("cvt.rn.bf16x2.f32 {}, {}, {};", reg32, reg32 high, reg32 low),
+            cpu: join(half::bf16::from_f32(low).to_bits(), half::bf16::from_f32(high).to_bits()),
+        }
+    }
+}
+
+#[cfg(not(target_arch = "nvptx64"))]
+fn join(low: u16, high: u16) -> u32 {
+    u32::from(low) | u32::from(high) << 16
+}
+
+/// `a * b + c`, rounded once. rustc never fuses the two itself.
+pub fn fma_f32(a: f32, b: f32, c: f32) -> f32 {
+    forms!(ptx: compute!("fma.rn.f32 {}, {}, {}, {};", reg32, reg32 a, reg32 b, reg32 c), cpu: a.mul_add(b, c))
+}
+
+/// `a * b + c`, rounded once.
+pub fn fma_f64(a: f64, b: f64, c: f64) -> f64 {
+    forms!(ptx: compute!("fma.rn.f64 {}, {}, {}, {};", reg64, reg64 a, reg64 b, reg64 c), cpu: a.mul_add(b, c))
+}

@@ -1,0 +1,69 @@
+//! Pointers into device memory.
+
+use crate::Plain;
+#[cfg(not(target_arch = "nvptx64"))]
+use crate::cpu;
+use core::marker::PhantomData;
+
+/// The address of a `T` in device memory.
+///
+/// An access is one instruction: `T` is 1, 2, 4, 8 or 16 bytes wide, and the address a multiple of that.
+#[derive(Clone, Copy, Debug)]
+#[repr(transparent)]
+pub struct Global<T> {
+    address: u64,
+    target: PhantomData<T>,
+}
+
+impl<T: Plain> Global<T> {
+    /// Stands for an operand that is absent.
+    pub const NULL: Self = Self::at(0);
+
+    /// The pointer to `address`.
+    pub const fn at(address: u64) -> Self {
+        Self { address, target: PhantomData }
+    }
+
+    /// The address, in bytes.
+    pub fn address(self) -> u64 {
+        self.address
+    }
+
+    /// Whether the operand is absent.
+    pub fn is_null(self) -> bool {
+        self.address == 0
+    }
+
+    /// The pointer `count` values further on.
+    pub fn offset(self, count: usize) -> Self {
+        Self::at(self.address.wrapping_add(count.wrapping_mul(size_of::<T>()) as u64))
+    }
+
+    /// The same address, holding another type.
+    pub fn cast<U: Plain>(self) -> Global<U> {
+        Global::at(self.address)
+    }
+
+    /// Reads the value.
+    pub fn load(self) -> T {
+        forms!(ptx: ld!("ld.global", T, reg64 self.address), cpu: cpu::load_global(self.address))
+    }
+
+    /// Reads a value that this kernel never writes, so the load may move ahead of earlier stores.
+    pub fn load_constant(self) -> T {
+        forms!(ptx: ld!("ld.global.nc", T, reg64 self.address), cpu: cpu::load_global(self.address))
+    }
+
+    /// Writes the value.
+    pub fn store(self, value: T) {
+        forms!(ptx: st!("st.global", T, reg64 self.address, value), cpu: cpu::store_global(self.address, value))
+    }
+
+    /// Starts moving the value into the L2 cache.
+    pub fn prefetch(self) {
+        forms! {
+            ptx: core::arch::asm!("prefetch.global.L2 [{}];", in(reg64) self.address, options(nostack)),
+            cpu: _ = cpu::load_global::<u8>(self.address),
+        }
+    }
+}

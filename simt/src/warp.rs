@@ -1,0 +1,52 @@
+//! Exchanges among the 32 lanes of a warp. Every lane must take part.
+
+#[cfg(not(target_arch = "nvptx64"))]
+use crate::cpu;
+use crate::{Plain, plain::Words, thread};
+
+/// Lanes in a warp.
+pub const WARP_SIZE: u32 = 32;
+
+// LLVM knows not to duplicate its own intrinsics into the arms of a branch; it would duplicate `asm!`.
+#[cfg(target_arch = "nvptx64")]
+unsafe extern "C" {
+    #[link_name = "llvm.nvvm.shfl.sync.bfly.i32"]
+    fn shfl_bfly(members: u32, value: u32, mask: u32, last_lane: u32) -> u32;
+    #[link_name = "llvm.nvvm.shfl.sync.idx.i32"]
+    fn shfl_idx(members: u32, value: u32, lane: u32, last_lane: u32) -> u32;
+    #[link_name = "llvm.nvvm.bar.warp.sync"]
+    fn bar_warp_sync(members: u32);
+}
+
+/// This thread's lane in its warp.
+pub fn lane_id() -> u32 {
+    thread::thread_idx_x() % WARP_SIZE
+}
+
+/// Waits for the warp, and orders its shared-memory accesses.
+#[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
+pub fn sync_warp() {
+    forms!(ptx: bar_warp_sync(u32::MAX), cpu: cpu::sync_warp())
+}
+
+/// The `value` of lane `lane_id() ^ mask`.
+#[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
+pub fn shuffle_xor<T: Plain>(value: T, mask: u32) -> T {
+    let words = Words::of(value);
+    let theirs: Words<T> = forms! {
+        ptx: words.map(|word| shfl_bfly(u32::MAX, word, mask, WARP_SIZE - 1)),
+        cpu: Words::new(cpu::shuffle(words.bits, lane_id() ^ mask)),
+    };
+    theirs.value()
+}
+
+/// The `value` of `lane`.
+#[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
+pub fn shuffle<T: Plain>(value: T, lane: u32) -> T {
+    let words = Words::of(value);
+    let theirs: Words<T> = forms! {
+        ptx: words.map(|word| shfl_idx(u32::MAX, word, lane, WARP_SIZE - 1)),
+        cpu: Words::new(cpu::shuffle(words.bits, lane % WARP_SIZE)),
+    };
+    theirs.value()
+}
