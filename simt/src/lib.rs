@@ -43,6 +43,7 @@ pub mod float;
 mod global;
 mod shared;
 pub mod thread;
+pub mod tma;
 pub mod warp;
 
 #[doc(hidden)]
