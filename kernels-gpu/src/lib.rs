@@ -3,6 +3,8 @@
 //! This crate is internal to `warpsmith` and changes without notice.
 #![no_std]
 
+pub mod activation;
+pub mod divisor;
 pub mod element;
 pub mod kernel;
 pub mod real;

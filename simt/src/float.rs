@@ -62,3 +62,55 @@ pub fn fma_f32(a: f32, b: f32, c: f32) -> f32 {
 pub fn fma_f64(a: f64, b: f64, c: f64) -> f64 {
     forms!(ptx: compute!("fma.rn.f64 {}, {}, {}, {};", reg64, reg64 a, reg64 b, reg64 c), cpu: a.mul_add(b, c))
 }
+
+/// The larger number, or NaN if either is.
+pub fn max_f32(a: f32, b: f32) -> f32 {
+    forms! {
+        ptx: compute!("max.NaN.f32 {}, {}, {};", reg32, reg32 a, reg32 b),
+        cpu: if a.is_nan() || b.is_nan() { f32::NAN } else { core::cmp::max_by(a, b, f32::total_cmp) },
+    }
+}
+
+/// The smaller number, or NaN if either is.
+pub fn min_f32(a: f32, b: f32) -> f32 {
+    forms! {
+        ptx: compute!("min.NaN.f32 {}, {}, {};", reg32, reg32 a, reg32 b),
+        cpu: if a.is_nan() || b.is_nan() { f32::NAN } else { core::cmp::min_by(a, b, f32::total_cmp) },
+    }
+}
+
+macro_rules! unary_instructions {
+    ($($(#[$doc:meta])* $name:ident($x:ident: $type:ty) = $opcode:literal in $class:ident, $cpu:expr;)*) => {$(
+        $(#[$doc])*
+        pub fn $name($x: $type) -> $type {
+            forms!(ptx: compute!(concat!($opcode, " {}, {};"), $class, $class $x), cpu: $cpu)
+        }
+    )*};
+}
+
+// The special-function unit knows no subnormal numbers, so a form without `.ftz` takes three more instructions.
+unary_instructions! {
+    /// The nearest integer, ties to even.
+    round_f32(x: f32) = "cvt.rni.f32.f32" in reg32, x.round_ties_even();
+    /// The nearest integer, ties to even.
+    round_f64(x: f64) = "cvt.rni.f64.f64" in reg64, x.round_ties_even();
+    /// The square root, to 1 ulp.
+    sqrt_f32(x: f32) = "sqrt.approx.f32" in reg32, x.sqrt();
+    /// The square root, correctly rounded.
+    sqrt_f64(x: f64) = "sqrt.rn.f64" in reg64, x.sqrt();
+    /// `1 / sqrt(x)`, to 2 ulp.
+    rsqrt_f32(x: f32) = "rsqrt.approx.f32" in reg32, f64::from(x).sqrt().recip() as f32;
+    /// `1 / x`, to 1 ulp. A subnormal operand or result counts as 0.
+    recip_flushed_f32(x: f32) = "rcp.approx.ftz.f32" in reg32, flush(flush(x).recip());
+    /// `2^x`, to 2 ulp.
+    exp2_f32(x: f32) = "ex2.approx.f32" in reg32, x.exp2();
+    /// `2^x`, to 2 ulp. A subnormal result is 0.
+    exp2_flushed_f32(x: f32) = "ex2.approx.ftz.f32" in reg32, flush(x.exp2());
+    /// The logarithm to base 2. Near 1 its error is absolute: up to 2^-22.
+    log2_f32(x: f32) = "lg2.approx.f32" in reg32, x.log2();
+}
+
+#[cfg(not(target_arch = "nvptx64"))]
+fn flush(x: f32) -> f32 {
+    if x.is_subnormal() { 0f32.copysign(x) } else { x }
+}
