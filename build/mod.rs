@@ -1,5 +1,6 @@
 //! Kernel source to PTX: one module for each entry, in `OUT_DIR/ptx`, and a compressed table of them.
 
+mod cache;
 mod rustc;
 mod split;
 
@@ -42,7 +43,7 @@ fn path_from_env(name: &str) -> Result<PathBuf> {
 }
 
 fn write(path: &Path, contents: &[u8]) -> Result<()> {
-    let folder = path.parent().expect("every path is inside OUT_DIR");
+    let folder = path.parent().expect("every path is inside a folder");
     fs::create_dir_all(folder)
         .and_then(|()| fs::write(path, contents))
         .map_err(|error| format!("cannot write {}: {error}", path.display()))

@@ -1,5 +1,6 @@
 //! Drives rustc's NVPTX back end. Calling rustc directly needs no registry, so vendored builds work.
 
+use super::cache::{digest, lock, unless_built};
 use super::{Result, path_from_env, write};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -7,8 +8,10 @@ use std::{env, fs};
 
 /// Names the folder that holds `core/src/lib.rs`, where that is not in the sysroot.
 const SOURCE_VARIABLE: &str = "WARPSMITH_RUST_SRC";
-/// Names a `clippy-driver` to lint the device crates with as they are compiled.
+/// Names a `clippy-driver` to lint the device crates with, in place of compiling them.
 const LINTER_VARIABLE: &str = "WARPSMITH_DEVICE_LINTER";
+/// Names an absolute folder to compile in, so that profiles and cargo commands share `core` and the PTX.
+const CACHE_VARIABLE: &str = "WARPSMITH_BUILD_CACHE";
 /// The release whose unstable flags and intrinsics this build is tested with.
 const TESTED_RELEASE: &str = "1.95.";
 
@@ -30,7 +33,18 @@ const DEVICE_CRATE_FLAGS: &[&str] = &[
     "-Cllvm-args=-unroll-threshold=100000",
     // A loop with a run-time count stays as it is written.
     "-Cllvm-args=-unroll-runtime=false",
+    // These two copy calls into both arms of a branch, before inlining shows LLVM the barrier inside one.
+    "-Cllvm-args=-simplifycfg-max-small-block-size=0",
+    "-Cllvm-args=-opt-disable=callsite-splitting",
 ];
+
+const ENTRY_ABI: &str = "-Zcrate-attr=feature(abi_ptx)";
+const LIBRARY_FLAGS: &[&str] = &["--crate-type=rlib", "--cap-lints=allow"];
+// Without `link`, rustc skips LTO and leaves calls into `core` unresolved.
+const KERNEL_FLAGS: &[&str] =
+    &["--crate-type=staticlib", "--cap-lints=allow", "-Clto=fat", "--emit=asm,link", ENTRY_ABI];
+const LINT_FLAGS: &[&str] =
+    &["--crate-type=rlib", "--emit=metadata", "-Dwarnings", "-Dclippy::undocumented_unsafe_blocks"];
 
 pub struct Target {
     cpu: &'static str,
@@ -49,13 +63,21 @@ pub struct Compiler {
     core: PathBuf,
     simt: PathBuf,
     kernels: PathBuf,
-    out: PathBuf,
+    source_digest: u64,
+    work: PathBuf,
 }
 
 impl Compiler {
     pub fn find(out: &Path) -> Result<Self> {
-        println!("cargo::rerun-if-env-changed={SOURCE_VARIABLE}");
-        println!("cargo::rerun-if-env-changed={LINTER_VARIABLE}");
+        for variable in [SOURCE_VARIABLE, LINTER_VARIABLE, CACHE_VARIABLE] {
+            println!("cargo::rerun-if-env-changed={variable}");
+        }
+        let linter = env::var_os(LINTER_VARIABLE).map(PathBuf::from);
+        if linter.is_some() {
+            println!(
+                "cargo::warning={LINTER_VARIABLE} is set, so this build lints the kernels and embeds none"
+            );
+        }
         let rustc = path_from_env("RUSTC")?;
         let version = run(Command::new(&rustc).arg("--version"))?;
         if !version.contains(TESTED_RELEASE) {
@@ -64,62 +86,83 @@ impl Compiler {
         let source = |variable| {
             let folder = path_from_env(variable)?.join("src");
             println!("cargo::rerun-if-changed={}", folder.display());
-            Result::Ok(folder.join("lib.rs"))
+            Result::Ok(folder)
         };
+        let (simt, kernels) = (source("DEP_WARPSMITH_SIMT_DIR")?, source("DEP_WARPSMITH_KERNELS_DIR")?);
         Ok(Self {
             core: find_core(&rustc)?,
-            simt: source("DEP_WARPSMITH_SIMT_DIR")?,
-            kernels: source("DEP_WARPSMITH_KERNELS_DIR")?,
-            linter: env::var_os(LINTER_VARIABLE).map(PathBuf::from),
-            out: out.to_owned(),
+            source_digest: digest(&[&simt, &kernels])?,
+            simt: simt.join("lib.rs"),
+            kernels: kernels.join("lib.rs"),
+            work: out.join(env::var_os(CACHE_VARIABLE).unwrap_or_default()),
+            linter,
             rustc,
             version,
         })
     }
 
-    /// The PTX of all kernels, as one module.
+    /// The PTX of all kernels, as one module. With a linter there is none: the crates are only checked.
     pub fn compile(&self, target: &Target) -> Result<String> {
-        let sysroot = self.out.join(target.cpu);
-        let libraries = sysroot.join("lib/rustlib/nvptx64-nvidia-cuda/lib");
-        let command = |program: &Path, name: &str, kind: &str, source: &Path| {
-            let mut command = Command::new(program);
-            command.env("RUSTC_BOOTSTRAP", "1").env_remove("CLIPPY_ARGS").current_dir(&self.out);
-            command.args(FLAGS).args(target.flags).arg(format!("-Ctarget-cpu={}", target.cpu));
-            command.arg("--sysroot").arg(&sysroot).args(["--crate-name", name, "--crate-type", kind]);
-            command.arg(source);
-            command
-        };
+        let sysroot = self.work.join(target.cpu);
+        let _lock = lock(&sysroot)?;
+        let mut flags: Vec<String> = [FLAGS, target.flags].concat().into_iter().map(String::from).collect();
+        flags.extend([format!("-Ctarget-cpu={}", target.cpu), format!("--sysroot={}", sysroot.display())]);
+        self.build_core(&sysroot, &flags)?;
 
-        // `core` takes longer than the kernels, and changes only with the compiler.
-        let (stamp, built_from) = (libraries.join("stamp"), format!("{} {FLAGS:?}", self.version));
-        if fs::read_to_string(&stamp).ok().as_ref() != Some(&built_from) {
+        flags.extend(DEVICE_CRATE_FLAGS.iter().copied().map(String::from));
+        match &self.linter {
+            Some(linter) => self.lint(linter, &sysroot.join("lint"), &flags).map(|()| String::new()),
+            None => self.build_kernels(&sysroot, &flags),
+        }
+    }
+
+    /// `core` changes only with the compiler.
+    fn build_core(&self, sysroot: &Path, flags: &[String]) -> Result<()> {
+        let libraries = sysroot.join("lib/rustlib/nvptx64-nvidia-cuda/lib");
+        unless_built(&libraries, &format!("{} {FLAGS:?}", self.version), || {
             let builtins = libraries.join("compiler_builtins.rs");
             write(&builtins, b"#![feature(compiler_builtins)] #![compiler_builtins] #![no_std]")?;
             for (name, source) in [("core", &self.core), ("compiler_builtins", &builtins)] {
-                let mut library = command(&self.rustc, name, "rlib", source);
-                run(library.arg("--cap-lints=allow").arg("--out-dir").arg(&libraries))?;
+                run(command(&self.rustc, name, source, &libraries).args(flags).args(LIBRARY_FLAGS))?;
             }
-            write(&stamp, built_from.as_bytes())?;
-        }
+            Ok(())
+        })
+    }
 
-        let device_crate = |name, kind, source| {
-            let mut command = command(self.linter.as_ref().unwrap_or(&self.rustc), name, kind, source);
-            command.args(DEVICE_CRATE_FLAGS).arg("--out-dir").arg(&sysroot);
-            match self.linter {
-                Some(_) => command.args(["-Dwarnings", "-Dclippy::undocumented_unsafe_blocks"]),
-                None => command.arg("--cap-lints=allow"),
-            };
-            command
-        };
-        run(&mut device_crate("warpsmith_simt", "rlib", &self.simt))?;
-        // Without `link`, rustc skips LTO and leaves calls into `core` unresolved.
-        run(device_crate("warpsmith_kernels", "staticlib", &self.kernels)
-            .args(["-Clto=fat", "--emit=asm,link", "-Zcrate-attr=feature(abi_ptx)"])
-            .args(["--extern=warpsmith_simt", "-L"])
-            .arg(&sysroot))?;
-        let ptx = sysroot.join("warpsmith_kernels.s");
+    fn build_kernels(&self, folder: &Path, flags: &[String]) -> Result<String> {
+        let simt = format!("--extern=warpsmith_simt={}", folder.join("libwarpsmith_simt.rlib").display());
+        let arguments = [flags.join("\n"), KERNEL_FLAGS.join("\n"), simt].join("\n");
+        unless_built(folder, &format!("{} {:x} {arguments}", self.version, self.source_digest), || {
+            run(command(&self.rustc, "warpsmith_simt", &self.simt, folder).args(flags).args(LIBRARY_FLAGS))?;
+            // In a file, so that `cargo xtask test` can compile its fixture exactly as the kernels are.
+            write(&folder.join("kernels.args"), arguments.as_bytes())?;
+            run(command(&self.rustc, "warpsmith_kernels", &self.kernels, folder).arg("@kernels.args"))
+                .map(drop)
+        })?;
+        let ptx = folder.join("warpsmith_kernels.s");
         fs::read_to_string(&ptx).map_err(|error| format!("cannot read {}: {error}", ptx.display()))
     }
+
+    fn lint(&self, linter: &Path, folder: &Path, flags: &[String]) -> Result<()> {
+        unless_built(
+            folder,
+            &format!("{} {:x} {flags:?} {LINT_FLAGS:?}", self.version, self.source_digest),
+            || {
+                run(command(linter, "warpsmith_simt", &self.simt, folder).args(flags).args(LINT_FLAGS))?;
+                let mut kernels = command(linter, "warpsmith_kernels", &self.kernels, folder);
+                kernels.args([ENTRY_ABI, "--extern=warpsmith_simt=libwarpsmith_simt.rmeta"]);
+                run(kernels.args(flags).args(LINT_FLAGS)).map(drop)
+            },
+        )
+    }
+}
+
+/// A compiler that runs in `folder` and writes there.
+fn command(program: &Path, name: &str, source: &Path, folder: &Path) -> Command {
+    let mut command = Command::new(program);
+    command.env("RUSTC_BOOTSTRAP", "1").env_remove("CLIPPY_ARGS").current_dir(folder);
+    command.args(["--crate-name", name]).arg(source);
+    command
 }
 
 fn find_core(rustc: &Path) -> Result<PathBuf> {
