@@ -1,0 +1,105 @@
+//! Every check of the project, as named steps.
+
+use crate::process::Run;
+use crate::workspace::{Workspace, cargo};
+use crate::{assemble, convergence, toolchain};
+use anyhow::{Result, bail, ensure};
+use std::path::Path;
+use std::process::Command;
+use std::time::Instant;
+
+type Step = fn(&Workspace) -> Result<()>;
+
+/// The quick ones come first.
+const STEPS: &[(&str, Step)] = &[
+    ("format", format),
+    ("python", python),
+    ("clippy", clippy),
+    ("docs", docs),
+    ("convergence", convergence::check),
+    ("assemble", assemble::check_all),
+    ("cpu", cpu_tests),
+    ("cuda", cuda_tests),
+];
+
+const RUFF_RELEASE: &str = "0.16";
+const MYPY_RELEASE: &str = "2.3";
+
+/// Runs the `chosen` steps, or all if none is. A failure does not stop the later ones.
+pub fn run(workspace: &Workspace, chosen: &[&str]) -> Result<()> {
+    let names: Vec<&str> = STEPS.iter().map(|(name, _)| *name).collect();
+    if let Some(unknown) = chosen.iter().find(|name| !names.contains(name)) {
+        bail!("`{unknown}` is not a step. The steps are: {}", names.join(", "));
+    }
+    std::env::set_current_dir(&workspace.root)?;
+    let (mut summary, mut failed) = (String::new(), Vec::new());
+    for (name, step) in STEPS.iter().filter(|(name, _)| chosen.is_empty() || chosen.contains(name)) {
+        eprintln!("\n==== {name}");
+        let start = Instant::now();
+        let outcome = step(workspace).inspect_err(|error| eprintln!("error: {error:#}"));
+        let verdict = if outcome.is_ok() { "ok" } else { "FAILED" };
+        summary += &format!("{name:<12} {verdict:<6} {:>4} s\n", start.elapsed().as_secs());
+        failed.extend(outcome.is_err().then_some(*name));
+    }
+    eprint!("\n{summary}");
+    ensure!(failed.is_empty(), "to repeat what failed: cargo xtask test {}", failed.join(" "));
+    Ok(())
+}
+
+fn format(_: &Workspace) -> Result<()> {
+    cargo().args(["fmt", "--all", "--check"]).run()
+}
+
+fn python(workspace: &Workspace) -> Result<()> {
+    let ruff = toolchain::python_program(workspace, "ruff", RUFF_RELEASE)?;
+    let files = Command::new(&ruff).args(["check", "--show-files"]).read()?;
+    let files: Vec<&str> = files.lines().filter(|file| file.ends_with(".py")).collect();
+    if files.is_empty() {
+        return Ok(());
+    }
+    Command::new(&ruff).arg("check").args(&files).run()?;
+    Command::new(&ruff).args(["format", "--diff"]).args(&files).run()?;
+    let is_test = |file: &str| {
+        Path::new(file).file_name().is_some_and(|name| name.to_string_lossy().starts_with("test_"))
+    };
+    let mypy = toolchain::python_program(workspace, "mypy", MYPY_RELEASE)?;
+    Command::new(mypy).args(files.into_iter().filter(|file| !is_test(file))).run()
+}
+
+/// With no feature and with all. The second also has the build script lint the device crates for the GPU.
+fn clippy(workspace: &Workspace) -> Result<()> {
+    let lint = |cargo: &mut Command, features| {
+        cargo.args(["clippy", "--workspace", "--all-targets", features, "--", "-Dwarnings"]).run()
+    };
+    lint(&mut cargo(), "--no-default-features")?;
+    let linter = toolchain::sysroot()?.join("bin/clippy-driver");
+    lint(toolchain::cargo(workspace)?.env("WARPSMITH_DEVICE_LINTER", linter), "--all-features")
+}
+
+fn docs(workspace: &Workspace) -> Result<()> {
+    let mut cargo = toolchain::cargo(workspace)?;
+    cargo.env("RUSTDOCFLAGS", "-Dwarnings").args(["doc", "--workspace", "--no-deps", "--all-features"]).run()
+}
+
+/// What plain `cargo test` runs, doctests included, in every package.
+fn cpu_tests(_: &Workspace) -> Result<()> {
+    cargo().args(["test", "--workspace", "--no-fail-fast"]).run()
+}
+
+/// The library's tests again, on the GPU if there is one. Otherwise they meet a driver that finds none.
+fn cuda_tests(workspace: &Workspace) -> Result<()> {
+    // With the same packages as in `cpu_tests`, the dependencies have the same features and are not built again.
+    let mut cargo = toolchain::cargo(workspace)?;
+    let build = workspace.build_with_cuda(cargo.args(["build", "--workspace", "--tests"]))?;
+    let library = workspace.library()?;
+    for executable in build.executables.iter().filter(|found| found.is_test && found.package == library) {
+        let mut tests = Command::new(&executable.path);
+        toolchain::provide_driver(workspace, &mut tests)?;
+        // Captured, the word that the GPU was skipped would be lost.
+        tests.arg("--nocapture").run()?;
+    }
+    if toolchain::driver().is_none() {
+        eprintln!("No NVIDIA driver is installed, so no test ran on a GPU. See `cargo xtask gpu-bundle`.");
+    }
+    Ok(())
+}

@@ -1,0 +1,175 @@
+//! Finds what the GPU build and its checks need, and installs what is missing.
+
+use crate::install::{self, Dependencies};
+use crate::process::{Run, find_in, folders_in, on_path};
+use crate::workspace::{self, Workspace};
+use anyhow::{Context, Result};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+/// The release of NVIDIA's tools to install.
+const CUDA_RELEASE: &str = "13.0";
+const RUST_SOURCE: &str = "lib/rustlib/src/rust/library";
+/// Where `cust` looks for the driver's stub, under a toolkit's root.
+const STUB: &str = "lib64/stubs/libcuda.so";
+/// The name that a program asks the loader for.
+const DRIVER: &str = "libcuda.so.1";
+
+/// Cargo, able to build with the feature `cuda` and to start what it builds.
+pub fn cargo(workspace: &Workspace) -> Result<Command> {
+    let mut cargo = workspace::cargo();
+    cargo.env("WARPSMITH_RUST_SRC", rust_source(workspace)?);
+    cargo.env("WARPSMITH_BUILD_CACHE", build_cache(workspace));
+    cargo.env("CUDA_LIBRARY_PATH", link_root(workspace)?);
+    provide_driver(workspace, &mut cargo)?;
+    Ok(cargo)
+}
+
+/// Where the build script compiles for the device: a folder for each PTX target.
+pub fn build_cache(workspace: &Workspace) -> PathBuf {
+    workspace.scratch.join("device")
+}
+
+pub fn rustc() -> Command {
+    Command::new(env::var_os("RUSTC").unwrap_or("rustc".into()))
+}
+
+pub fn sysroot() -> Result<PathBuf> {
+    Ok(rustc().arg("--print=sysroot").read()?.into())
+}
+
+/// The NVIDIA driver's library, if the loader would find one.
+pub fn driver() -> Option<PathBuf> {
+    find_in(folders_in("LD_LIBRARY_PATH"), DRIVER).or_else(|| {
+        let cache =
+            Command::new(on_path("ldconfig").unwrap_or("/sbin/ldconfig".into())).arg("-p").output().ok()?;
+        driver_in_loader_cache(&String::from_utf8_lossy(&cache.stdout))
+    })
+}
+
+fn driver_in_loader_cache(listing: &str) -> Option<PathBuf> {
+    let mut libraries = listing.lines().filter_map(|line| line.trim().split_once(" => "));
+    libraries.find(|(name, _)| name.starts_with(DRIVER) && name.contains("64")).map(|(_, path)| path.into())
+}
+
+/// With no driver installed, lets `command` load the stub, on which every call fails as if there were no GPU.
+pub fn provide_driver(workspace: &Workspace, command: &mut Command) -> Result<()> {
+    if driver().is_none() {
+        let folder = link(workspace, "stub", DRIVER, &link_root(workspace)?.join(STUB))?;
+        let folders = [folder].into_iter().chain(folders_in("LD_LIBRARY_PATH"));
+        command.env("LD_LIBRARY_PATH", env::join_paths(folders)?);
+    }
+    Ok(())
+}
+
+/// The `library` folder of the component rust-src.
+fn rust_source(workspace: &Workspace) -> Result<PathBuf> {
+    if let Some(folder) = env::var_os("WARPSMITH_RUST_SRC") {
+        return Ok(std::path::absolute(folder)?);
+    }
+    let in_sysroot = sysroot()?.join(RUST_SOURCE);
+    if in_sysroot.join("core/src/lib.rs").is_file() {
+        return Ok(in_sysroot);
+    }
+    let version = rustc().arg("--version").read()?;
+    let package = format!("rust-src={}", version.split(' ').nth(1).context("rustc printed no version")?);
+    if let Some(folder) = install::from_conda(&workspace.scratch, &package, Dependencies::Without)? {
+        return Ok(folder.join(RUST_SOURCE));
+    }
+    let advice = "Rust's source is missing. Put micromamba, conda or a working rustup on PATH, \
+                  or set WARPSMITH_RUST_SRC to the `library` folder of rust-src";
+    Command::new("rustup").args(["component", "add", "rust-src"]).run().context(advice)?;
+    Ok(in_sysroot)
+}
+
+/// Where a CUDA toolkit may be.
+fn toolkits() -> impl Iterator<Item = PathBuf> {
+    let named = ["CUDA_LIBRARY_PATH", "CUDA_PATH", "CUDA_HOME"].into_iter().flat_map(folders_in);
+    named.chain(["/usr/local/cuda", "/opt/cuda"].map(PathBuf::from))
+}
+
+/// A folder with [`STUB`] in it. The driver itself is as good to link with as its stub.
+fn link_root(workspace: &Workspace) -> Result<PathBuf> {
+    if let Some(toolkit) = toolkits().find(|toolkit| toolkit.join(STUB).is_file()) {
+        return Ok(std::path::absolute(toolkit)?);
+    }
+    let library = match driver() {
+        Some(driver) => driver,
+        None => {
+            let (platform, target) = match env::consts::ARCH {
+                "aarch64" => ("linux-aarch64", "sbsa-linux"),
+                _ => ("linux-64", "x86_64-linux"),
+            };
+            let folder = nvidia_package(workspace, "libcuda.so", &format!("cuda-driver-dev_{platform}"))?;
+            folder.join(format!("targets/{target}/lib/stubs/libcuda.so"))
+        }
+    };
+    link(workspace, "toolkit", STUB, &library)
+}
+
+/// A folder of ours in which `name` is a link to `original`.
+fn link(workspace: &Workspace, folder: &str, name: &str, original: &Path) -> Result<PathBuf> {
+    let folder = workspace.scratch.join(folder);
+    let path = folder.join(name);
+    if !fs::read_link(&path).is_ok_and(|current| current == original) {
+        fs::create_dir_all(path.parent().unwrap_or(&folder))?;
+        Command::new("ln").arg("-sf").arg(original).arg(&path).run()?;
+    }
+    Ok(folder)
+}
+
+fn nvidia_package(workspace: &Workspace, needed: &str, package: &str) -> Result<PathBuf> {
+    let package = format!("{package}={CUDA_RELEASE}");
+    install::from_conda(&workspace.scratch, &package, Dependencies::Without)?.with_context(|| {
+        format!(
+            "{needed} is missing. Install the CUDA toolkit (12.0 or later), \
+             or put micromamba or conda on PATH to have {package} installed from conda-forge"
+        )
+    })
+}
+
+/// A program of the CUDA toolkit, which conda-forge has in `package`.
+pub fn cuda_program(workspace: &Workspace, program: &str, package: &str) -> Result<PathBuf> {
+    let folders = folders_in("PATH").into_iter().chain(toolkits().map(|toolkit| toolkit.join("bin")));
+    let knows_hopper = |path: &PathBuf| {
+        let version = Command::new(path).arg("--version").read().unwrap_or_default();
+        let major = version.split_once("release ").and_then(|(_, rest)| rest.split('.').next()?.parse().ok());
+        major.is_some_and(|major: u32| major >= 12)
+    };
+    match folders.filter_map(|folder| find_in([folder], program)).find(knows_hopper) {
+        Some(installed) => Ok(installed),
+        None => Ok(nvidia_package(workspace, program, package)?.join("bin").join(program)),
+    }
+}
+
+/// A Python tool: the installed one, or else the release `version`.
+pub fn python_program(workspace: &Workspace, program: &str, version: &str) -> Result<PathBuf> {
+    // A version manager's shim is on PATH even where its tool is not installed.
+    let works =
+        |path: &PathBuf| Command::new(path).arg("--version").output().is_ok_and(|run| run.status.success());
+    if let Some(installed) = on_path(program).filter(works) {
+        return Ok(installed);
+    }
+    let folder =
+        match install::from_conda(&workspace.scratch, &format!("{program}={version}"), Dependencies::With)? {
+            Some(folder) => folder,
+            None => install::from_pip(&workspace.scratch, program, version)?,
+        };
+    Ok(folder.join("bin").join(program))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::driver_in_loader_cache;
+
+    #[test]
+    fn only_the_64_bit_driver_counts() {
+        let others = "\tlibcudart.so.12 (libc6,x86-64) => /lib64/libcudart.so.12\n\
+                      \tlibcuda.so (libc6,x86-64) => /lib64/stubs/libcuda.so\n\
+                      \tlibcuda.so.1 (libc6) => /lib32/libcuda.so.1\n";
+        assert_eq!(driver_in_loader_cache(others), None);
+        let all = format!("{others}\tlibcuda.so.1 (libc6,x86-64) => /lib64/libcuda.so.1\n");
+        assert_eq!(driver_in_loader_cache(&all), Some("/lib64/libcuda.so.1".into()));
+    }
+}

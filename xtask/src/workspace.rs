@@ -1,0 +1,116 @@
+//! What cargo knows about the workspace, and what it builds from it.
+
+use crate::process::Run;
+use anyhow::{Context, Result};
+use serde_json::Value;
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+/// The cargo profile of whatever is timed or shipped.
+pub const OPTIMIZED: &str = "optimized";
+/// The test targets of this name run cargo themselves, and no kernel.
+const NEEDS_CARGO: &str = "compile_fail";
+
+pub struct Workspace {
+    pub root: PathBuf,
+    /// Where tools and caches go.
+    pub scratch: PathBuf,
+    packages: Vec<Value>,
+}
+
+/// A program or a test binary that cargo built.
+pub struct Executable {
+    pub package: String,
+    pub target: String,
+    pub is_test: bool,
+    pub path: PathBuf,
+}
+
+/// What a build with the feature `cuda` left.
+pub struct Build {
+    /// Those that can use a GPU.
+    pub executables: Vec<Executable>,
+    /// Holds one PTX file for each entry.
+    pub ptx: PathBuf,
+}
+
+/// Cargo, without the variables that `cargo run` set for this program. Some build scripts watch them, and
+/// would run again whenever plain cargo and this one take turns.
+pub fn cargo() -> Command {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    for (name, _) in env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            cargo.env_remove(name);
+        }
+    }
+    cargo
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+fn list(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+impl Workspace {
+    pub fn find() -> Result<Self> {
+        let metadata = cargo().args(["metadata", "--no-deps", "--format-version=1"]).read()?;
+        let metadata: Value = serde_json::from_str(&metadata).context("cannot read cargo's metadata")?;
+        Ok(Self {
+            root: text(&metadata["workspace_root"]).into(),
+            scratch: Path::new(text(&metadata["target_directory"])).join("xtask"),
+            packages: list(&metadata["packages"]).to_vec(),
+        })
+    }
+
+    /// The name of the package at the root.
+    pub fn library(&self) -> Result<&str> {
+        let manifest = self.root.join("Cargo.toml");
+        let package =
+            self.packages.iter().find(|package| Path::new(text(&package["manifest_path"])) == manifest);
+        Ok(text(&package.context("the workspace has no root package")?["name"]))
+    }
+
+    pub fn package_of_binary(&self, binary: &str) -> Result<&str> {
+        let is_binary = |target: &Value| target["name"] == binary && target["kind"][0] == "bin";
+        let package = self.packages.iter().find(|package| list(&package["targets"]).iter().any(is_binary));
+        Ok(text(&package.with_context(|| format!("the workspace has no program `{binary}`"))?["name"]))
+    }
+
+    /// Arguments that select every package with the feature `cuda`.
+    pub fn cuda_packages(&self) -> impl Iterator<Item = String> {
+        let packages = self.packages.iter().filter(|package| package["features"].get("cuda").is_some());
+        packages.map(|package| format!("--package={}", text(&package["name"])))
+    }
+
+    /// Runs `cargo`, a build or a check, with the feature `cuda`.
+    pub fn build_with_cuda(&self, cargo: &mut Command) -> Result<Build> {
+        let messages = cargo.args(["--features=cuda", "--message-format=json-render-diagnostics"]).read()?;
+        let (mut executables, mut ptx) = (Vec::new(), None);
+        for message in messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok()) {
+            let Some(package) = self.packages.iter().find(|package| package["id"] == message["package_id"])
+            else {
+                continue;
+            };
+            let (package, target) = (text(&package["name"]), text(&message["target"]["name"]));
+            if message["reason"] == "build-script-executed" && package == self.library()? {
+                ptx = Some(Path::new(text(&message["out_dir"])).join("ptx"));
+            } else if let Some(path) = message["executable"].as_str()
+                && target != NEEDS_CARGO
+            {
+                let is_test = message["profile"]["test"] == true;
+                executables.push(Executable {
+                    package: package.into(),
+                    target: target.into(),
+                    is_test,
+                    path: path.into(),
+                });
+            }
+        }
+        executables.sort_by(|a, b| a.path.cmp(&b.path));
+        Ok(Build { executables, ptx: ptx.context("cargo did not run the library's build script")? })
+    }
+}
