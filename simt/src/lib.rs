@@ -36,11 +36,14 @@ macro_rules! compute {
 #[macro_use]
 mod plain;
 
+pub mod async_copy;
+pub mod cluster;
 #[cfg(not(target_arch = "nvptx64"))]
 pub mod cpu;
 mod entry;
 pub mod float;
 mod global;
+pub mod mbarrier;
 mod shared;
 pub mod thread;
 pub mod tma;

@@ -1,9 +1,21 @@
-//! A thread's place in its launch, and block-wide barriers.
+//! A thread's place in its launch, its registers, and barriers within a block.
 
 #[cfg(not(target_arch = "nvptx64"))]
 use crate::cpu;
 #[cfg(target_arch = "nvptx64")]
 use core::arch::nvptx;
+
+#[cfg(target_arch = "nvptx64")]
+unsafe extern "C" {
+    #[link_name = "llvm.nvvm.barrier.cta.sync.aligned.count"]
+    fn bar_sync(barrier: u32, threads: u32);
+    #[link_name = "llvm.nvvm.barrier.cta.arrive.aligned.count"]
+    fn bar_arrive(barrier: u32, threads: u32);
+    #[link_name = "llvm.nvvm.setmaxnreg.dec.sync.aligned.u32"]
+    fn setmaxnreg_dec(registers: u32);
+    #[link_name = "llvm.nvvm.setmaxnreg.inc.sync.aligned.u32"]
+    fn setmaxnreg_inc(registers: u32);
+}
 
 /// This thread's index in its block.
 pub fn thread_idx_x() -> u32 {
@@ -29,4 +41,36 @@ pub fn grid_dim_x() -> u32 {
 #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
 pub fn sync_threads() {
     forms!(ptx: nvptx::_syncthreads(), cpu: cpu::sync_threads())
+}
+
+/// Waits until `threads` threads, in whole warps, have reached the barrier, and orders their accesses.
+///
+/// A block has barriers 0 to 15, and [`sync_threads`] uses 0.
+#[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
+pub fn sync_group(barrier_id: u32, threads: u32) {
+    forms!(ptx: bar_sync(barrier_id, threads), cpu: cpu::sync_group(barrier_id, threads))
+}
+
+/// Counts this warp among the `threads` of a [`sync_group`], and goes on without waiting.
+#[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
+pub fn arrive_group(barrier_id: u32, threads: u32) {
+    forms!(ptx: bar_arrive(barrier_id, threads), cpu: cpu::arrive_group(barrier_id, threads))
+}
+
+/// Gives up all but `N` registers a thread. Hopper only; all four warps of a warpgroup call it.
+#[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
+pub fn keep_registers<const N: u32>() {
+    const { assert!(is_register_count(N)) };
+    forms!(ptx: setmaxnreg_dec(N), cpu: cpu::set_registers())
+}
+
+/// Waits until this warpgroup can have `N` registers a thread, out of those that others gave up.
+#[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
+pub fn claim_registers<const N: u32>() {
+    const { assert!(is_register_count(N)) };
+    forms!(ptx: setmaxnreg_inc(N), cpu: cpu::set_registers())
+}
+
+const fn is_register_count(count: u32) -> bool {
+    matches!(count, 24..=256) && count.is_multiple_of(8)
 }

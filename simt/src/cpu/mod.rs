@@ -1,0 +1,46 @@
+//! The CPU executor: it runs a kernel's own source, a coroutine for each thread, and checks every access.
+//!
+//! One OS thread runs a whole cluster, and switches between its threads only where one has to wait.
+//!
+//! # Modelling an instruction
+//!
+//! A model runs on the calling thread's coroutine. A hook whose check fails ends the launch and never returns.
+//!
+//! | to | call |
+//! |---|---|
+//! | compute once for a warp, on every lane's operands | `warp_collective` |
+//! | read shared memory now | `read_shared` |
+//! | read shared memory until a later wait | `read_shared_async`, then `commit_group` and `wait_groups` |
+//! | write any block's shared memory, completing bytes on its mbarrier | `write_shared_async` |
+//! | read or write a range of global memory | `read_global`, `write_global` |
+//! | find the argument struct, or this thread | `args_address`, `place` |
+//! | refuse | `raise`, `require_sm90`, `require_aligned` |
+//!
+//! The hooks on ranges check bounds, and leave alignment to the model.
+
+mod barrier;
+mod collective;
+mod fault;
+mod groups;
+mod launch;
+mod mbarrier;
+mod memory;
+mod order;
+mod scheduler;
+mod shadow;
+mod stacks;
+mod stall;
+
+pub use fault::{Fault, FaultKind};
+pub use launch::{Region, launch};
+
+pub(crate) use barrier::*;
+pub(crate) use collective::*;
+pub(crate) use groups::*;
+pub(crate) use mbarrier::*;
+pub(crate) use memory::*;
+#[allow(unused_imports)]
+pub(crate) use scheduler::{args_address, place, raise, require_sm90};
+
+/// [`WARP_SIZE`](crate::warp::WARP_SIZE), as an index.
+const LANES: usize = crate::warp::WARP_SIZE as usize;

@@ -1,0 +1,241 @@
+//! Runs one cluster. A thread runs until it has to wait, and whoever ends the wait makes it ready again.
+//!
+//! Inside the executor, threads and warps are numbered across the cluster, and blocks by their rank.
+
+use super::LANES;
+use super::barrier::{ClusterBarrier, NamedBarrier};
+use super::collective::Warp;
+use super::fault::{Checked, Fault, FaultKind, Violation, ensure, violation};
+use super::groups::Groups;
+use super::launch::Launch;
+use super::mbarrier::{Phases, Visit};
+use super::order::Order;
+use super::shadow::SharedMemory;
+use super::stacks::Stacks;
+use crate::{Arch, Geometry};
+use corosensei::{Coroutine, CoroutineResult, Yielder};
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{fmt, iter, ptr};
+
+thread_local! {
+    /// The cluster that this OS thread is running.
+    static CLUSTER: Cell<*mut Cluster<'static>> = const { Cell::new(ptr::null_mut()) };
+}
+
+/// A thread's place in its launch.
+#[derive(Clone, Copy)]
+pub(crate) struct Place {
+    pub thread: u32,
+    pub block: u32,
+    /// The block's index in its cluster.
+    pub rank: u32,
+    pub geometry: Geometry,
+}
+
+#[derive(Default)]
+pub(super) struct Thread {
+    yielder: Option<ptr::NonNull<Yielder<(), ()>>>,
+    pub exited: bool,
+    pub copies: Groups,
+    pub stores: Groups,
+}
+
+pub(super) struct Block {
+    pub shared: SharedMemory,
+    pub barriers: Vec<NamedBarrier>,
+    pub mbarriers: Vec<Phases>,
+    /// The last access by each thread of another block that no exiting thread has waited for.
+    pub visits: BTreeMap<usize, Visit>,
+    pub live_threads: u32,
+}
+
+pub(super) struct Cluster<'a> {
+    pub launch: &'a Launch<'a>,
+    first_block: u32,
+    /// The running thread, and its block.
+    pub current: usize,
+    pub rank: usize,
+    pub threads: Vec<Thread>,
+    pub warps: Vec<Warp>,
+    pub blocks: Vec<Block>,
+    pub barrier: ClusterBarrier,
+    pub order: Order,
+    /// Last in, first out, which keeps one warp's stacks in the cache until it reaches a barrier.
+    pub ready: Vec<usize>,
+    fault: Option<Fault>,
+}
+
+impl<'a> Cluster<'a> {
+    fn new(launch: &'a Launch<'a>, index: u32) -> Self {
+        let geometry = launch.geometry;
+        let threads = (geometry.threads * geometry.cluster) as usize;
+        let block = || Block {
+            shared: SharedMemory::new(geometry.shared_bytes),
+            barriers: Vec::new(),
+            mbarriers: Vec::new(),
+            visits: BTreeMap::new(),
+            live_threads: geometry.threads,
+        };
+        Self {
+            launch,
+            first_block: index * geometry.cluster,
+            current: 0,
+            rank: 0,
+            threads: iter::repeat_with(Thread::default).take(threads).collect(),
+            warps: iter::repeat_with(Warp::default).take(threads / LANES).collect(),
+            blocks: iter::repeat_with(block).take(geometry.cluster as usize).collect(),
+            barrier: ClusterBarrier::default(),
+            order: Order::new(threads),
+            ready: (0..threads).rev().collect(),
+            fault: None,
+        }
+    }
+
+    pub fn place_of(&self, thread: usize) -> Place {
+        let geometry = self.launch.geometry;
+        let rank = thread as u32 / geometry.threads;
+        Place { thread: thread as u32 % geometry.threads, block: self.first_block + rank, rank, geometry }
+    }
+
+    /// A thread as a message names it.
+    pub fn name(&self, thread: usize) -> String {
+        let Place { thread, block, .. } = self.place_of(thread);
+        format!("thread {thread} of block {block}")
+    }
+
+    pub fn blame(&mut self, thread: usize, Violation { kind, detail }: Violation) {
+        let Place { thread, block, .. } = self.place_of(thread);
+        self.fault.get_or_insert(Fault { kernel: self.launch.entry.name, block, thread, kind, detail });
+    }
+
+    /// An entry is compiled for its own target, whatever the device is.
+    pub fn require_sm90(&self, instruction: &str) -> Checked {
+        let arch = self.launch.entry.bounds.arch;
+        ensure!(arch == Arch::Sm90, NeedsSm90, "`{instruction}` in an entry for {arch:?}");
+        Ok(())
+    }
+
+    fn next_thread(&mut self) -> Option<usize> {
+        self.current = self.ready.pop().filter(|_| self.fault.is_none())?;
+        self.rank = self.place_of(self.current).rank as usize;
+        Some(self.current)
+    }
+
+    fn exit(&mut self) {
+        self.threads[self.current].exited = true;
+        self.blocks[self.rank].live_threads -= 1;
+        if let Err(violation) = self.check_reads_retired() {
+            self.blame(self.current, *violation);
+        }
+        self.settle_visits();
+    }
+}
+
+/// Runs cluster `index` of the launch.
+pub(super) fn run(launch: &Launch, index: u32, stacks: &mut Stacks) -> Result<(), Fault> {
+    let mut cluster = Cluster::new(launch, index);
+    let mut coroutines: Vec<_> = cluster.threads.iter().map(|_| None).collect();
+    let outer = CLUSTER.replace((&raw mut cluster).cast());
+    while let Some(thread) = with_cluster(|cluster| cluster.next_thread()) {
+        let coroutine = match &mut coroutines[thread] {
+            Some(started) => started,
+            slot => match stacks.take() {
+                Ok(stack) => slot.insert(Coroutine::with_stack(stack, run_thread)),
+                Err(error) => {
+                    record(FaultKind::OutOfMemory, format_args!("cannot map a stack: {error}"));
+                    break;
+                }
+            },
+        };
+        if let CoroutineResult::Return(()) = coroutine.resume(())
+            && let Some(finished) = coroutines[thread].take()
+        {
+            stacks.put_back(finished.into_stack());
+        }
+    }
+    CLUSTER.set(outer);
+    for mut stuck in coroutines.into_iter().flatten() {
+        // SAFETY: nothing points into the stack once the cluster is gone, and device code has no destructors.
+        unsafe { stuck.force_reset() };
+        stacks.put_back(stuck.into_stack());
+    }
+    if cluster.fault.is_none()
+        && let Some((thread, stall)) = cluster.stall()
+    {
+        cluster.blame(thread, stall);
+    }
+    cluster.fault.map_or(Ok(()), Err)
+}
+
+fn run_thread(yielder: &Yielder<(), ()>, (): ()) {
+    let (body, args) = with_cluster(|cluster| {
+        cluster.threads[cluster.current].yielder = Some(yielder.into());
+        (cluster.launch.entry.thread, cluster.launch.args)
+    });
+    // SAFETY: the caller of `launch` vouches that `args` is this entry's argument struct.
+    match catch_unwind(AssertUnwindSafe(|| unsafe { body(args) })) {
+        Ok(()) => with_cluster(|cluster| cluster.exit()),
+        Err(payload) => {
+            let text = payload.downcast_ref::<String>().map(String::as_str);
+            let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+            record(FaultKind::Panic, format_args!("{text}"));
+        }
+    }
+}
+
+/// Lends out the running cluster. `f` must neither suspend nor call this again.
+pub(super) fn with_cluster<R>(f: impl FnOnce(&mut Cluster) -> R) -> R {
+    // SAFETY: `run` keeps the cluster alive while the pointer is set, and no other loan is open: loans do not
+    // nest, and none lasts across a switch of coroutines.
+    f(unsafe { CLUSTER.get().as_mut() }.expect("a GPU instruction was called outside a launch"))
+}
+
+/// As [`with_cluster`], but a violation ends the launch.
+pub(super) fn checked<R>(f: impl FnOnce(&mut Cluster) -> Checked<R>) -> R {
+    with_cluster(f).unwrap_or_else(|violation| stop(*violation))
+}
+
+/// Switches away until something makes this thread ready.
+pub(super) fn suspend() {
+    let yielder = with_cluster(|cluster| cluster.threads[cluster.current].yielder);
+    // SAFETY: the yielder is the running coroutine's own, and lives as long as it does.
+    unsafe { yielder.expect("only a started thread runs").as_ref() }.suspend(());
+}
+
+fn record(kind: FaultKind, detail: fmt::Arguments) {
+    let violation = violation(kind, detail);
+    with_cluster(|cluster| cluster.blame(cluster.current, *violation));
+}
+
+/// A breakpoint here has the faulty thread's stack.
+#[cold]
+#[inline(never)]
+fn stop(violation: Violation) -> ! {
+    with_cluster(|cluster| cluster.blame(cluster.current, violation));
+    suspend();
+    unreachable!("no thread resumes after a fault")
+}
+
+/// Ends the launch with a fault of the running thread.
+#[allow(dead_code)]
+pub(crate) fn raise(kind: FaultKind, detail: impl Into<String>) -> ! {
+    stop(Violation { kind, detail: detail.into() })
+}
+
+/// Ends the launch unless the entry is for Hopper.
+pub(crate) fn require_sm90(instruction: &str) {
+    checked(|cluster| cluster.require_sm90(instruction));
+}
+
+/// The running thread's place.
+pub(crate) fn place() -> Place {
+    with_cluster(|cluster| cluster.place_of(cluster.current))
+}
+
+/// The address of the launch's argument struct.
+#[allow(dead_code)]
+pub(crate) fn args_address() -> u64 {
+    with_cluster(|cluster| cluster.launch.args.expose_provenance() as u64)
+}
