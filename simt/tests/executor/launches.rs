@@ -1,0 +1,73 @@
+//! What a launch refuses, and how it survives panics and competition.
+
+use crate::{AMPERE, Args, HOPPER, is, launch, me, run, run_cluster};
+use warpsmith_simt::cpu::FaultKind::*;
+use warpsmith_simt::{Arch, Geometry, cluster, mbarrier, thread};
+
+#[test]
+fn the_hardware_limits_are_exact() {
+    let shape = |blocks, threads, cluster, shared_bytes| Geometry { blocks, threads, cluster, shared_bytes };
+    let first = |args: &Args| _ = is(0, 0).then(|| args.emit(7));
+    for (entry, arch, geometry, words) in [
+        (&HOPPER, Arch::Sm80, shape(1, 32, 1, 0), "needs Sm90"),
+        (&AMPERE, Arch::Sm80, shape(2, 32, 2, 0), "1 to 1 blocks"),
+        (&HOPPER, Arch::Sm90, shape(17, 32, 17, 0), "1 to 16 blocks"),
+        (&HOPPER, Arch::Sm90, shape(1, 32, 0, 0), "not 0"),
+        (&HOPPER, Arch::Sm90, shape(3, 32, 2, 0), "whole clusters"),
+        (&AMPERE, Arch::Sm80, shape(0, 32, 1, 0), "not 0"),
+        (&AMPERE, Arch::Sm80, shape(1 << 31, 32, 1, 0), "not 2147483648"),
+        (&AMPERE, Arch::Sm80, shape(1, 544, 1, 0), "at most 512 threads"),
+        (&AMPERE, Arch::Sm80, shape(1, 48, 1, 0), "whole warps"),
+        (&AMPERE, Arch::Sm80, shape(1, 32, 1, 99 * 1024 + 1), "101376 bytes"),
+        (&HOPPER, Arch::Sm90, shape(1, 32, 1, 227 * 1024 + 1), "232448 bytes"),
+    ] {
+        launch(entry, geometry, arch, first).fails(Refused, (0, 0), words);
+    }
+    launch(&AMPERE, shape(1, 512, 1, 99 * 1024), Arch::Sm80, first).gives([7]);
+    launch(&HOPPER, shape(16, 32, 16, 227 * 1024), Arch::Sm90, first).gives([7]);
+}
+
+#[test]
+fn an_sm80_entry_has_no_hopper_instructions_on_any_device() {
+    let instructions: [fn(); 4] =
+        [cluster::sync, mbarrier::fence_init, thread::keep_registers::<40>, || _ = cluster::block_rank()];
+    for arch in [Arch::Sm80, Arch::Sm90] {
+        for instruction in instructions {
+            let body = |_: &Args| _ = is(1, 32).then(instruction);
+            launch(&AMPERE, Geometry::new(2, 64), arch, body).fails(NeedsSm90, (1, 32), "entry for Sm80");
+        }
+    }
+}
+
+#[test]
+fn a_panic_is_a_fault_and_the_next_launch_works() {
+    let outcome = run(8, 64, |_| {
+        thread::sync_threads();
+        // Walking the stack and reading symbols is the most that a coroutine's stack has to hold.
+        assert!(!is(5, 9), "planted {}", std::backtrace::Backtrace::force_capture());
+        thread::sync_threads();
+    });
+    outcome.fails(Panic, (5, 9), "planted");
+    run(8, 64, |args| args.emit(me())).gives((0..512).map(|i| i % 64));
+}
+
+#[test]
+fn of_many_faulty_blocks_the_first_is_named() {
+    let outcome = run(200, 64, |args| _ = (thread::block_idx_x() >= 70).then(|| args.input.store(0)));
+    outcome.fails(ReadOnly, (70, 0), "block 70, thread 0");
+}
+
+#[test]
+fn launches_that_together_exceed_the_stack_pool_take_turns() {
+    let body = |args: &Args| {
+        cluster::sync();
+        if is(0, 0) {
+            args.emit(cluster::size());
+        }
+    };
+    std::thread::scope(|scope| {
+        for _ in 0..5 {
+            scope.spawn(|| run_cluster(16, 512, body).gives([16]));
+        }
+    });
+}

@@ -1,0 +1,101 @@
+//! The CPU executor passes correct kernels, and names each kind of fault in a kernel that has it planted.
+
+mod clusters;
+mod launches;
+mod memory;
+mod pipelines;
+mod synchronisation;
+
+use warpsmith_simt::cpu::{self, Fault, FaultKind, Region};
+use warpsmith_simt::{Arch, Bounds, Entry, Geometry, Global, Shared, entry, thread};
+
+/// Words in each operand.
+const LEN: usize = 1024;
+const SHARED_BYTES: u32 = 4096;
+
+struct Args<'a> {
+    /// Read-only. Each word is its own index.
+    input: Global<u32>,
+    output: Global<u32>,
+    body: &'a (dyn Fn(&Args) + Sync),
+}
+
+static AMPERE: Entry = entry!("ampere", Args, bounds(Arch::Sm80), |args| (args.body)(args));
+static HOPPER: Entry = entry!("hopper", Args, bounds(Arch::Sm90), |args| (args.body)(args));
+
+const fn bounds(arch: Arch) -> Bounds {
+    Bounds { arch, threads: 512, blocks_per_sm: 1 }
+}
+
+#[repr(align(16))]
+struct Operand([u32; LEN]);
+
+/// The output, or the fault, and the entry that gave it.
+struct Outcome(Result<Vec<u32>, Fault>, &'static Entry);
+
+fn launch(entry: &'static Entry, geometry: Geometry, arch: Arch, body: impl Fn(&Args) + Sync) -> Outcome {
+    // The gap keeps a stray access to one operand out of the other.
+    let mut memory = [0, 1, 2].map(|_| Operand(std::array::from_fn(|i| i as u32)));
+    memory[2].0.fill(0);
+    let [input, _, output] = memory.each_mut().map(|operand| operand.0.as_mut_ptr() as u64);
+    let regions =
+        [(input, false), (output, true)].map(|(start, writable)| Region { start, len: 4 * LEN, writable });
+    let args = Args { input: Global::at(input), output: Global::at(output), body: &body };
+    // SAFETY: both entries take an `Args`, and the regions are this function's own arrays.
+    let result = unsafe { cpu::launch(entry, geometry, arch, (&raw const args).cast(), &regions) };
+    Outcome(result.map(|()| memory[2].0.to_vec()), entry)
+}
+
+/// Runs an sm_80 kernel.
+fn run(blocks: u32, threads: u32, body: impl Fn(&Args) + Sync) -> Outcome {
+    launch(&AMPERE, Geometry { blocks, threads, cluster: 1, shared_bytes: SHARED_BYTES }, Arch::Sm80, body)
+}
+
+/// Runs a Hopper kernel on one cluster.
+fn run_cluster(blocks: u32, threads: u32, body: impl Fn(&Args) + Sync) -> Outcome {
+    launch(
+        &HOPPER,
+        Geometry { blocks, threads, cluster: blocks, shared_bytes: SHARED_BYTES },
+        Arch::Sm90,
+        body,
+    )
+}
+
+impl Outcome {
+    #[track_caller]
+    fn gives(self, expected: impl IntoIterator<Item = u32>) {
+        let mut expected = Vec::from_iter(expected);
+        expected.resize(LEN, 0);
+        assert_eq!(self.0.expect("the kernel is correct"), expected);
+    }
+
+    /// Asserts the fault, and that its message names the kernel and has `words`.
+    #[track_caller]
+    fn fails(self, kind: FaultKind, (block, thread): (u32, u32), words: &str) {
+        let Err(fault) = self.0 else { panic!("the planted fault went unnoticed") };
+        let message = fault.to_string();
+        let found = (fault.kind, fault.kernel, fault.block, fault.thread);
+        assert_eq!(found, (kind, self.1.name, block, thread), "{message}");
+        assert!(message.contains(self.1.name) && message.contains(words), "{message}");
+    }
+}
+
+fn me() -> u32 {
+    thread::thread_idx_x()
+}
+
+/// Whether the running thread is this one.
+fn is(block: u32, thread: u32) -> bool {
+    (thread::block_idx_x(), me()) == (block, thread)
+}
+
+fn slot(index: u32) -> Shared<u32> {
+    Shared::base().offset(index)
+}
+
+impl Args<'_> {
+    /// Writes the running thread's word of the output.
+    fn emit(&self, value: u32) {
+        self.output.offset((thread::block_idx_x() * thread::block_dim_x() + me()) as usize).store(value);
+    }
+}
