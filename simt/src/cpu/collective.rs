@@ -26,6 +26,7 @@ impl Site {
 }
 
 impl PartialEq for Site {
+    #[inline]
     fn eq(&self, other: &Self) -> bool {
         // The same text can lie at two addresses, but seldom does.
         (ptr::eq(self.location, other.location) || self.location == other.location)
@@ -55,6 +56,7 @@ pub(super) struct Warp {
 
 impl Cluster<'_> {
     /// Whether the running lane is the last of its warp to reach `site`.
+    #[inline]
     fn converge(&mut self, site: &Site, operands: *mut ()) -> Checked<bool> {
         let (index, lane) = (self.current / LANES, self.current % LANES);
         let warp = &mut self.warps[index];

@@ -21,6 +21,7 @@ impl fmt::Display for Access {
     }
 }
 
+#[inline]
 pub(super) fn check_aligned(address: u64, size: usize) -> Checked {
     ensure!(
         matches!(size, 1 | 2 | 4 | 8 | 16),

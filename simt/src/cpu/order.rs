@@ -45,6 +45,7 @@ pub(super) struct View<'a> {
 }
 
 impl View<'_> {
+    #[inline]
     pub fn knows(&self, Stamp { agent, time }: Stamp) -> bool {
         let (agent, me) = (agent as usize, self.now.agent as usize);
         let covers = |component: usize| self.clock.get(component).is_some_and(|&known| time <= known);
@@ -116,6 +117,7 @@ impl Order {
         self.agents - 1
     }
 
+    #[inline]
     pub fn view(&self, thread: usize) -> View<'_> {
         let WarpTime { now, met, .. } = self.warps[thread / LANES];
         let now = Stamp { agent: thread as u32, time: now };

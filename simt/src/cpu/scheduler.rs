@@ -93,6 +93,7 @@ impl<'a> Cluster<'a> {
         }
     }
 
+    #[inline]
     pub fn place_of(&self, thread: usize) -> Place {
         let geometry = self.launch.geometry;
         let rank = thread as u32 / geometry.threads;
@@ -117,6 +118,7 @@ impl<'a> Cluster<'a> {
         Ok(())
     }
 
+    #[inline]
     fn next_thread(&mut self) -> Option<usize> {
         self.current = self.ready.pop().filter(|_| self.fault.is_none())?;
         self.rank = self.place_of(self.current).rank as usize;
@@ -186,6 +188,7 @@ fn run_thread(yielder: &Yielder<(), ()>, (): ()) {
 }
 
 /// Lends out the running cluster. `f` must neither suspend nor call this again.
+#[inline]
 pub(super) fn with_cluster<R>(f: impl FnOnce(&mut Cluster) -> R) -> R {
     // SAFETY: `run` keeps the cluster alive while the pointer is set, and no other loan is open: loans do not
     // nest, and none lasts across a switch of coroutines.
@@ -193,11 +196,13 @@ pub(super) fn with_cluster<R>(f: impl FnOnce(&mut Cluster) -> R) -> R {
 }
 
 /// As [`with_cluster`], but a violation ends the launch.
+#[inline]
 pub(super) fn checked<R>(f: impl FnOnce(&mut Cluster) -> Checked<R>) -> R {
     with_cluster(f).unwrap_or_else(|violation| stop(*violation))
 }
 
 /// Switches away until something makes this thread ready.
+#[inline]
 pub(super) fn suspend() {
     let yielder = with_cluster(|cluster| cluster.threads[cluster.current].yielder);
     // SAFETY: the yielder is the running coroutine's own, and lives as long as it does.

@@ -127,6 +127,7 @@ impl SharedMemory {
     }
 
     /// The cells of a range that [`cells_of`](Self::cells_of) has accepted.
+    #[inline]
     fn cells_again(&self, address: u32, len: usize) -> Range<usize> {
         let start = (address - BASE) as usize;
         start >> self.grain..(start + len) >> self.grain
