@@ -1,1 +1,34 @@
-//! Neural-network GPU kernels written in Rust, behind a safe API.
+#![doc = include_str!("../README.md")]
+
+mod backend;
+mod call;
+mod device;
+mod dtype;
+mod error;
+mod event;
+mod graph;
+mod launch;
+mod mailbox;
+mod memory;
+mod ops;
+mod plan;
+mod stream;
+mod tensor;
+mod transfer;
+
+pub use device::Device;
+pub use dtype::{DType, Element, Float, Id};
+pub use error::{Error, Result};
+pub use event::Event;
+pub use graph::Graph;
+pub use half::{bf16, f16};
+pub use memory::MemoryUsage;
+pub use ops::*;
+pub use plan::Plan;
+pub use stream::Stream;
+pub use tensor::{Accumulate, Gradient, InPlace, Input, MAX_RANK, Tensor, View, ViewMut};
+
+/// Locks state that every critical section leaves valid, so that another thread's panic does not spread.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

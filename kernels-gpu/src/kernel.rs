@@ -8,6 +8,8 @@ use warpsmith_simt::Entry;
 pub struct Kernel<Args> {
     /// The compiled kernel.
     pub entry: &'static Entry,
+    /// The element type that it was compiled for.
+    pub element: Type,
     args: PhantomData<fn(&Args)>,
 }
 
@@ -27,6 +29,11 @@ impl<Args, Variant: PartialEq> Family<Args, Variant> {
         Self { entries, args: PhantomData }
     }
 
+    /// The variants that every element type has.
+    pub fn variants(&self) -> impl Iterator<Item = &'static Variant> + use<Args, Variant> {
+        self.entries[0].1.iter().map(|(variant, _)| variant)
+    }
+
     /// The kernel for an element type and a variant.
     ///
     /// # Panics
@@ -35,7 +42,7 @@ impl<Args, Variant: PartialEq> Family<Args, Variant> {
     pub fn get(&self, element: Type, variant: Variant) -> Kernel<Args> {
         let (_, variants) = self.entries.iter().find(|(t, _)| *t == element).expect("an undeclared type");
         let (_, entry) = variants.iter().find(|(v, _)| *v == variant).expect("an undeclared variant");
-        Kernel { entry, args: PhantomData }
+        Kernel { entry, element, args: PhantomData }
     }
 }
 
@@ -76,7 +83,7 @@ impl<Args, Variant: Sync> Listed for Family<Args, Variant> {
 macro_rules! kernels {
     ($(
         $(#[$doc:meta])*
-        $family:ident = $name:literal: Family<$args:ty, $variant:ty> {
+        $family:ident = $name:tt: Family<$args:ty, $variant:ty> {
             types: $types:tt,
             variants: $variants:tt,
             bounds: $bounds:expr,
@@ -96,7 +103,7 @@ macro_rules! kernels {
         /// This module's kernel families.
         pub static FAMILIES: &[&dyn $crate::kernel::Listed] = &[$(&$family),*];
     };
-    (@types [$($type:ident),*], $variants:tt, $name:literal, $args:ty, $variant:ty, $bounds:expr, $body:expr) => {
+    (@types [$($type:ident),*], $variants:tt, $name:expr, $args:ty, $variant:ty, $bounds:expr, $body:expr) => {
         &[$({
             type T = $crate::element::names::$type;
             const VARIANTS: &[($variant, warpsmith_simt::Entry)] =
@@ -104,7 +111,7 @@ macro_rules! kernels {
             (<T as $crate::element::Element>::TYPE, VARIANTS)
         }),*]
     };
-    (@variants [$($label:ident = $value:expr),* $(,)?], $type:ident, $name:literal, $args:ty, $variant:ty,
+    (@variants [$($label:ident = $value:expr),* $(,)?], $type:ident, $name:expr, $args:ty, $variant:ty,
         $bounds:expr, $body:expr) => {
         &[$({
             const VARIANT: $variant = $value;

@@ -4,13 +4,33 @@
 #![no_std]
 
 pub mod activation;
+pub mod copy;
 pub mod divisor;
+pub mod dropout;
 pub mod element;
+pub mod fold;
+pub mod group_norm;
+pub mod ids;
 pub mod kernel;
+pub mod norm;
+pub mod philox;
 pub mod real;
+pub mod row;
+pub mod softmax;
+pub mod walk;
+
+/// The kernel families of each op.
+#[rustfmt::skip]
+static OPS: &[&[&dyn kernel::Listed]] = &[
+    copy::FAMILIES,
+    dropout::FAMILIES,
+    fold::FAMILIES,
+    group_norm::FAMILIES,
+    norm::FAMILIES,
+    softmax::FAMILIES,
+];
 
 /// Every entry of every op.
 pub fn entries() -> impl Iterator<Item = &'static warpsmith_simt::Entry> {
-    let ops: &[&[&dyn kernel::Listed]] = &[];
-    ops.iter().copied().flatten().flat_map(|family| (0..).map_while(|index| family.entry(index)))
+    OPS.iter().copied().flatten().flat_map(|family| (0..).map_while(|index| family.entry(index)))
 }

@@ -72,17 +72,17 @@ macro_rules! entry {
 #[macro_export]
 macro_rules! entry {
     ($name:expr, $args:ty, $bounds:expr, $body:expr) => {{
-        const BOUNDS: $crate::Bounds = $bounds;
+        const ENTRY_BOUNDS: $crate::Bounds = $bounds;
         #[unsafe(export_name = $name)]
         extern "ptx-kernel" fn thread(args: $args) {
             // The other target's entries stay empty and unmarked, and the build drops them.
-            if const { BOUNDS.arch as u8 == $crate::support::TARGET as u8 } {
-                $crate::support::mark_bounds::<{ BOUNDS.threads }, { BOUNDS.blocks_per_sm }>();
+            if const { ENTRY_BOUNDS.arch as u8 == $crate::support::TARGET as u8 } {
+                $crate::support::mark_bounds::<{ ENTRY_BOUNDS.threads }, { ENTRY_BOUNDS.blocks_per_sm }>();
                 let body: fn(&$args) = $body;
                 body(&args)
             }
         }
-        $crate::Entry { name: $name, bounds: BOUNDS }
+        $crate::Entry { name: $name, bounds: ENTRY_BOUNDS }
     }};
 }
 

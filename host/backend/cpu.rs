@@ -1,0 +1,154 @@
+//! The CPU executor as a back end. Work runs as it is enqueued, so a queue is always idle.
+
+use super::{Backend, Executable, Launch, MappedWords, Marker, Properties, Queue, Recorded, downcast};
+use crate::{Error, Result};
+use std::alloc::{self, Layout};
+use std::sync::atomic::AtomicI64;
+use std::time::{Duration, Instant};
+use warpsmith_simt::tma::{TensorLayout, TensorMap};
+use warpsmith_simt::{Arch, Entry, Geometry};
+
+/// Few, so that small problems send a persistent kernel round its loop.
+const MULTIPROCESSORS: u32 = 4;
+const ALIGNMENT: usize = 256;
+
+#[derive(Clone, Copy)]
+pub struct Executor {
+    pub arch: Arch,
+}
+
+impl Executor {
+    pub fn properties(self) -> Properties {
+        let name = "CPU executor".to_owned();
+        Properties {
+            name,
+            ordinal: None,
+            arch: self.arch,
+            multiprocessors: MULTIPROCESSORS,
+            memory_bytes: 1 << 40,
+        }
+    }
+}
+
+impl Backend for Executor {
+    fn queue(&self) -> Result<Box<dyn Queue>> {
+        Ok(Box::new(*self))
+    }
+
+    fn load(&self, _: &'static Entry) -> Result<()> {
+        Ok(())
+    }
+
+    fn resident_blocks(&self, _: &'static Entry, geometry: Geometry) -> Result<u32> {
+        Ok(MULTIPROCESSORS.next_multiple_of(geometry.cluster))
+    }
+
+    fn tensor_map(&self, layout: &TensorLayout) -> Result<TensorMap> {
+        Ok(TensorMap::modelled(layout))
+    }
+
+    fn mapped_words(&self, count: usize) -> Result<Box<dyn MappedWords>> {
+        Ok(Box::new(WordPairs((0..count.div_ceil(2)).map(|_| WordPair::default()).collect())))
+    }
+
+    fn compile_graph(&self, launches: Vec<Recorded>) -> Result<Box<dyn Executable>> {
+        Ok(Box::new(launches))
+    }
+}
+
+impl Queue for Executor {
+    fn allocate(&self, bytes: usize) -> Result<u64> {
+        let layout = layout(bytes).ok_or(Error::OutOfMemory { bytes })?;
+        // SAFETY: the size is not 0.
+        let memory = unsafe { alloc::alloc(layout) };
+        if memory.is_null() {
+            return Err(Error::OutOfMemory { bytes });
+        }
+        // SAFETY: the memory was just allocated. All ones are NaN in every float type, so a missed write shows.
+        unsafe { memory.write_bytes(0xff, layout.size()) };
+        Ok(memory.expose_provenance() as u64)
+    }
+
+    unsafe fn free(&self, address: u64, bytes: usize) {
+        // SAFETY: `allocate` returned this address for this layout.
+        unsafe { alloc::dealloc(pointer(address), layout(bytes).expect("it was allocated")) }
+    }
+
+    unsafe fn launch(&self, launch: &Launch) -> Result<()> {
+        // SAFETY: the caller vouches for the regions, and the executor keeps the kernel inside them.
+        unsafe {
+            warpsmith_simt::cpu::launch(launch.entry, launch.geometry, self.arch, launch.args, launch.regions)
+        }
+        .map_err(|fault| Error::KernelFault { message: fault.to_string() })
+    }
+
+    unsafe fn upload(&self, data: &[u8], to: u64) -> Result<()> {
+        // SAFETY: the caller vouches for `to`, and no slice ever borrows device memory.
+        unsafe { pointer(to).copy_from_nonoverlapping(data.as_ptr(), data.len()) };
+        Ok(())
+    }
+
+    unsafe fn download(&self, from: u64, data: &mut [u8]) -> Result<()> {
+        // SAFETY: as in `upload`.
+        unsafe { pointer(from).copy_to_nonoverlapping(data.as_mut_ptr(), data.len()) };
+        Ok(())
+    }
+
+    fn mark(&self, _: bool) -> Result<Box<dyn Marker>> {
+        Ok(Box::new(Instant::now()))
+    }
+
+    fn wait_for(&self, _: &dyn Marker) -> Result<()> {
+        Ok(())
+    }
+
+    fn is_idle(&self) -> bool {
+        true
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+fn layout(bytes: usize) -> Option<Layout> {
+    Some(Layout::from_size_align(bytes.max(1), ALIGNMENT).ok()?.pad_to_align())
+}
+
+fn pointer(address: u64) -> *mut u8 {
+    std::ptr::with_exposed_provenance_mut(address as usize)
+}
+
+impl Marker for Instant {
+    fn is_reached(&self) -> Result<bool> {
+        Ok(true)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn since(&self, earlier: &dyn Marker) -> Result<Duration> {
+        Ok(self.saturating_duration_since(*downcast(earlier)))
+    }
+}
+
+#[derive(Default)]
+#[repr(C, align(16))]
+struct WordPair([AtomicI64; 2]);
+
+struct WordPairs(Box<[WordPair]>);
+
+impl MappedWords for WordPairs {
+    fn words(&self) -> &[AtomicI64] {
+        // SAFETY: each pair is two words with no padding.
+        unsafe { std::slice::from_raw_parts(self.0.as_ptr().cast(), 2 * self.0.len()) }
+    }
+}
+
+impl Executable for Vec<Recorded> {
+    unsafe fn replay(&self, queue: &dyn Queue) -> Result<()> {
+        // SAFETY: the caller's promise covers each launch.
+        self.iter().try_for_each(|recorded| unsafe { queue.launch(&recorded.launch()) })
+    }
+}

@@ -1,0 +1,132 @@
+//! A CUDA stream as a queue.
+
+use super::Gpu;
+use super::driver::{Event, Graph, Pinned, Stream};
+use crate::backend::{Executable, Launch, Marker, Queue, downcast};
+use crate::{Result, lock};
+use std::ops::RangeInclusive;
+use std::sync::Mutex;
+use std::time::Duration;
+
+/// The driver makes an upload from pageable memory wait for a busy stream, unless it is small. Uploads of
+/// these sizes go through pinned memory instead; pinning more would cost more than the wait.
+const STAGED_SIZES: RangeInclusive<usize> = (64 << 10) + 1..=32 << 20;
+const MOST_STAGED_BYTES: usize = 256 << 20;
+
+pub struct GpuQueue {
+    gpu: &'static Gpu,
+    stream: Stream,
+    staging: Mutex<Vec<Staging>>,
+}
+
+struct Staging {
+    memory: Pinned,
+    bytes: usize,
+    copied: Event,
+}
+
+impl GpuQueue {
+    pub fn new(gpu: &'static Gpu) -> Result<Self> {
+        Ok(Self { gpu, stream: Stream::new(&gpu.context)?, staging: Mutex::default() })
+    }
+
+    /// Pinned memory for `bytes` that no copy is reading, and its size, unless too much is pinned already.
+    fn take_staging(&self, staging: &mut Vec<Staging>, bytes: usize) -> Option<(Pinned, usize)> {
+        let bytes = bytes.next_power_of_two();
+        let is_free = |buffer: &Staging| buffer.bytes == bytes && buffer.copied.is_reached().unwrap_or(false);
+        let memory = match staging.iter().position(is_free) {
+            Some(index) => staging.swap_remove(index).memory,
+            None if staging.iter().map(|buffer| buffer.bytes).sum::<usize>() + bytes > MOST_STAGED_BYTES => {
+                return None;
+            }
+            None => Pinned::new(&self.gpu.context, bytes).ok()?,
+        };
+        Some((memory, bytes))
+    }
+}
+
+impl Drop for GpuQueue {
+    fn drop(&mut self) {
+        for buffer in lock(&self.staging).iter() {
+            _ = buffer.copied.synchronize();
+        }
+    }
+}
+
+impl Queue for GpuQueue {
+    fn allocate(&self, bytes: usize) -> Result<u64> {
+        self.stream.allocate(bytes)
+    }
+
+    unsafe fn free(&self, address: u64, _: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { self.stream.free(address) }
+    }
+
+    unsafe fn launch(&self, launch: &Launch) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.stream.launch(self.gpu.function(launch.entry)?, launch.geometry, launch.args) }
+    }
+
+    unsafe fn upload(&self, data: &[u8], to: u64) -> Result<()> {
+        let mut staging = lock(&self.staging);
+        let would_wait = STAGED_SIZES.contains(&data.len()) && !self.is_idle();
+        let Some((memory, bytes)) = would_wait.then(|| self.take_staging(&mut staging, data.len())).flatten()
+        else {
+            // SAFETY: the caller vouches for `to`, and pageable memory is read before the call returns.
+            return unsafe { self.stream.upload(data.as_ptr(), to, data.len()) };
+        };
+        let pinned = memory.bound().cast::<u8>();
+        // SAFETY: the buffer is large enough and idle, and is kept until the event after the copy.
+        unsafe {
+            pinned.copy_from_nonoverlapping(data.as_ptr(), data.len());
+            self.stream.upload(pinned, to, data.len())?;
+        }
+        staging.push(Staging { memory, bytes, copied: self.stream.record(false)? });
+        Ok(())
+    }
+
+    unsafe fn download(&self, from: u64, data: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.stream.download(from, data) }
+    }
+
+    fn mark(&self, timed: bool) -> Result<Box<dyn Marker>> {
+        Ok(Box::new(self.stream.record(timed)?))
+    }
+
+    fn wait_for(&self, marker: &dyn Marker) -> Result<()> {
+        self.stream.wait_for(downcast(marker))
+    }
+
+    fn is_idle(&self) -> bool {
+        // A stream that has failed runs nothing more.
+        self.stream.is_idle().unwrap_or(true)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.stream.synchronize()
+    }
+}
+
+impl Marker for Event {
+    fn is_reached(&self) -> Result<bool> {
+        Event::is_reached(self)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Event::synchronize(self)
+    }
+
+    fn since(&self, earlier: &dyn Marker) -> Result<Duration> {
+        let milliseconds = self.milliseconds_since(downcast(earlier))?;
+        Ok(Duration::from_secs_f64(f64::from(milliseconds.max(0.0)) / 1e3))
+    }
+}
+
+impl Executable for Graph {
+    unsafe fn replay(&self, queue: &dyn Queue) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { Graph::replay(self, &downcast::<GpuQueue>(queue).stream) }
+    }
+}

@@ -1,0 +1,119 @@
+//! What the rest of the crate asks of a GPU, or of the CPU executor in its place.
+
+pub mod cpu;
+#[cfg(feature = "cuda")]
+pub mod cuda;
+
+use crate::Result;
+use std::any::Any;
+use std::sync::atomic::AtomicI64;
+use std::time::Duration;
+use warpsmith_simt::cpu::Region;
+use warpsmith_simt::tma::{TensorLayout, TensorMap};
+use warpsmith_simt::{Arch, Entry, Geometry};
+
+/// The facts about a device that choose kernels.
+#[derive(Clone, Debug)]
+pub struct Properties {
+    pub name: String,
+    /// The GPU's ordinal, or `None` for the CPU executor.
+    pub ordinal: Option<usize>,
+    pub arch: Arch,
+    pub multiprocessors: u32,
+    pub memory_bytes: usize,
+}
+
+/// One kernel launch. Every op is a sequence of these.
+pub struct Launch<'a> {
+    pub entry: &'static Entry,
+    pub geometry: Geometry,
+    /// The entry's argument struct.
+    pub args: *const (),
+    /// The memory that the kernel may touch. Only the CPU executor is told.
+    pub regions: &'a [Region],
+}
+
+/// A [`Launch`] kept for later.
+pub struct Recorded {
+    pub entry: &'static Entry,
+    geometry: Geometry,
+    args: Box<[std::mem::MaybeUninit<u128>]>,
+    regions: Vec<Region>,
+}
+
+impl Recorded {
+    /// # Safety
+    ///
+    /// `launch.args` points to `args_bytes` bytes.
+    pub unsafe fn new(launch: &Launch, args_bytes: usize) -> Self {
+        let mut args = Box::new_uninit_slice(args_bytes.div_ceil(size_of::<u128>()));
+        // SAFETY: the caller vouches for the source, and the box is at least as large.
+        unsafe { launch.args.cast::<u8>().copy_to_nonoverlapping(args.as_mut_ptr().cast(), args_bytes) };
+        Self { entry: launch.entry, geometry: launch.geometry, args, regions: launch.regions.to_vec() }
+    }
+
+    pub fn launch(&self) -> Launch<'_> {
+        Launch {
+            entry: self.entry,
+            geometry: self.geometry,
+            args: self.args.as_ptr().cast(),
+            regions: &self.regions,
+        }
+    }
+}
+
+pub trait Backend: Send + Sync {
+    fn queue(&self) -> Result<Box<dyn Queue>>;
+    /// Compiles `entry`, unless that is done.
+    fn load(&self, entry: &'static Entry) -> Result<()>;
+    /// How many blocks of `geometry` the device runs at once.
+    fn resident_blocks(&self, entry: &'static Entry, geometry: Geometry) -> Result<u32>;
+    fn tensor_map(&self, layout: &TensorLayout) -> Result<TensorMap>;
+    /// Zeroed words of host memory, aligned to 16 bytes, that kernels can write.
+    fn mapped_words(&self, count: usize) -> Result<Box<dyn MappedWords>>;
+    fn compile_graph(&self, launches: Vec<Recorded>) -> Result<Box<dyn Executable>>;
+}
+
+/// Work that runs in order. The unsafe methods need addresses that stay valid, and free of races with
+/// other queues, until the work is done.
+pub trait Queue: Any + Send + Sync {
+    /// Memory aligned to 256 bytes, usable by work enqueued from now on.
+    fn allocate(&self, bytes: usize) -> Result<u64>;
+    /// Frees an allocation once the work so far is done.
+    unsafe fn free(&self, address: u64, bytes: usize);
+    unsafe fn launch(&self, launch: &Launch) -> Result<()>;
+    /// Has finished with `data` when it returns.
+    unsafe fn upload(&self, data: &[u8], to: u64) -> Result<()>;
+    /// Has filled `data` when it returns.
+    unsafe fn download(&self, from: u64, data: &mut [u8]) -> Result<()>;
+    fn mark(&self, timed: bool) -> Result<Box<dyn Marker>>;
+    /// Holds later work back until `marker` is reached.
+    fn wait_for(&self, marker: &dyn Marker) -> Result<()>;
+    fn is_idle(&self) -> bool;
+    fn synchronize(&self) -> Result<()>;
+}
+
+/// A point in a queue.
+pub trait Marker: Any + Send + Sync {
+    fn is_reached(&self) -> Result<bool>;
+    fn synchronize(&self) -> Result<()>;
+    /// Both markers are timed and reached. 0 if `earlier` came later.
+    fn since(&self, earlier: &dyn Marker) -> Result<Duration>;
+}
+
+pub trait MappedWords: Send + Sync {
+    /// The words, at the same address as kernels see them.
+    fn words(&self) -> &[AtomicI64];
+}
+
+pub trait Executable: Send + Sync {
+    /// # Safety
+    ///
+    /// As [`Queue::launch`], for each of the launches.
+    unsafe fn replay(&self, queue: &dyn Queue) -> Result<()>;
+}
+
+/// The back end's own type behind a trait object. Devices are compared before their objects meet.
+fn downcast<T: Any>(object: &dyn Any) -> &T {
+    object.downcast_ref().expect("both objects come from one back end")
+}

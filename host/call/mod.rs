@@ -1,0 +1,296 @@
+//! One call of an op: its operands, its scratch memory and its launches.
+//!
+//! An op registers each view with the [`Call`], which checks its device and orders it against other streams.
+//! It then checks shapes, picks a kernel and launches it. The same code runs, captures and plans.
+
+mod operand;
+
+pub use operand::Operand;
+
+use crate::backend::{Launch, Recorded};
+use crate::device::Shared;
+use crate::graph::Recording;
+use crate::memory::{Access, Storage, rounded_size};
+use crate::tensor::{Layout, RawGradient, RawView};
+use crate::{DType, Element, Error, Result, Stream, Tensor};
+use std::fmt::Display;
+use std::sync::{Arc, PoisonError};
+use warpsmith_kernels::kernel::Kernel;
+use warpsmith_simt::cpu::Region;
+use warpsmith_simt::tma::{TensorLayout, TensorMap};
+use warpsmith_simt::{Arch, Geometry, Global};
+
+pub struct Call<'a> {
+    pub op: &'static str,
+    stream: &'a Stream,
+    device: &'static Shared,
+    recording: Option<&'a mut Recording>,
+    /// What the CPU executor lets kernels touch.
+    regions: Vec<Region>,
+    scratch: Vec<Arc<Storage>>,
+    /// Scratch that stands in for an output, and that output.
+    write_backs: Vec<(Operand, Operand)>,
+}
+
+impl Stream {
+    pub(crate) fn call<R>(&self, op: &'static str, body: impl FnOnce(&mut Call) -> Result<R>) -> Result<R> {
+        let device = self.device().shared();
+        let _no_replay = device.enqueuing.read().unwrap_or_else(PoisonError::into_inner);
+        let mut recording = self.recording.borrow_mut();
+        let (regions, scratch, write_backs) = Default::default();
+        let mut call =
+            Call { op, stream: self, device, recording: recording.as_mut(), regions, scratch, write_backs };
+        let result = body(&mut call)?;
+        call.write_back()?;
+        Ok(result)
+    }
+
+    /// A tensor with unspecified contents, for an op to fill.
+    pub(crate) fn allocate<T: Element>(&self, op: &'static str, shape: &[usize]) -> Result<Tensor<T>> {
+        let layout = Layout::dense(op, shape)?;
+        Ok(Tensor::new(self.call(op, |call| call.storage(T::DTYPE, layout.len()))?, layout))
+    }
+}
+
+impl Drop for Call<'_> {
+    fn drop(&mut self) {
+        self.stream.timeline.end_call();
+        if let Some(recording) = &mut self.recording {
+            let bytes = self.scratch.iter().map(|storage| rounded_size(storage.bytes)).sum();
+            recording.scratch_bytes = recording.scratch_bytes.max(bytes);
+        }
+    }
+}
+
+/// Operands.
+impl Call<'_> {
+    pub fn input(&mut self, name: &'static str, view: RawView) -> Result<Operand> {
+        self.register(name, view, Access::Read)
+    }
+
+    pub fn output(&mut self, name: &'static str, view: RawView) -> Result<Operand> {
+        self.register(name, view, Access::Write)
+    }
+
+    pub fn gradient(&mut self, name: &'static str, gradient: RawGradient) -> Result<Operand> {
+        Ok(Operand { accumulate: gradient.accumulate, ..self.output(name, gradient.view)? })
+    }
+
+    /// An [`Input`](crate::Input): `view`, or in place the `output`.
+    pub fn input_or(
+        &mut self,
+        name: &'static str,
+        view: Option<RawView>,
+        output: &Operand,
+    ) -> Result<Operand> {
+        view.map_or(Ok(Operand { name, accumulate: false, ..*output }), |view| self.input(name, view))
+    }
+
+    /// As [`Call::input_or`], where the output, called `output_name`, may be absent.
+    pub fn input_or_optional(
+        &mut self,
+        name: &'static str,
+        view: Option<RawView>,
+        output_name: &str,
+        output: Option<&Operand>,
+    ) -> Result<Operand> {
+        match (view, output) {
+            (Some(view), _) => self.input(name, view),
+            (None, Some(output)) => self.input_or(name, None, output),
+            (None, None) => {
+                Err(self.invalid(name, format!("a view, since there is no `{output_name}`"), "`InPlace`"))
+            }
+        }
+    }
+
+    pub fn optional_input(&mut self, name: &'static str, view: Option<RawView>) -> Result<Option<Operand>> {
+        view.map(|view| self.input(name, view)).transpose()
+    }
+
+    pub fn optional_output(&mut self, name: &'static str, view: Option<RawView>) -> Result<Option<Operand>> {
+        view.map(|view| self.output(name, view)).transpose()
+    }
+
+    pub fn optional_gradient(
+        &mut self,
+        name: &'static str,
+        gradient: Option<RawGradient>,
+    ) -> Result<Option<Operand>> {
+        gradient.map(|gradient| self.gradient(name, gradient)).transpose()
+    }
+
+    /// Dense memory with unspecified contents, which lasts until the call ends.
+    pub fn scratch(&mut self, dtype: DType, shape: &[usize]) -> Result<Operand> {
+        let layout = Layout::dense(self.op, shape)?;
+        let storage = self.storage(dtype, layout.len())?;
+        let operand = self.output("scratch", RawView { storage: &storage, layout });
+        self.scratch.push(storage);
+        operand
+    }
+
+    /// A dense copy of `input` in scratch, for a layout that no kernel reads.
+    pub fn dense_copy(&mut self, input: &Operand) -> Result<Operand> {
+        let dense = Operand { name: input.name, ..self.scratch(input.dtype, &input.shape())? };
+        crate::ops::copy::run(self, input, &dense)?;
+        Ok(dense)
+    }
+
+    /// Dense scratch that is copied to `output` as the call ends, for a layout that no kernel writes. It
+    /// starts with the output's contents if they are accumulated into, or if `keep` asks for them.
+    pub fn staged(&mut self, output: &Operand, keep: bool) -> Result<Operand> {
+        let dense = match keep || output.accumulate {
+            true => self.dense_copy(output)?,
+            false => self.scratch(output.dtype, &output.shape())?,
+        };
+        self.write_backs.push((dense, Operand { accumulate: false, ..*output }));
+        Ok(Operand { name: output.name, accumulate: output.accumulate, ..dense })
+    }
+
+    /// Where this op's kernels report an id out of range, as the id and then the limit, which is not 0.
+    pub fn id_mailbox(&mut self) -> Result<Global<[i64; 2]>> {
+        let mailbox = match self.recording.as_ref().map(|recording| &recording.memory) {
+            Some(None) => return Ok(Global::NULL),
+            Some(Some(graph)) => &graph.mailbox,
+            None => &self.stream.mailbox,
+        };
+        let address = mailbox.slot(self.op)?.as_ptr().expose_provenance() as u64;
+        self.allow(address, size_of::<[i64; 2]>(), Access::Write);
+        Ok(Global::at(address))
+    }
+
+    fn register(&mut self, name: &'static str, view: RawView, access: Access) -> Result<Operand> {
+        let storage = view.storage;
+        self.stream.expect_device(self.op, name, &storage.device)?;
+        match self.recording.as_mut().map(|recording| &mut recording.memory) {
+            Some(None) => {}
+            _ if storage.is_only_planned() => {
+                return Err(self.invalid(name, "a tensor with contents", "one made inside `Stream::plan`"));
+            }
+            Some(Some(graph)) => graph.touch(storage, access),
+            None => storage.uses.add(&self.stream.timeline, access)?,
+        }
+        let (base, dtype, layout) = (storage.address, storage.dtype, view.layout);
+        let operand = Operand { name, base, dtype, layout, accumulate: false };
+        if self.device.properties.ordinal.is_none() {
+            self.allow(operand.address(), layout.span() * dtype.size(), access);
+        }
+        Ok(operand)
+    }
+
+    fn allow(&mut self, start: u64, len: usize, access: Access) {
+        self.regions.push(Region { start, len, writable: access == Access::Write });
+    }
+
+    fn storage(&mut self, dtype: DType, len: usize) -> Result<Arc<Storage>> {
+        let bytes = len * dtype.size();
+        match self.recording.as_mut().map(|recording| &mut recording.memory) {
+            Some(None) => Ok(Arc::new(Storage::without_memory(self.stream.device(), dtype, bytes))),
+            Some(Some(graph)) => {
+                Storage::new(&graph.pool.0, dtype, bytes).inspect(|new| graph.touch(new, Access::Write))
+            }
+            None => Storage::new(&self.stream.pool.0, dtype, bytes),
+        }
+    }
+
+    fn write_back(&mut self) -> Result<()> {
+        while let Some((dense, output)) = self.write_backs.pop() {
+            crate::ops::copy::run(self, &dense, &output)?;
+        }
+        Ok(())
+    }
+}
+
+/// Checks.
+impl Call<'_> {
+    pub fn invalid(&self, operand: &'static str, expected: impl Display, found: impl Display) -> Error {
+        Error::invalid(self.op, operand, expected, found)
+    }
+
+    pub fn expect_shape(&self, operand: &Operand, shape: &[usize]) -> Result<()> {
+        if *operand.shape() == *shape {
+            return Ok(());
+        }
+        Err(self.invalid(operand.name, format!("shape {shape:?}"), operand.shape()))
+    }
+
+    /// Each operand that is present has `shape`.
+    pub fn expect_shapes<const N: usize>(
+        &self,
+        operands: [Option<&Operand>; N],
+        shape: &[usize],
+    ) -> Result<()> {
+        operands.into_iter().flatten().try_for_each(|operand| self.expect_shape(operand, shape))
+    }
+
+    /// `operand` has the activations' type, or is f32 beside 16-bit activations.
+    pub fn expect_type_or_wider(&self, operand: &Operand, activations: DType) -> Result<()> {
+        match activations.real() {
+            wide if operand.dtype == activations || operand.dtype == wide => Ok(()),
+            wide if wide == activations => Err(self.invalid(operand.name, activations, operand.dtype)),
+            wide => Err(self.invalid(operand.name, format!("{activations} or {wide}"), operand.dtype)),
+        }
+    }
+
+    /// `operand`, repeated to fill `shape`.
+    pub fn broadcast(&self, operand: &Operand, shape: &[usize]) -> Result<Operand> {
+        if *operand.shape() == *shape {
+            return Ok(*operand);
+        }
+        Ok(operand.with(operand.layout.broadcast(self.op, operand.name, shape)?))
+    }
+}
+
+/// The device, and launches.
+impl Call<'_> {
+    pub fn arch(&self) -> Arch {
+        self.device.properties.arch
+    }
+
+    pub fn multiprocessors(&self) -> u32 {
+        self.device.properties.multiprocessors
+    }
+
+    /// How many blocks shaped like `geometry`'s run at once: the size of a persistent grid.
+    pub fn resident_blocks<Args>(&self, kernel: &Kernel<Args>, geometry: Geometry) -> Result<u32> {
+        let geometry = Geometry { blocks: geometry.cluster, ..geometry };
+        Ok(self.device.backend.resident_blocks(kernel.entry, geometry)?.max(geometry.cluster))
+    }
+
+    /// `count` as the size of a grid.
+    pub fn blocks(&self, count: usize) -> Result<u32> {
+        let blocks = i32::try_from(count)
+            .map_err(|_| self.invalid("shape", "work for fewer than 2^31 blocks", count))?;
+        Ok(blocks as u32)
+    }
+
+    pub fn tensor_map(&self, layout: &TensorLayout) -> Result<TensorMap> {
+        self.device.backend.tensor_map(layout)
+    }
+
+    /// Enqueues `kernel`, unless its grid is empty.
+    ///
+    /// # Safety
+    ///
+    /// With these arguments and this geometry, the kernel touches only this call's operands, writes only its
+    /// outputs and scratch, and has no race.
+    pub unsafe fn launch<Args>(
+        &mut self,
+        kernel: Kernel<Args>,
+        geometry: Geometry,
+        args: &Args,
+    ) -> Result<()> {
+        if geometry.blocks == 0 {
+            return Ok(());
+        }
+        let args = std::ptr::from_ref(args).cast();
+        let launch = Launch { entry: kernel.entry, geometry, args, regions: &self.regions };
+        let Some(recording) = &mut self.recording else {
+            // SAFETY: the kernel takes an `Args`, and the operands are ordered and outlive it.
+            return unsafe { self.stream.timeline.queue.launch(&launch) };
+        };
+        // SAFETY: `args` points to an `Args`.
+        recording.launches.push(unsafe { Recorded::new(&launch, size_of::<Args>()) });
+        recording.accumulator = DType::accumulator_of(kernel.element).or(recording.accumulator);
+        Ok(())
+    }
+}

@@ -1,0 +1,151 @@
+//! Devices: a GPU, or the CPU executor.
+
+use crate::backend::cpu::Executor;
+use crate::backend::{Backend, Properties};
+use crate::memory::Pools;
+use crate::{Result, Stream, lock};
+use std::sync::{Mutex, RwLock};
+use std::{fmt, thread};
+use warpsmith_simt::{Arch, Entry};
+
+/// Where kernels run. Opening one device twice gives equal handles, which share their compiled kernels.
+#[derive(Clone)]
+pub struct Device(&'static Shared);
+
+pub(crate) struct Shared {
+    pub backend: Box<dyn Backend>,
+    pub properties: Properties,
+    pub pools: Pools,
+    /// A graph writes tensors that it does not borrow, so a replay excludes all other calls as it is enqueued.
+    pub enqueuing: RwLock<()>,
+}
+
+impl Device {
+    /// The NVIDIA GPU with this ordinal, through its primary context.
+    ///
+    /// # Errors
+    ///
+    /// Without the feature `cuda`, with no such GPU, or with a GPU or a driver that is too old.
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        Self::gpu(ordinal, Arch::Sm90)
+    }
+
+    /// The CPU executor, posing as a Hopper GPU. It runs the same kernel source, slowly, and checks every
+    /// access: it is for tests and for trying the library.
+    pub fn cpu() -> Self {
+        Self::executor(Arch::Sm90)
+    }
+
+    /// This device, keeping to the kernels that every GPU from sm_80 runs. Where that changes anything, it
+    /// counts as another device, with its own tensors.
+    pub fn portable(&self) -> Self {
+        match self.0.properties.ordinal {
+            Some(ordinal) => Self::gpu(ordinal, Arch::Sm80).expect("the GPU is already open"),
+            None => Self::executor(Arch::Sm80),
+        }
+    }
+
+    /// A new stream.
+    pub fn stream(&self) -> Result<Stream> {
+        Stream::new(self)
+    }
+
+    /// The GPU's name, or "CPU executor".
+    pub fn name(&self) -> &str {
+        &self.0.properties.name
+    }
+
+    /// Whether this is a GPU rather than the CPU executor.
+    pub fn is_gpu(&self) -> bool {
+        self.0.properties.ordinal.is_some()
+    }
+
+    /// The names of all kernels that this device can run.
+    pub fn kernels(&self) -> impl Iterator<Item = &'static str> + use<> {
+        self.entries().map(|entry| entry.name)
+    }
+
+    /// Compiles every kernel now, rather than at its first use. The driver caches the result on disk.
+    /// [`Plan::preload`](crate::Plan::preload) compiles only what a program needs, and is much quicker.
+    pub fn preload(&self) -> Result<()> {
+        self.load(&self.entries().collect::<Vec<_>>())
+    }
+
+    pub(crate) fn load(&self, entries: &[&'static Entry]) -> Result<()> {
+        let pending = Mutex::new(entries.iter());
+        let next = || lock(&pending).next();
+        let work = || std::iter::from_fn(next).try_for_each(|entry| self.0.backend.load(entry));
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        thread::scope(|scope| {
+            let workers: Vec<_> = (0..cores.min(entries.len())).map(|_| scope.spawn(work)).collect();
+            workers.into_iter().try_for_each(|worker| worker.join().expect("loading does not panic"))
+        })
+    }
+
+    pub(crate) fn shared(&self) -> &'static Shared {
+        self.0
+    }
+
+    fn entries(&self) -> impl Iterator<Item = &'static Entry> + use<> {
+        let arch = self.0.properties.arch;
+        warpsmith_kernels::entries().filter(move |entry| entry.bounds.arch <= arch)
+    }
+
+    fn executor(arch: Arch) -> Self {
+        let executor = Executor { arch };
+        Self::intern(executor, executor.properties())
+    }
+
+    #[cfg(feature = "cuda")]
+    fn gpu(ordinal: usize, newest: Arch) -> Result<Self> {
+        let gpu = crate::backend::cuda::Gpu::open(ordinal)?;
+        Ok(Self::intern(gpu, Properties { arch: gpu.properties.arch.min(newest), ..gpu.properties.clone() }))
+    }
+
+    #[cfg(not(feature = "cuda"))]
+    fn gpu(_: usize, _: Arch) -> Result<Self> {
+        Err(crate::Error::CudaNotBuilt)
+    }
+
+    fn intern(backend: impl Backend + 'static, properties: Properties) -> Self {
+        static OPEN: Mutex<Vec<&'static Shared>> = Mutex::new(Vec::new());
+        let identity = |properties: &Properties| (properties.ordinal, properties.arch);
+        let mut open = lock(&OPEN);
+        if let Some(shared) = open.iter().find(|shared| identity(&shared.properties) == identity(&properties))
+        {
+            return Self(shared);
+        }
+        let shared = Shared {
+            backend: Box::new(backend),
+            properties,
+            pools: Pools::default(),
+            enqueuing: RwLock::new(()),
+        };
+        let shared = Box::leak(Box::new(shared));
+        open.push(shared);
+        Self(shared)
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self.0, other.0)
+    }
+}
+
+impl Eq for Device {}
+
+/// `cpu` or `cuda:N`, followed by `-sm80` where only the portable kernels run.
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Properties { ordinal, arch, .. } = self.0.properties;
+        let place = ordinal.map_or("cpu".to_owned(), |ordinal| format!("cuda:{ordinal}"));
+        f.pad(&(place + if arch == Arch::Sm80 { "-sm80" } else { "" }))
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({self}, {})", self.name())
+    }
+}

@@ -1,0 +1,153 @@
+//! Capturing calls, and replaying them as one CUDA graph.
+
+use crate::backend::{Executable, Recorded};
+use crate::mailbox::Mailbox;
+use crate::memory::{Access, PoolOwner, Storage, Uses};
+use crate::{DType, Result, Stream};
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::{Arc, PoisonError, Weak};
+
+/// What a stream collects in place of running it.
+pub struct Recording {
+    pub launches: Vec<Recorded>,
+    /// The most scratch that any one call took.
+    pub scratch_bytes: usize,
+    pub accumulator: Option<DType>,
+    /// `None` in a plan, which takes no memory.
+    pub memory: Option<GraphMemory>,
+}
+
+/// All that a graph's kernels touch.
+pub struct GraphMemory {
+    /// By address. A temporary that is dropped during the capture leaves its memory for the next one.
+    touched: HashMap<usize, (Weak<Storage>, Access)>,
+    kept: Vec<Arc<Storage>>,
+    pub pool: PoolOwner,
+    pub mailbox: Arc<Mailbox>,
+}
+
+impl GraphMemory {
+    pub fn touch(&mut self, storage: &Arc<Storage>, access: Access) {
+        let (_, most) = self.touched.entry(Arc::as_ptr(storage).addr()).or_insert_with(|| {
+            if !storage.is_from(&self.pool.0) {
+                self.kept.push(storage.clone());
+            }
+            (Arc::downgrade(storage), access)
+        });
+        *most = access.max(*most);
+    }
+}
+
+/// Calls that were captured once, to be replayed with a single launch. See [`Stream::capture`].
+pub struct Graph {
+    executable: Box<dyn Executable>,
+    tensors: Vec<(Arc<Storage>, Access)>,
+    /// The uses of the temporaries in `pool`.
+    replays: Uses,
+    pool: PoolOwner,
+    mailbox: Arc<Mailbox>,
+}
+
+impl Stream {
+    /// Captures the ops that `calls` makes on this stream, without running them.
+    ///
+    /// The graph keeps every tensor that they use alive. Between replays, overwrite its inputs with
+    /// [`Stream::upload_into`] or any op, and read its outputs. Tensors that `calls` creates and returns
+    /// are filled by each replay, and hold unspecified values before the first.
+    ///
+    /// ```
+    /// # use warpsmith::*;
+    /// let stream = Device::cpu().stream()?;
+    /// let mut x = stream.zeros::<f32>([2])?;
+    /// let (graph, y) = stream.capture(|| softmax(&stream, &x, 0))?;
+    ///
+    /// stream.upload_into(&[0.0, f32::NEG_INFINITY], &mut x)?;
+    /// graph.replay(&stream)?;
+    /// assert_eq!(stream.download(&y)?, [1.0, 0.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Uploads, downloads, waits and events give [`Error::NotCapturable`](crate::Error::NotCapturable).
+    pub fn capture<R>(&self, calls: impl FnOnce() -> Result<R>) -> Result<(Graph, R)> {
+        let (pool, mailbox) = (PoolOwner::for_graph(&self.timeline), Mailbox::new(&self.timeline));
+        let memory = GraphMemory { touched: HashMap::new(), kept: Vec::new(), pool, mailbox };
+        let (recording, result) = self.record_calls("capture", Some(memory), calls)?;
+        Ok((Graph::new(self, recording)?, result))
+    }
+
+    pub(crate) fn record_calls<R>(
+        &self,
+        op: &'static str,
+        memory: Option<GraphMemory>,
+        calls: impl FnOnce() -> Result<R>,
+    ) -> Result<(Recording, R)> {
+        /// Ends the recording on an error or a panic too.
+        struct Stop<'a>(&'a Stream);
+        impl Drop for Stop<'_> {
+            fn drop(&mut self) {
+                self.0.recording.take();
+            }
+        }
+
+        self.refuse_recording(op)?;
+        self.recording.replace(Some(Recording {
+            launches: Vec::new(),
+            scratch_bytes: 0,
+            accumulator: None,
+            memory,
+        }));
+        let _stop = Stop(self);
+        let result = calls()?;
+        Ok((self.recording.take().expect("only this function ends a recording"), result))
+    }
+}
+
+impl Graph {
+    fn new(stream: &Stream, recording: Recording) -> Result<Self> {
+        let GraphMemory { touched, kept, pool, mailbox } = recording.memory.expect("a capture has memory");
+        let tensors =
+            touched.into_values().filter_map(|(weak, access)| Some((weak.upgrade()?, access))).collect();
+        drop(kept);
+        let executable = stream.device().shared().backend.compile_graph(recording.launches)?;
+        // The pool's memory was allocated in the order of the capturing stream.
+        let replays = Uses::default();
+        replays.add(&stream.timeline, Access::Write)?;
+        stream.timeline.end_call();
+        Ok(Self { executable, tensors, replays, pool, mailbox })
+    }
+
+    /// Enqueues the captured ops on `stream`, which can be any stream of the same device.
+    pub fn replay(&self, stream: &Stream) -> Result<()> {
+        stream.refuse_recording("replay")?;
+        stream.expect_device("replay", "graph", &self.pool.0.timeline.device)?;
+        if self.mailbox.is_used() {
+            stream.inbox.watch(&self.mailbox);
+        }
+        let _alone = stream.device().shared().enqueuing.write().unwrap_or_else(PoisonError::into_inner);
+        let timeline = &stream.timeline;
+        let mut uses = self.tensors.iter().map(|(storage, access)| (&storage.uses, *access));
+        let result = self.replays.add(timeline, Access::Write).and_then(|()| {
+            uses.try_for_each(|(uses, access)| uses.add(timeline, access))?;
+            // SAFETY: the graph owns all that its kernels touch, and each use has just been ordered.
+            unsafe { self.executable.replay(&*timeline.queue) }
+        });
+        timeline.end_call();
+        result
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // This fails only with a context that is lost, and runs nothing more.
+        _ = self.replays.hand_over(&self.pool.0.timeline);
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Graph({}, {} tensors)", self.pool.0.timeline.device, self.tensors.len())
+    }
+}

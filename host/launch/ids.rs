@@ -1,0 +1,14 @@
+//! Ids as kernels take them.
+
+use crate::Result;
+use crate::call::{Call, Operand};
+use warpsmith_kernels::ids::Ids;
+
+/// `ids` in row-major order, each to be checked against `limit` on the device.
+pub fn ids(call: &mut Call, ids: &Operand, limit: usize) -> Result<Ids> {
+    if limit == 0 && !ids.is_empty() {
+        return Err(call.invalid(ids.name, "none, since there are no rows to choose from", ids.shape()));
+    }
+    let dense = if ids.is_dense() { *ids } else { call.dense_copy(ids)? };
+    Ok(Ids { base: dense.pointer(), limit, mailbox: call.id_mailbox()?, element: ids.dtype.on_device() })
+}

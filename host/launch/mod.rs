@@ -1,0 +1,5 @@
+//! The host's half of the kernels' building blocks: choosing a variant and a geometry, and filling in operands.
+
+pub mod ids;
+pub mod rows;
+pub mod walk;

@@ -1,0 +1,175 @@
+//! Launching a kernel that visits every element of some views of one shape.
+
+use crate::Result;
+use crate::call::{Call, Operand};
+use crate::tensor::Dims;
+use warpsmith_kernels::divisor::Divisor;
+use warpsmith_kernels::element::Type;
+use warpsmith_kernels::kernel::Family;
+use warpsmith_kernels::walk::{OUTER_AXES, SLOTS, Strided, THREADS, Walk, Width};
+use warpsmith_simt::{Geometry, Global};
+
+/// From this length on, packed accesses repay a second launch for the elements left over.
+const LONG_ENOUGH_FOR_A_TAIL: usize = 1 << 16;
+
+/// The order in which elements are visited.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Order {
+    /// That of the first output's memory.
+    Fastest,
+    /// Row-major, so that the kernel knows each element's index.
+    RowMajor,
+}
+
+/// The operands of one walk, which have the shape of the first output. Other outputs may be absent.
+pub struct Operands<'a, const I: usize, const O: usize> {
+    pub inputs: [&'a Operand; I],
+    pub outputs: [Option<&'a Operand>; O],
+    pub order: Order,
+}
+
+impl<const I: usize, const O: usize> Operands<'_, I, O> {
+    /// Launches `family`'s kernel for `element` on every element, with the arguments that `args` makes of the walk.
+    ///
+    /// # Safety
+    ///
+    /// The kernel treats each operand as the type that it has, with as many elements to an access as the widest
+    /// operand packs into 16 bytes. Beyond the walk, the arguments meet the terms of [`Call::launch`].
+    pub unsafe fn launch<Args>(
+        &self,
+        call: &mut Call,
+        family: &Family<Args, Width>,
+        element: Type,
+        args: impl Fn(Walk<I, O>) -> Args,
+    ) -> Result<()> {
+        for pass in self.passes(call.multiprocessors()).into_iter().flatten() {
+            let geometry = Geometry::new(call.blocks(pass.blocks)?, THREADS);
+            // SAFETY: the walk stays inside the operands, and gives each element to one thread.
+            unsafe { call.launch(family.get(element, pass.width), geometry, &args(pass.walk))? };
+        }
+        Ok(())
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Operand> {
+        self.outputs.into_iter().flatten().chain(self.inputs)
+    }
+
+    /// The merged axes, innermost first: their sizes, and for each the innermost of the axes that it merges.
+    fn merged_axes(&self, lead: &Operand) -> (Dims, Dims) {
+        let shape = lead.shape();
+        let mut axes: Dims = (0..shape.len()).rev().filter(|&axis| shape[axis] > 1).collect();
+        if self.order == Order::Fastest {
+            axes.sort_unstable_by_key(|&axis| lead.layout.strides[axis]);
+        }
+        let (mut sizes, mut kept) = (Dims::default(), Dims::default());
+        for &axis in axes.iter() {
+            let continues = |size: usize, inner: usize| {
+                self.all().all(|operand| operand.layout.strides[axis] == operand.layout.strides[inner] * size)
+            };
+            match sizes.last_mut().zip(kept.last()) {
+                Some((size, &inner)) if continues(*size, inner) => *size *= shape[axis],
+                _ => {
+                    sizes.push(shape[axis]);
+                    kept.push(axis);
+                }
+            }
+        }
+        (sizes, kept)
+    }
+
+    fn passes(&self, multiprocessors: u32) -> [Option<Pass<I, O>>; 2] {
+        let Some(lead) = self.all().next().filter(|lead| !lead.is_empty()) else { return [None, None] };
+        let (sizes, axes) = self.merged_axes(lead);
+        let stride =
+            |operand: &Operand, axis: usize| axes.get(axis).map_or(0, |&axis| operand.layout.strides[axis]);
+        let pass = |width, lanes, columns: std::ops::Range<usize>| {
+            let strided = |operand: Option<&Operand>| Strided {
+                base: operand.map_or(Global::NULL, |operand| {
+                    operand.pointer::<u8>().offset(columns.start * stride(operand, 0) * operand.dtype.size())
+                }),
+                inner: operand.map_or(0, |operand| stride(operand, 0)),
+                outer: std::array::from_fn(|axis| operand.map_or(0, |operand| stride(operand, axis + 1))),
+                accumulate: operand.is_some_and(|operand| operand.accumulate),
+            };
+            let outer_sizes = sizes.get(1..).unwrap_or_default();
+            let rows = outer_sizes.iter().product();
+            let split = Split::choose(rows, columns.len() / lanes, multiprocessors);
+            let mut walk = Walk {
+                inputs: self.inputs.map(|input| strided(Some(input))),
+                outputs: self.outputs.map(strided),
+                sizes: [const { Divisor::new(1) }; OUTER_AXES],
+                segments: Divisor::new(if outer_sizes.is_empty() { 1 } else { split.segments }),
+                items: rows * split.segments,
+                row_len: columns.len(),
+                first_index: columns.start,
+                outer_rank: outer_sizes.len() as u32,
+                threads_log2: split.threads.ilog2(),
+                slots: split.slots as u32,
+            };
+            walk.sizes.iter_mut().zip(outer_sizes).for_each(|(divisor, &size)| *divisor = Divisor::new(size));
+            Some(Pass { width, blocks: (walk.items * split.threads).div_ceil(THREADS as usize), walk })
+        };
+
+        let lanes = self.all().map(|operand| operand.dtype.lanes()).min().unwrap_or(1);
+        let packs = |operand: &Operand| match stride(operand, 0) {
+            0 => true,
+            1 => {
+                operand.address().is_multiple_of((lanes * operand.dtype.size()) as u64)
+                    && (1..axes.len()).all(|axis| stride(operand, axis).is_multiple_of(lanes))
+            }
+            _ => false,
+        };
+        let row_len = sizes.first().copied().unwrap_or(1);
+        let whole = if self.all().all(packs) { row_len - row_len % lanes } else { 0 };
+        if whole == row_len {
+            [pass(Width::Packed, lanes, 0..row_len), None]
+        } else if sizes.len() == 1 && whole >= LONG_ENOUGH_FOR_A_TAIL {
+            [pass(Width::Packed, lanes, 0..whole), pass(Width::Single, 1, whole..row_len)]
+        } else {
+            [pass(Width::Single, 1, 0..row_len), None]
+        }
+    }
+}
+
+struct Pass<const I: usize, const O: usize> {
+    width: Width,
+    blocks: usize,
+    walk: Walk<I, O>,
+}
+
+/// How a row is cut into segments, each for some `threads` that make `slots` accesses.
+#[derive(Debug, PartialEq)]
+struct Split {
+    segments: usize,
+    threads: usize,
+    slots: usize,
+}
+
+impl Split {
+    fn choose(rows: usize, accesses: usize, multiprocessors: u32) -> Self {
+        /// Fewer neighbours than this would leave most of each memory transaction unused.
+        const FEWEST_THREADS: usize = 8;
+        // A small problem is quickest spread over as many threads as it can use.
+        let most_slots = (rows * accesses / (4 * THREADS * multiprocessors) as usize).clamp(1, SLOTS);
+        let busy = accesses.div_ceil(most_slots).max(accesses.min(FEWEST_THREADS));
+        // Short segments waste less at the end of each row.
+        let threads = busy.next_power_of_two().min(if rows == 1 { THREADS as usize } else { 32 });
+        let segments = accesses.div_ceil(threads * most_slots);
+        Self { segments, threads, slots: accesses.div_ceil(threads * segments) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn segments_cover_a_row_with_none_to_spare() {
+        for (rows, accesses) in [1, 3, 100_000].into_iter().flat_map(|rows| (1..3000).map(move |n| (rows, n)))
+        {
+            let Split { segments, threads, slots } = Split::choose(rows, accesses, 2);
+            assert!(slots <= SLOTS && threads.is_power_of_two() && threads <= THREADS as usize);
+            assert_eq!(segments, accesses.div_ceil(threads * slots), "{rows} rows of {accesses}");
+        }
+    }
+}

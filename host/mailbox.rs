@@ -1,0 +1,88 @@
+//! How kernels report an id out of range: they write it to host memory, which the next wait reads for free.
+
+use crate::backend::MappedWords;
+use crate::memory::Timeline;
+use crate::{Error, Result, lock};
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+
+/// More than there are ops that take ids.
+const SLOTS: usize = 32;
+
+/// A slot for each op: the id, then the limit. Empty tables are refused at the call, so id 0 means no fault.
+pub struct Mailbox {
+    timeline: Arc<Timeline>,
+    memory: OnceLock<Box<dyn MappedWords>>,
+    ops: Mutex<Vec<&'static str>>,
+}
+
+impl Mailbox {
+    /// Every kernel that writes here must be ordered before the end of `timeline` when this is dropped.
+    pub fn new(timeline: &Arc<Timeline>) -> Arc<Self> {
+        Arc::new(Self { timeline: timeline.clone(), memory: OnceLock::new(), ops: Mutex::default() })
+    }
+
+    pub fn slot(&self, op: &'static str) -> Result<&[AtomicI64]> {
+        let mut ops = lock(&self.ops);
+        let memory = match self.memory.get() {
+            Some(memory) => memory,
+            None => {
+                let memory = self.timeline.device.shared().backend.mapped_words(2 * SLOTS)?;
+                self.memory.get_or_init(|| memory)
+            }
+        };
+        let index = ops.iter().position(|&other| other == op).unwrap_or_else(|| {
+            ops.push(op);
+            ops.len() - 1
+        });
+        Ok(&memory.words()[2 * index..][..2])
+    }
+
+    pub fn is_used(&self) -> bool {
+        self.memory.get().is_some()
+    }
+
+    /// Empties every slot, and returns the first fault among them.
+    fn collect(&self) -> Result<()> {
+        let Some(memory) = self.memory.get() else { return Ok(()) };
+        let mut result = Ok(());
+        for (&op, slot) in lock(&self.ops).iter().zip(memory.words().chunks(2)) {
+            if slot[0].load(Ordering::Acquire) != 0 {
+                let (limit, id) =
+                    (slot[1].load(Ordering::Acquire) as usize, slot[0].swap(0, Ordering::AcqRel));
+                result = result.and(Err(Error::IdOutOfRange { op, id, limit }));
+            }
+        }
+        result
+    }
+}
+
+impl Drop for Mailbox {
+    fn drop(&mut self) {
+        if self.is_used() {
+            _ = self.timeline.queue.synchronize();
+        }
+    }
+}
+
+/// The mailboxes that a stream's waits read: its own, and those of the graphs that it has replayed.
+#[derive(Default)]
+pub struct Inbox(Mutex<Vec<Arc<Mailbox>>>);
+
+impl Inbox {
+    pub fn watch(&self, mailbox: &Arc<Mailbox>) {
+        let mut mailboxes = lock(&self.0);
+        if !mailboxes.iter().any(|other| Arc::ptr_eq(other, mailbox)) {
+            mailboxes.push(mailbox.clone());
+        }
+    }
+
+    pub fn collect(&self) -> Result<()> {
+        lock(&self.0).iter().map(|mailbox| mailbox.collect()).fold(Ok(()), Result::and)
+    }
+
+    /// Forgets the mailboxes of graphs that are gone. The stream is idle, so they get no more mail.
+    pub fn prune(&self) {
+        lock(&self.0).retain(|mailbox| Arc::strong_count(mailbox) > 1);
+    }
+}

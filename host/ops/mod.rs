@@ -1,0 +1,28 @@
+//! The ops. Each checks its arguments, picks a kernel and launches it, in a file named as its kernel's is.
+
+pub(crate) mod copy;
+mod dropout;
+mod fold;
+mod norm;
+mod philox;
+mod softmax;
+
+pub use copy::*;
+pub use dropout::*;
+pub use norm::*;
+pub use philox::*;
+pub use softmax::*;
+
+use crate::{Element, Result, Stream, Tensor};
+
+/// The allocating form of an op, given the form that writes into the caller's memory.
+fn allocating<T: Element>(
+    stream: &Stream,
+    op: &'static str,
+    shape: &[usize],
+    write: impl FnOnce(&mut Tensor<T>) -> Result<()>,
+) -> Result<Tensor<T>> {
+    let mut output = stream.allocate(op, shape)?;
+    write(&mut output)?;
+    Ok(output)
+}

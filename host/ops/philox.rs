@@ -1,0 +1,105 @@
+//! Sequences of random words, and a generator that hands out fresh ones.
+
+use crate::call::Call;
+use crate::{Result, Stream, Tensor};
+use std::sync::Arc;
+use warpsmith_kernels::dropout::{DRAW, DrawArgs};
+use warpsmith_kernels::element::Type;
+use warpsmith_kernels::philox::Source;
+use warpsmith_simt::warp::WARP_SIZE;
+use warpsmith_simt::{Geometry, Global};
+
+/// Names a sequence of Philox4x32-10 words: cuRAND's for `curand_init(seed, subsequence, offset)`.
+///
+/// It has no state. Every op that is given it sees the same words, on any device.
+#[derive(Clone, Debug)]
+pub struct Philox {
+    seed: u64,
+    subsequence: Subsequence,
+    offset: u64,
+}
+
+#[derive(Clone, Debug)]
+enum Subsequence {
+    Given(u64),
+    Drawn(Arc<Tensor<i64>>),
+}
+
+impl Philox {
+    /// The start of one of `seed`'s 2^64 independent subsequences.
+    pub fn new(seed: u64, subsequence: u64) -> Self {
+        Self { seed, subsequence: Subsequence::Given(subsequence), offset: 0 }
+    }
+
+    /// Starts at word `offset`. A shard that passes the index of its first element gets its slice of the whole.
+    pub fn offset(self, offset: u64) -> Self {
+        Self { offset, ..self }
+    }
+
+    pub(crate) fn source(&self, call: &mut Call) -> Result<Source> {
+        let (subsequence, drawn) = match &self.subsequence {
+            Subsequence::Given(subsequence) => (*subsequence, Global::NULL),
+            Subsequence::Drawn(drawn) => (0, call.input("philox", drawn.view().raw)?.pointer()),
+        };
+        Ok(Source { seed: self.seed, subsequence, drawn, offset: self.offset })
+    }
+}
+
+/// Hands out the subsequences of one seed in turn: 0, 1, 2 and so on.
+///
+/// The count lives on the device, so a captured [`draw`](Self::draw) gives a fresh subsequence on each replay.
+/// The whole state is [`seed`](Self::seed) and [`position`](Self::position):
+///
+/// ```
+/// # use warpsmith::*;
+/// let stream = Device::cpu().stream()?;
+/// let mut generator = Generator::new(&stream, 42)?;
+/// generator.draw(&stream)?;
+/// let saved = (generator.seed(), generator.position(&stream)?);
+///
+/// let mut restored = Generator::new(&stream, saved.0)?;
+/// restored.set_position(&stream, saved.1)?;
+/// assert_eq!(restored.position(&stream)?, 1);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Generator {
+    seed: u64,
+    next: Tensor<i64>,
+}
+
+impl Generator {
+    /// A generator at position 0.
+    pub fn new(stream: &Stream, seed: u64) -> Result<Self> {
+        // A graph would reset it on each replay, and repeat its masks.
+        stream.refuse_recording("Generator::new")?;
+        Ok(Self { seed, next: stream.zeros([])? })
+    }
+
+    /// The next subsequence. Keep it for the backward pass.
+    pub fn draw(&mut self, stream: &Stream) -> Result<Philox> {
+        let mut drawn = stream.allocate("draw", &[])?;
+        stream.call("draw", |call| {
+            let next = call.output("generator", self.next.view_mut().raw)?.pointer();
+            let args = DrawArgs { next, drawn: call.output("philox", drawn.view_mut().raw)?.pointer() };
+            // SAFETY: one thread reads and writes one 8-byte element of each.
+            unsafe { call.launch(DRAW.get(Type::U64, ()), Geometry::new(1, WARP_SIZE), &args) }
+        })?;
+        Ok(Philox { seed: self.seed, subsequence: Subsequence::Drawn(Arc::new(drawn)), offset: 0 })
+    }
+
+    /// The seed.
+    pub fn seed(&self) -> u64 {
+        self.seed
+    }
+
+    /// Waits for the stream, and returns the subsequence that the next draw gives.
+    pub fn position(&self, stream: &Stream) -> Result<u64> {
+        Ok(stream.download(&self.next)?[0].cast_unsigned())
+    }
+
+    /// Sets the subsequence that the next draw gives, in graphs that are already captured too.
+    pub fn set_position(&mut self, stream: &Stream, position: u64) -> Result<()> {
+        crate::fill(stream, position.cast_signed(), &mut self.next)
+    }
+}

@@ -1,0 +1,70 @@
+//! Making tensors, and moving data between the host and the device.
+
+use crate::{Element, Error, Result, Stream, Tensor, View, ViewMut};
+
+impl Stream {
+    /// A new tensor that holds `data`, in row-major order.
+    pub fn upload<T: Element>(&self, data: &[T], shape: impl AsRef<[usize]>) -> Result<Tensor<T>> {
+        self.refuse_recording("upload")?;
+        expect_len(data.len(), crate::tensor::Layout::dense("upload", shape.as_ref())?.len())?;
+        let mut tensor = self.allocate("upload", shape.as_ref())?;
+        self.upload_into(data, &mut tensor)?;
+        Ok(tensor)
+    }
+
+    /// Overwrites `to` with `data`, in row-major order. An upload of more than 32 MiB may wait for the stream.
+    pub fn upload_into<'a, T: Element>(&self, data: &[T], to: impl Into<ViewMut<'a, T>>) -> Result<()> {
+        let to = to.into();
+        self.refuse_recording("upload")?;
+        expect_len(data.len(), to.len())?;
+        self.call("upload", |call| {
+            let to = call.output("to", to.raw)?;
+            if to.is_empty() {
+                return Ok(());
+            }
+            let dense = if to.is_dense() { to } else { call.staged(&to, false)? };
+            // SAFETY: the call has ordered this write to a dense operand, which is as long as `data`.
+            unsafe { self.timeline.queue.upload(bytemuck::cast_slice(data), dense.address()) }
+        })
+    }
+
+    /// Waits for the stream, and returns the elements of `from` in row-major order.
+    ///
+    /// # Errors
+    ///
+    /// As [`Stream::synchronize`].
+    pub fn download<'a, T: Element>(&self, from: impl Into<View<'a, T>>) -> Result<Vec<T>> {
+        let from = from.into();
+        self.refuse_recording("download")?;
+        // The long wait happens between the calls, where it holds no lock.
+        self.call("download", |call| call.input("from", from.raw).map(drop))?;
+        self.synchronize()?;
+        if from.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.call("download", |call| {
+            let from = call.input("from", from.raw)?;
+            let dense = if from.is_dense() { from } else { call.dense_copy(&from)? };
+            let mut data = bytemuck::allocation::try_zeroed_vec(from.len())
+                .map_err(|()| Error::invalid("download", "from", "what fits in host memory", from.shape()))?;
+            // SAFETY: the call has ordered this read of a dense operand, which is as long as `data`.
+            unsafe { self.timeline.queue.download(dense.address(), bytemuck::cast_slice_mut(&mut data))? };
+            Ok(data)
+        })
+    }
+
+    /// A new tensor of zeros.
+    pub fn zeros<T: Element>(&self, shape: impl AsRef<[usize]>) -> Result<Tensor<T>> {
+        let mut tensor = self.allocate("zeros", shape.as_ref())?;
+        crate::fill(self, T::zeroed(), &mut tensor)?;
+        Ok(tensor)
+    }
+}
+
+fn expect_len(data: usize, shape: usize) -> Result<()> {
+    if data == shape {
+        Ok(())
+    } else {
+        Err(Error::invalid("upload", "data", format!("{shape} elements"), data))
+    }
+}

@@ -1,0 +1,106 @@
+//! Dropout, and the generator that hands out its subsequences.
+
+use crate::element::{Element, Float};
+use crate::kernels;
+use crate::philox::{Source, Words};
+use crate::real::Real;
+use crate::walk::{BOUNDS, Walk, Width};
+use core::array::from_fn;
+use warpsmith_simt::{Global, thread};
+
+/// Which elements are kept, and how they are scaled.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Rule {
+    /// A word for each element.
+    pub random: Source,
+    /// `1 / (1 - p)`.
+    pub scale: f64,
+    /// The least word that keeps its element.
+    pub threshold: u32,
+    /// Whether the threshold is really 2^32.
+    pub drops_all: bool,
+}
+
+impl Rule {
+    /// Whether each of the `N` elements from `index` on is kept.
+    pub fn keeps<const N: usize>(&self, words: &Words, index: usize) -> [bool; N] {
+        words.at(index).map(|word| (word >= self.threshold) & !self.drops_all)
+    }
+
+    /// A dropped element is 0 even if it was NaN.
+    pub fn apply<R: Real>(&self, value: R, kept: bool) -> R {
+        if kept { value * R::of(self.scale) } else { R::ZERO }
+    }
+}
+
+/// The arguments of [`DROPOUT`] and [`MASKED`].
+#[repr(C)]
+pub struct Args<const I: usize, const O: usize> {
+    /// The values, and then the mask, as an input or as an optional output.
+    pub walk: Walk<I, O>,
+    /// What to drop.
+    pub rule: Rule,
+}
+
+fn dropout<T: Float, const V: usize>(Args { walk, rule }: &Args<1, 2>) {
+    let share = walk.share::<V>();
+    let (x, words) = (share.load::<T>(0), rule.random.open());
+    share.for_each(|slot| {
+        let (x, kept) = (T::widen(x[slot]), rule.keeps::<V>(&words, share.index(slot)));
+        share.store::<T>(0, slot, from_fn(|i| rule.apply(x[i], kept[i])));
+        share.store_bits(1, slot, kept.map(u8::from));
+    });
+}
+
+fn masked<T: Float, const V: usize>(Args { walk, rule }: &Args<2, 1>) {
+    let share = walk.share::<V>();
+    let (x, mask) = (share.load::<T>(0), share.load::<u8>(1));
+    share.for_each(|slot| {
+        let x = T::widen(x[slot]);
+        share.store::<T>(0, slot, from_fn(|i| rule.apply(x[i], mask[slot][i] != 0)));
+    });
+}
+
+/// The arguments of [`DRAW`].
+#[repr(C)]
+pub struct DrawArgs {
+    /// The generator's next subsequence.
+    pub next: Global<u64>,
+    /// Receives it.
+    pub drawn: Global<u64>,
+}
+
+fn draw(args: &DrawArgs) {
+    if thread::thread_idx_x() == 0 {
+        let subsequence = args.next.load();
+        args.drawn.store(subsequence);
+        args.next.store(subsequence.wrapping_add(1));
+    }
+}
+
+kernels! {
+    /// Dropout from the generator, which is also its own backward pass.
+    DROPOUT = "dropout": Family<Args<1, 2>, Width> {
+        types: [f16, bf16, f32, f64],
+        variants: [packed = Width::Packed, single = Width::Single],
+        bounds: BOUNDS,
+        body: dropout::<T, { VARIANT.lanes(T::TYPE) }>,
+    }
+
+    /// Dropout from a saved mask.
+    MASKED = "dropout_masked": Family<Args<2, 1>, Width> {
+        types: [f16, bf16, f32, f64],
+        variants: [packed = Width::Packed, single = Width::Single],
+        bounds: BOUNDS,
+        body: masked::<T, { VARIANT.lanes(T::TYPE) }>,
+    }
+
+    /// Takes a generator's next subsequence.
+    DRAW = "generator": Family<DrawArgs, ()> {
+        types: [u64],
+        variants: [draw = ()],
+        bounds: BOUNDS,
+        body: draw,
+    }
+}

@@ -1,0 +1,91 @@
+//! Adds rows of partial sums, in a fixed order, into the gradients of a weight and a bias.
+
+use crate::element::Float;
+use crate::kernels;
+use crate::real::Real;
+use crate::row::Parameter;
+use warpsmith_simt::warp::{WARP_SIZE, lane_id};
+use warpsmith_simt::{Arch, Bounds, Global, Shared, thread};
+
+/// Threads in a block. A lane takes a column, and a warp some of the rows.
+pub const THREADS: u32 = 1024;
+/// Columns that a block sums.
+pub const COLUMNS: usize = WARP_SIZE as usize;
+/// A block's shared memory.
+pub const SHARED_BYTES: u32 = THREADS * size_of::<f64>() as u32;
+
+const WARPS: u32 = THREADS / WARP_SIZE;
+const LOADS_IN_FLIGHT: usize = 4;
+
+/// One gradient and what it is summed from.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Sum {
+    /// Dense rows, in the type that kernels compute in.
+    pub partials: Global<u8>,
+    /// Receives the sums.
+    pub gradient: Parameter,
+    /// Whether they are added to its contents.
+    pub accumulate: bool,
+}
+
+/// The arguments of [`FOLD`]. Its grid has `blocks_per_sum` blocks for each of the sums that it is to take.
+#[repr(C)]
+pub struct Args {
+    /// The sums.
+    pub sums: [Sum; 2],
+    /// Rows of partial sums.
+    pub rows: usize,
+    /// Columns.
+    pub width: usize,
+    /// Blocks that cover the columns.
+    pub blocks_per_sum: u32,
+}
+
+fn fold<T: Float>(args: &Args) {
+    let (block, warp) = (thread::block_idx_x(), thread::thread_idx_x() / WARP_SIZE);
+    let (sum, block) = match block.checked_sub(args.blocks_per_sum) {
+        None => (args.sums[0], block),
+        Some(block) => (args.sums[1], block),
+    };
+    let column = block as usize * COLUMNS + lane_id() as usize;
+    let (partials, rows) =
+        (sum.partials.cast::<T::Real>().offset(column), if column < args.width { args.rows } else { 0 });
+
+    let (mut total, mut first) = (T::Real::ZERO, warp as usize);
+    while first < rows {
+        let loaded: [T::Real; LOADS_IN_FLIGHT] = core::array::from_fn(|i| {
+            let row = first + i * WARPS as usize;
+            if row < rows { partials.offset(row * args.width).load() } else { T::Real::ZERO }
+        });
+        total = loaded.into_iter().fold(total, |total, value| total + value);
+        first += LOADS_IN_FLIGHT * WARPS as usize;
+    }
+
+    let totals = Shared::<T::Real>::base().offset(lane_id());
+    totals.offset(warp * WARP_SIZE).store(total);
+    thread::sync_threads();
+    if warp == 0 && column < args.width {
+        let total = (1..WARPS).fold(total, |total, warp| total + totals.offset(warp * WARP_SIZE).load());
+        match sum.gradient.is_wider_than::<T>() {
+            true => write::<T::Real>(sum, column, total),
+            false => write::<T>(sum, column, total),
+        }
+    }
+}
+
+fn write<T: Float>(sum: Sum, column: usize, total: T::Real) {
+    let at = sum.gradient.base.cast::<T>().offset(column);
+    let total = if sum.accumulate { T::widen([at.load()])[0] + total } else { total };
+    at.store(T::round([total])[0]);
+}
+
+kernels! {
+    /// Sums the partials' columns.
+    FOLD = "fold": Family<Args, ()> {
+        types: [f16, bf16, f32, f64],
+        variants: [columns = ()],
+        bounds: Bounds { arch: Arch::Sm80, threads: THREADS, blocks_per_sm: 2 },
+        body: fold::<T>,
+    }
+}

@@ -1,0 +1,77 @@
+//! GroupNorm. A row is one sample's group, and the weight and bias change from channel to channel along it.
+
+use crate::divisor::Divisor;
+use crate::norm::{BackwardArgs, ForwardArgs};
+use crate::real::Real;
+use crate::row::{Budget, Expression, Fragment, Parameter, Row, Share, Team};
+use crate::row_kernels;
+
+/// A norm's arguments, and how its rows divide into channels.
+#[repr(C)]
+pub struct Args<Norm> {
+    /// The rows and their operands.
+    pub rows: Norm,
+    /// Groups in a sample.
+    pub groups: Divisor,
+    /// Channels in a group.
+    pub channels: Divisor,
+    /// Elements in a channel: whole packs, if rows are packed.
+    pub channel_len: Divisor,
+}
+
+impl<Norm> Args<Norm> {
+    /// Each column's element of `parameter`, or `absent`.
+    fn by_channel<S: Share>(
+        &self,
+        row: Row<S>,
+        parameter: Parameter,
+        absent: S::Real,
+    ) -> Fragment<S, impl Expression<S>> {
+        let first = self.groups.div_rem(row.index()).1 * self.channels.get();
+        row.by_pack(move |column| {
+            parameter.get::<S::Element>(first + self.channel_len.div_rem(column).0, absent)
+        })
+    }
+}
+
+fn group_norm<S: Share>(args: &Args<ForwardArgs>) {
+    let ForwardArgs { teams, norm, x, y } = &args.rows;
+    let team = Team::<S>::new(teams);
+    let row = team.row();
+    let standard = norm.standardise(row, row.load(*x));
+    let (weight, bias) =
+        (args.by_channel(row, norm.weight, S::Real::ONE), args.by_channel(row, norm.bias, S::Real::ZERO));
+    row.store(*y, standard.fma(weight, bias));
+}
+
+fn group_norm_backward<S: Share>(args: &Args<BackwardArgs>) {
+    let BackwardArgs { teams, norm, x, dy, dx, .. } = &args.rows;
+    let team = Team::<S>::new(teams);
+    let row = team.row();
+    let (x, dy) = (row.load(*x), row.load(*dy));
+    let weight = args.by_channel(row, norm.weight, S::Real::ONE);
+    row.store(*dx, norm.input_gradient(row, norm.restore(row, x), dy * weight));
+}
+
+/// Here a row is one sample's channel, and each sample gives a row of partial sums.
+fn group_norm_channel_sums<S: Share>(args: &Args<BackwardArgs>) {
+    let BackwardArgs { teams, norm, x, dy, partials, .. } = &args.rows;
+    let team = Team::<S>::new(teams);
+    let row = team.row();
+    let (x, dy) = (row.load(*x), row.load(*dy));
+    let group = if row.exists() { args.channels.div_rem(row.index()).0 } else { 0 };
+    let [mean, rstd] =
+        [norm.mean, norm.rstd].map(|saved| saved.cast::<S::Real>().offset(group).load_constant());
+    let [weight, bias] = row.sums(dy * (x - mean), dy);
+    row.store_scalar(partials[0].cast(), weight * rstd);
+    row.store_scalar(partials[1].cast(), bias);
+}
+
+row_kernels! {
+    /// `y = (x - mean) * rstd * weight[channel] + bias[channel]`.
+    FORWARD = "group_norm": group_norm(Args<ForwardArgs>) within Budget::ONE_ROW,
+    /// The gradient of `x`.
+    BACKWARD = "group_norm_backward": group_norm_backward(Args<BackwardArgs>) within Budget::TWO_ROWS,
+    /// Partial sums of the gradients of the weight and the bias.
+    CHANNEL_SUMS = "group_norm_channel_sums": group_norm_channel_sums(Args<BackwardArgs>) within Budget::TWO_ROWS,
+}

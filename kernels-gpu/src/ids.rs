@@ -1,0 +1,40 @@
+//! Reading ids, and reporting those that are out of range.
+
+use crate::element::Type;
+use warpsmith_simt::Global;
+
+/// A dense vector of ids, each meant to be below `limit`.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Ids {
+    /// Null if the operand is absent.
+    pub base: Global<u8>,
+    /// Not 0.
+    pub limit: usize,
+    /// Host memory for an id that is out of range, and the limit.
+    pub mailbox: Global<[i64; 2]>,
+    /// `U32`, `I32` or `I64`.
+    pub element: Type,
+}
+
+impl Ids {
+    /// An operand that is absent.
+    pub const ABSENT: Self = Self { base: Global::NULL, limit: 1, mailbox: Global::NULL, element: Type::U32 };
+
+    /// The id at `index`, or `None` if it is out of range. One of the threads that read it should `report`.
+    pub fn get(&self, index: usize, report: bool) -> Option<usize> {
+        let id: i64 = match self.element {
+            Type::I64 => self.base.cast::<i64>().offset(index).load_constant(),
+            Type::I32 => self.base.cast::<i32>().offset(index).load_constant().into(),
+            _ => self.base.cast::<u32>().offset(index).load_constant().into(),
+        };
+        if (id as usize) < self.limit {
+            return Some(id as usize);
+        }
+        if report {
+            // One store, so whichever of several reports lands last is whole.
+            self.mailbox.store([id, self.limit as i64]);
+        }
+        None
+    }
+}

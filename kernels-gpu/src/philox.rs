@@ -1,0 +1,112 @@
+//! Philox4x32-10 (Salmon et al., 2011), laid out as cuRAND's streams are.
+
+use core::array::from_fn;
+use warpsmith_simt::Global;
+
+const MULTIPLIERS: [u64; 2] = [0xD251_1F53, 0xCD9E_8D57];
+const KEY_STEPS: [u32; 2] = [0x9E37_79B9, 0xBB67_AE85];
+
+fn philox(mut counter: [u32; 4], mut key: [u32; 2]) -> [u32; 4] {
+    for _ in 0..10 {
+        let [a_low, a_high] = halves(u64::from(counter[0]) * MULTIPLIERS[0]);
+        let [b_low, b_high] = halves(u64::from(counter[2]) * MULTIPLIERS[1]);
+        counter = [b_high ^ counter[1] ^ key[0], b_low, a_high ^ counter[3] ^ key[1], a_low];
+        key = [key[0].wrapping_add(KEY_STEPS[0]), key[1].wrapping_add(KEY_STEPS[1])];
+    }
+    counter
+}
+
+fn halves(value: u64) -> [u32; 2] {
+    [value as u32, (value >> 32) as u32]
+}
+
+/// Which random words a kernel uses.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Source {
+    /// The key.
+    pub seed: u64,
+    /// The counter's high half, unless `drawn` holds it.
+    pub subsequence: u64,
+    /// The subsequence that a generator drew on the device, or null.
+    pub drawn: Global<u64>,
+    /// The position of word 0.
+    pub offset: u64,
+}
+
+impl Source {
+    /// Reads the subsequence, if it is on the device.
+    pub fn open(&self) -> Words {
+        let subsequence = if self.drawn.is_null() { self.subsequence } else { self.drawn.load_constant() };
+        Words { key: halves(self.seed), subsequence: halves(subsequence), offset: self.offset }
+    }
+}
+
+/// A sequence of random words, with random access.
+#[derive(Clone, Copy)]
+pub struct Words {
+    key: [u32; 2],
+    subsequence: [u32; 2],
+    offset: u64,
+}
+
+impl Words {
+    /// The `N` words from `index` on, for `N` up to 8.
+    pub fn at<const N: usize>(&self, index: usize) -> [u32; N] {
+        let position = self.offset.wrapping_add(index as u64);
+        let block = |number: usize| {
+            let [low, high] = halves(position.wrapping_add(4 * number as u64) / 4);
+            philox([low, high, self.subsequence[0], self.subsequence[1]], self.key)
+        };
+        let (whole, skipped) = (N.div_ceil(4), position as usize % 4);
+        let mut blocks: [[u32; 4]; 3] = from_fn(|number| if number < whole { block(number) } else { [0; 4] });
+        if skipped == 0 {
+            return from_fn(|i| blocks[i / 4][i % 4]);
+        }
+        if skipped + N > 4 * whole {
+            blocks[whole] = block(whole);
+        }
+        // Two conditional shifts, because a run-time index would put the words in local memory.
+        let word = |i: usize| blocks[i / 4][i % 4];
+        let even: [u32; 9] = from_fn(|i| if skipped & 2 != 0 { word(i + 2) } else { word(i) });
+        from_fn(|i| if skipped & 1 != 0 { even[i + 1] } else { even[i] })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn matches_the_published_vectors() {
+        assert_eq!(philox([0; 4], [0; 2]), [0x6627e8d5, 0xe169c58d, 0xbc57ac4c, 0x9b00dbd8]);
+        assert_eq!(philox([!0; 4], [!0; 2]), [0x408f276d, 0x41c83b0e, 0xa20bc7c6, 0x6d5451fd]);
+        assert_eq!(
+            philox([0x243f6a88, 0x85a308d3, 0x13198a2e, 0x03707344], [0xa4093822, 0x299f31d0]),
+            [0xd16cfe09, 0x94fdcceb, 0x5001e420, 0x24126ea1]
+        );
+    }
+
+    fn words(seed: u64, subsequence: u64, offset: u64) -> Words {
+        Source { seed, subsequence, drawn: Global::NULL, offset }.open()
+    }
+
+    #[test]
+    fn matches_curand() {
+        assert_eq!(words(42, 0, 0).at(0), [0x9ceaf053, 0x77f5493b, 0x12bf50ad, 0x5742b3d7]);
+        assert_eq!(words(42, 1, 6).at(0), [0x1b0af4ec, 0x39c6bd08, 0x36794079, 0x1f70ab07]);
+    }
+
+    #[test]
+    fn a_run_is_its_single_words_at_every_phase_and_carry() {
+        for offset in [0, (1 << 34) - 6, u64::MAX - 5] {
+            let words = words(7, 3, offset);
+            for index in 0..8 {
+                let singles: [u32; 8] = from_fn(|i| words.at::<1>(index + i)[0]);
+                assert_eq!(words.at::<8>(index), singles);
+                assert_eq!(words.at::<4>(index), singles[..4]);
+                assert_eq!(words.at::<2>(index), singles[..2]);
+            }
+        }
+    }
+}

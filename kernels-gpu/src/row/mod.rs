@@ -1,0 +1,53 @@
+//! The machinery of kernels that reduce along rows, so that their bodies read like formulas.
+//!
+//! A [`Team`] is the threads that share a row: part of a warp, some warps, or a cluster of blocks. Each
+//! holds its [`Share`] of the row as a [`Fragment`]. One body serves every [`Mapping`].
+
+mod access;
+mod column_sums;
+mod fragment;
+mod mapping;
+mod reduce;
+mod share;
+mod team;
+
+pub use access::{Parameter, Rows, RowsMut};
+pub use column_sums::{ColumnSums, column_sums_shared_bytes};
+pub use fragment::{Expression, Fragment};
+pub use mapping::{Budget, MAX_CLUSTER, MAX_THREADS, Mapping, Residence};
+pub use reduce::REDUCTION_SHARED_BYTES;
+pub use share::{Array, Share, ShareOf, Slot};
+pub use team::{Row, Team, Teams};
+
+/// Declares families of row kernels, as [`kernels!`](crate::kernels) does: each `body`, generic over its
+/// [`Share`], for every float type and [`Mapping`]. Other families may follow a `;`.
+#[macro_export]
+macro_rules! row_kernels {
+    ($($(#[$doc:meta])* $family:ident = $name:literal: $body:ident($args:ty) within $budget:expr),* $(,)? $(; $($other:tt)*)?) => {
+        $crate::kernels! {
+            $(
+                $(#[$doc])*
+                $family = $name: Family<$args, $crate::row::Mapping> {
+                    types: [f16, bf16, f32, f64],
+                    variants: [
+                        packed = $crate::row::Mapping::all($budget)[0],
+                        packed_cluster = $crate::row::Mapping::all($budget)[1],
+                        packed_streamed = $crate::row::Mapping::all($budget)[2],
+                        spread = $crate::row::Mapping::all($budget)[3],
+                        spread_cluster = $crate::row::Mapping::all($budget)[4],
+                        spread_streamed = $crate::row::Mapping::all($budget)[5],
+                    ],
+                    bounds: VARIANT.bounds(),
+                    body: $body::<$crate::row::ShareOf<
+                        T,
+                        { <T as $crate::element::Element>::TYPE.lanes() },
+                        { VARIANT.held_slots(<T as $crate::element::Element>::TYPE) },
+                        { VARIANT.packed },
+                        { VARIANT.is_clustered() },
+                    >>,
+                }
+            )*
+            $($($other)*)?
+        }
+    };
+}

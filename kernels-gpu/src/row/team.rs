@@ -1,0 +1,197 @@
+//! Which threads take which rows, and which columns of them.
+
+use super::fragment::{Expression, Fragment};
+use super::reduce::Exchange;
+use super::share::{Array, Share, Slot};
+use crate::real::Real;
+use warpsmith_simt::warp::WARP_SIZE;
+use warpsmith_simt::{Plain, cluster, thread};
+
+/// The rows of a launch, and the size of the teams that take them.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Teams {
+    rows: usize,
+    width: usize,
+    threads: u32,
+    /// `2^20 / threads`, rounded up, which divides every thread index exactly.
+    threads_inverse: u32,
+    per_block: u32,
+    /// Blocks or clusters in the grid.
+    groups: u32,
+}
+
+impl Teams {
+    /// A team has `threads` in each of its blocks: a power of two below a warp, or whole warps.
+    pub fn new(rows: usize, width: usize, threads: u32, per_block: u32, groups: u32) -> Self {
+        Self { rows, width, threads, threads_inverse: (1u32 << 20).div_ceil(threads), per_block, groups }
+    }
+}
+
+/// The threads that share a row, as one of them sees it.
+pub struct Team<S: Share> {
+    pub(super) teams: Teams,
+    /// Which block or cluster of the grid has the team.
+    pub(super) group: u32,
+    /// Which of its block's teams it is.
+    pub(super) in_block: u32,
+    /// This thread's rank in the team.
+    pub(super) member: u32,
+    /// Threads in the team.
+    members: u32,
+    /// Columns in every row.
+    pub(super) width: S::Real,
+    pub(super) exchange: Exchange,
+}
+
+impl<S: Share> Team<S> {
+    /// This thread's team.
+    pub fn new(teams: &Teams) -> Self {
+        let (thread, threads) = (thread::thread_idx_x(), teams.threads);
+        let (group, in_block, member, members) = if S::CLUSTERED {
+            (
+                thread::block_idx_x() / cluster::size(),
+                0,
+                cluster::block_rank() * threads + thread,
+                cluster::size() * threads,
+            )
+        } else {
+            let in_block = (thread * teams.threads_inverse) >> 20;
+            (thread::block_idx_x(), in_block, thread - in_block * threads, threads)
+        };
+        let exchange = Exchange::new(S::CLUSTERED, threads, in_block);
+        Self {
+            teams: *teams,
+            group,
+            in_block,
+            member,
+            members,
+            width: S::Real::of(teams.width as f64),
+            exchange,
+        }
+    }
+
+    /// The team's row, in a grid with a team for each.
+    pub fn row(&self) -> Row<'_, S> {
+        self.row_at(self.first_row_of_block() + self.in_block as usize, 0)
+    }
+
+    /// The team's rows, in a persistent grid. Loads also prefetch the next one. All teams of a block make
+    /// the same number of trips, so that none misses a barrier; a row past the last has no columns.
+    pub fn rows(&self) -> impl Iterator<Item = Row<'_, S>> {
+        let stride = self.teams.groups as usize * self.teams.per_block as usize;
+        let mut first = self.first_row_of_block();
+        core::iter::from_fn(move || {
+            let index = first + self.in_block as usize;
+            let ahead = if index + stride < self.teams.rows { stride } else { 0 };
+            let row = (first < self.teams.rows).then(|| self.row_at(index, ahead));
+            first += stride;
+            row
+        })
+    }
+
+    /// Teams in a block.
+    pub(super) fn per_block(&self) -> u32 {
+        self.teams.per_block
+    }
+
+    /// A team's threads in a block.
+    pub(super) fn threads(&self) -> u32 {
+        self.teams.threads
+    }
+
+    /// A row that stands for the columns alone.
+    pub(super) fn columns(&self) -> Row<'_, S> {
+        Row { team: self, index: self.group as usize, width: self.teams.width, ahead: 0 }
+    }
+
+    fn first_row_of_block(&self) -> usize {
+        self.group as usize * self.teams.per_block as usize
+    }
+
+    fn row_at(&self, index: usize, ahead: usize) -> Row<'_, S> {
+        Row { team: self, index, width: if index < self.teams.rows { self.teams.width } else { 0 }, ahead }
+    }
+}
+
+/// One row, as one thread of its team sees it.
+#[derive(Clone, Copy)]
+pub struct Row<'a, S: Share> {
+    pub(super) team: &'a Team<S>,
+    pub(super) index: usize,
+    /// 0 past the last row.
+    width: usize,
+    /// How many rows on the team's next one is, or 0.
+    pub(super) ahead: usize,
+}
+
+impl<S: Share> Row<'_, S> {
+    /// Which row this is.
+    pub fn index(self) -> usize {
+        self.index
+    }
+
+    /// Columns in every row.
+    pub fn width(self) -> usize {
+        self.team.teams.width
+    }
+
+    /// Whether this is one of the launch's rows, rather than a trip made to keep barriers company.
+    pub fn exists(self) -> bool {
+        self.index < self.team.teams.rows
+    }
+
+    /// Where the thread's pack `index` lies.
+    pub(super) fn slot(self, index: usize) -> Slot {
+        let (member, members, lanes) = (self.team.member, self.team.members, S::LANES as u32);
+        // A constant spacing makes each element's address an immediate offset.
+        let spacing = match (S::PACKED, S::STREAMED) {
+            (true, _) => 1,
+            (false, false) => WARP_SIZE,
+            (false, true) => members.min(WARP_SIZE),
+        };
+        let first = (member & !(spacing - 1)) * lanes + (member & (spacing - 1));
+        if S::STREAMED {
+            let column = first as usize + index * (members * lanes) as usize;
+            Slot { index, column, spacing, room: self.width.saturating_sub(column).min(1 << 20) as i32 }
+        } else {
+            let column = first + index as u32 * members * lanes;
+            Slot { index, column: column as usize, spacing, room: self.width as i32 - column as i32 }
+        }
+    }
+
+    /// Runs `visit` on each of the thread's packs that starts inside the row.
+    pub(super) fn for_each(self, mut visit: impl FnMut(Slot)) {
+        let mut index = 0;
+        while S::STREAMED || index < S::SLOTS {
+            let slot = self.slot(index);
+            if !slot.has(0) {
+                break;
+            }
+            visit(slot);
+            index += 1;
+        }
+    }
+
+    /// Works `values` out now and holds them, so that later passes do not repeat the work. A streamed row
+    /// has nowhere to hold them, and does.
+    pub fn hold<E: Expression<S>>(self, values: E) -> Fragment<S, impl Expression<S> + use<S, E>> {
+        let mut held: S::Held<S::Pack<S::Real>> = Plain::ZEROED;
+        if !S::STREAMED {
+            self.for_each(|slot| held[slot.index] = values.pack(slot));
+        }
+        Fragment::new(move |slot| if S::STREAMED { values.pack(slot) } else { held[slot.index] })
+    }
+
+    /// `value(column)` in each column, where that is the same throughout an aligned pack.
+    pub fn by_pack<F: Fn(usize) -> S::Real + Copy>(
+        self,
+        value: F,
+    ) -> Fragment<S, impl Expression<S> + use<S, F>> {
+        Fragment::new(move |slot: Slot| {
+            let first = value(slot.column);
+            let differs = |lane| !S::PACKED && lane > 0 && slot.has(lane);
+            Array::from_fn(|lane| if differs(lane) { value(slot.column_of(lane)) } else { first })
+        })
+    }
+}

@@ -1,0 +1,73 @@
+//! Softmax and log-softmax.
+
+use crate::real::Real;
+use crate::row::{Budget, Rows, RowsMut, Share, Team, Teams};
+use crate::row_kernels;
+
+/// The arguments of a forward pass.
+#[repr(C)]
+pub struct ForwardArgs {
+    /// The rows.
+    pub teams: Teams,
+    /// The input.
+    pub x: Rows,
+    /// The output.
+    pub y: RowsMut,
+}
+
+fn softmax<S: Share>(args: &ForwardArgs) {
+    let team = Team::<S>::new(&args.teams);
+    let row = team.row();
+    let x = row.load(args.x);
+    let weights = row.hold((x - row.max(x)).map(Real::exp_fast));
+    row.store(args.y, weights * row.sum(weights).recip());
+}
+
+fn log_softmax<S: Share>(args: &ForwardArgs) {
+    let team = Team::<S>::new(&args.teams);
+    let row = team.row();
+    let x = row.load(args.x);
+    // Subtracted on its own, a large maximum does not swallow the logarithm.
+    let x = row.hold(x - row.max(x));
+    row.store(args.y, x - row.sum(x.map(Real::exp_fast)).log());
+}
+
+/// The arguments of a backward pass.
+#[repr(C)]
+pub struct BackwardArgs {
+    /// The rows.
+    pub teams: Teams,
+    /// The forward pass's output.
+    pub y: Rows,
+    /// Its gradient.
+    pub dy: Rows,
+    /// The input's gradient.
+    pub dx: RowsMut,
+    /// What the input was multiplied by before the softmax.
+    pub scale: f64,
+}
+
+fn softmax_backward<S: Share>(args: &BackwardArgs) {
+    let team = Team::<S>::new(&args.teams);
+    let row = team.row();
+    let (y, dy) = (row.load(args.y), row.load(args.dy));
+    row.store(args.dx, (dy - row.sum(dy * y)) * y * S::Real::of(args.scale));
+}
+
+fn log_softmax_backward<S: Share>(args: &BackwardArgs) {
+    let team = Team::<S>::new(&args.teams);
+    let row = team.row();
+    let (y, dy) = (row.load(args.y), row.load(args.dy));
+    row.store(args.dx, y.map(Real::exp_fast).fma(-row.sum(dy), dy) * S::Real::of(args.scale));
+}
+
+row_kernels! {
+    /// `y = exp(x) / sum(exp(x))`.
+    FORWARD = "softmax": softmax(ForwardArgs) within Budget::ONE_ROW,
+    /// `y = x - log(sum(exp(x)))`.
+    LOG_FORWARD = "log_softmax": log_softmax(ForwardArgs) within Budget::ONE_ROW,
+    /// `dx = y * (dy - sum(dy * y))`.
+    BACKWARD = "softmax_backward": softmax_backward(BackwardArgs) within Budget::TWO_ROWS,
+    /// `dx = dy - exp(y) * sum(dy)`.
+    LOG_BACKWARD = "log_softmax_backward": log_softmax_backward(BackwardArgs) within Budget::TWO_ROWS,
+}

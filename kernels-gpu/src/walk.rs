@@ -1,0 +1,186 @@
+//! Visiting the elements of strided views in step: the machinery of every elementwise kernel.
+//!
+//! The innermost axis is cut into segments, and a few neighbouring threads share each. So a thread works out
+//! its coordinates once, for several accesses.
+
+use crate::divisor::Divisor;
+use crate::element::{Element, Float, Type};
+use core::array::from_fn;
+use warpsmith_simt::{Arch, Bounds, Global, Plain, thread};
+
+/// Threads in a block.
+pub const THREADS: u32 = 256;
+/// The bounds of a kernel that walks.
+pub const BOUNDS: Bounds = Bounds { arch: Arch::Sm80, threads: THREADS, blocks_per_sm: 1 };
+/// Accesses that a thread has in flight for each operand.
+pub const SLOTS: usize = 4;
+/// Axes besides the innermost.
+pub const OUTER_AXES: usize = 7;
+
+/// How much one access moves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Width {
+    /// 16 bytes. Rows are aligned, and their elements adjacent or all the same.
+    Packed,
+    /// One element, at any stride.
+    Single,
+}
+
+impl Width {
+    /// Elements in one access.
+    pub const fn lanes(self, element: Type) -> usize {
+        match self {
+            Self::Packed => element.lanes(),
+            Self::Single => 1,
+        }
+    }
+}
+
+/// One operand. Strides count elements, innermost first.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Strided {
+    /// Null if the operand is absent.
+    pub base: Global<u8>,
+    /// The stride along a row.
+    pub inner: usize,
+    /// The strides of the other axes.
+    pub outer: [usize; OUTER_AXES],
+    /// Whether results are added to an output's contents.
+    pub accumulate: bool,
+}
+
+/// `I` inputs and `O` outputs of one shape, and how threads divide it.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Walk<const I: usize, const O: usize> {
+    /// What is read.
+    pub inputs: [Strided; I],
+    /// What is written.
+    pub outputs: [Strided; O],
+    /// The sizes of the outer axes, innermost first.
+    pub sizes: [Divisor; OUTER_AXES],
+    /// Segments in a row.
+    pub segments: Divisor,
+    /// Segments in all.
+    pub items: usize,
+    /// Elements in a row.
+    pub row_len: usize,
+    /// The index of the first element, where this walk is the tail of another.
+    pub first_index: usize,
+    /// Outer axes in use.
+    pub outer_rank: u32,
+    /// The log2 of the threads that share a segment.
+    pub threads_log2: u32,
+    /// Accesses that each of them makes, at most [`SLOTS`].
+    pub slots: u32,
+}
+
+impl<const I: usize, const O: usize> Walk<I, O> {
+    /// This thread's elements, `V` to an access.
+    pub fn share<const V: usize>(&self) -> Share<V, I, O> {
+        let id = thread::block_idx_x() as usize * THREADS as usize + thread::thread_idx_x() as usize;
+        let (item, lane) = (id >> self.threads_log2, id & ((1 << self.threads_log2) - 1));
+        let (row, segment) = if self.outer_rank == 0 { (0, item) } else { self.segments.div_rem(item) };
+        let step = V << self.threads_log2;
+        let column = segment * self.slots as usize * step + lane * V;
+
+        let start = |operand: &Strided| Cursor::new(operand, column, step);
+        let (mut inputs, mut outputs) =
+            (self.inputs.each_ref().map(start), self.outputs.each_ref().map(start));
+        let mut rest = row;
+        for axis in 0..OUTER_AXES {
+            if axis as u32 >= self.outer_rank {
+                break;
+            }
+            let coordinate;
+            (rest, coordinate) = self.sizes[axis].div_rem(rest);
+            for i in 0..I {
+                inputs[i].offset += coordinate * self.inputs[i].outer[axis];
+            }
+            for o in 0..O {
+                outputs[o].offset += coordinate * self.outputs[o].outer[axis];
+            }
+        }
+        let left = if item < self.items { self.row_len.saturating_sub(column) } else { 0 };
+        let count = (left.div_ceil(V) + (1 << self.threads_log2) - 1) >> self.threads_log2;
+        let index = self.first_index + row * self.row_len + column;
+        Share { inputs, outputs, index, step, count: count.min(self.slots as usize) as u32 }
+    }
+}
+
+/// Where one operand has a thread's elements.
+#[derive(Clone, Copy)]
+struct Cursor {
+    base: Global<u8>,
+    offset: usize,
+    step: usize,
+    accumulate: bool,
+}
+
+impl Cursor {
+    fn new(operand: &Strided, column: usize, step: usize) -> Self {
+        let Strided { base, inner, accumulate, .. } = *operand;
+        Self { base, offset: column * inner, step: step * inner, accumulate }
+    }
+
+    fn at<T: Plain>(&self, slot: usize) -> Global<T> {
+        self.base.cast::<T>().offset(self.offset + slot * self.step)
+    }
+}
+
+/// One thread's part of a [`Walk`]: up to [`SLOTS`] packs of `V` elements.
+pub struct Share<const V: usize, const I: usize, const O: usize> {
+    inputs: [Cursor; I],
+    outputs: [Cursor; O],
+    index: usize,
+    step: usize,
+    count: u32,
+}
+
+impl<const V: usize, const I: usize, const O: usize> Share<V, I, O> {
+    /// Runs `visit` on each slot that holds elements.
+    pub fn for_each(&self, mut visit: impl FnMut(usize)) {
+        for slot in 0..SLOTS {
+            if (slot as u32) < self.count {
+                visit(slot);
+            }
+        }
+    }
+
+    /// The row-major index of a slot's first element, if the walk kept the axes in order.
+    pub fn index(&self, slot: usize) -> usize {
+        self.index + slot * self.step
+    }
+
+    /// All slots of an input at once, so that the loads overlap.
+    pub fn load<T: Element>(&self, input: usize) -> [[T; V]; SLOTS] {
+        let cursor = &self.inputs[input];
+        if V > 1 && cursor.step == 0 {
+            return [[if self.count > 0 { cursor.at(0).load() } else { T::ZEROED }; V]; SLOTS];
+        }
+        from_fn(
+            |slot| {
+                if (slot as u32) < self.count { cursor.at::<T>(slot).cast().load() } else { Plain::ZEROED }
+            },
+        )
+    }
+
+    /// Writes a slot of an output, if that is present.
+    pub fn store_bits<T: Element>(&self, output: usize, slot: usize, pack: [T; V]) {
+        let cursor = &self.outputs[output];
+        if !cursor.base.is_null() {
+            cursor.at::<T>(slot).cast().store(pack);
+        }
+    }
+
+    /// Rounds `values` into a slot of an output, if that is present, or adds them to it.
+    pub fn store<T: Float>(&self, output: usize, slot: usize, mut values: [T::Real; V]) {
+        let cursor = &self.outputs[output];
+        if cursor.accumulate {
+            let old = T::widen::<V>(cursor.at::<T>(slot).cast().load());
+            values = from_fn(|i| old[i] + values[i]);
+        }
+        self.store_bits(output, slot, T::round(values));
+    }
+}

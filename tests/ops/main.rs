@@ -1,0 +1,21 @@
+//! Every op, through the public API, against an f64 reference, on every back end that is present.
+
+mod softmax;
+mod support;
+
+use support::{family_of, streams};
+
+/// The kernel families whose every entry some test launches, as [`support::Coverage`] makes sure.
+#[rustfmt::skip]
+const COVERED: &[&[&str]] = &[
+    softmax::FAMILIES,
+];
+
+#[test]
+fn every_kernel_belongs_to_a_covered_family() {
+    for stream in streams() {
+        let is_covered = |kernel: &&str| COVERED.concat().contains(&family_of(kernel));
+        let uncovered: Vec<_> = stream.device().kernels().filter(|kernel| !is_covered(kernel)).collect();
+        assert!(uncovered.is_empty(), "no test launches {uncovered:?}");
+    }
+}
