@@ -3,12 +3,14 @@
 pub(crate) mod copy;
 mod dropout;
 mod fold;
+mod matmul;
 mod norm;
 mod philox;
 mod softmax;
 
 pub use copy::*;
 pub use dropout::*;
+pub use matmul::*;
 pub use norm::*;
 pub use philox::*;
 pub use softmax::*;

@@ -12,11 +12,13 @@ pub mod fold;
 pub mod group_norm;
 pub mod ids;
 pub mod kernel;
+pub mod matmul;
 pub mod norm;
 pub mod philox;
 pub mod real;
 pub mod row;
 pub mod softmax;
+pub mod tile;
 pub mod walk;
 
 /// The kernel families of each op.
@@ -26,6 +28,7 @@ static OPS: &[&[&dyn kernel::Listed]] = &[
     dropout::FAMILIES,
     fold::FAMILIES,
     group_norm::FAMILIES,
+    matmul::FAMILIES,
     norm::FAMILIES,
     softmax::FAMILIES,
 ];

@@ -44,10 +44,12 @@ mod entry;
 pub mod float;
 mod global;
 pub mod mbarrier;
+pub mod mma;
 mod shared;
 pub mod thread;
 pub mod tma;
 pub mod warp;
+pub mod wgmma;
 
 #[doc(hidden)]
 pub use entry::support;

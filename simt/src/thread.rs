@@ -74,3 +74,15 @@ pub fn claim_registers<const N: u32>() {
 const fn is_register_count(count: u32) -> bool {
     matches!(count, 24..=256) && count.is_multiple_of(8)
 }
+
+/// `value`, hidden from LLVM: a loop over it is not unrolled, and what depends on it is not moved out of a loop.
+pub fn opaque(value: u32) -> u32 {
+    forms! {
+        ptx: {
+            let hidden;
+            core::arch::asm!("mov.u32 {}, {};", out(reg32) hidden, in(reg32) value, options(nomem, nostack));
+            hidden
+        },
+        cpu: value,
+    }
+}

@@ -1,5 +1,11 @@
 //! Hopper's tensor memory accelerator, which copies tiles between device memory and shared memory.
 
+#[cfg(not(target_arch = "nvptx64"))]
+use crate::cpu;
+use crate::{Plain, Shared, mbarrier::Mbarrier};
+#[cfg(target_arch = "nvptx64")]
+use core::arch::asm;
+
 /// A tensor of four axes, and the tile that one copy moves.
 ///
 /// In shared memory a tile has the 128-byte swizzle. Outside the tensor a load reads zeros, and a store
@@ -23,6 +29,24 @@ pub struct TensorLayout {
 #[repr(C, align(16))]
 pub struct TensorMap(pub [u64; 16]);
 
+/// The `maps` that start this kernel's arguments, at the address where the hardware can read them.
+pub fn in_arguments<const N: usize>(maps: &[TensorMap; N]) -> &[TensorMap; N] {
+    forms! {
+        // Taking the address of `maps` would copy them to local memory. The build fills in the name.
+        ptx: {
+            let _ = maps;
+            let address: *const [TensorMap; N] = compute!("cvta.param.u64 {}, entry_parameter;", reg64);
+            &*address
+        },
+        cpu: {
+            assert_eq!(maps.as_ptr().addr() as u64, cpu::args_address(), "tensor maps come first");
+            maps
+        },
+    }
+}
+
+/// Copies name a tile by the coordinates of its first element, innermost first, each below 2^31. Its place in
+/// shared memory is aligned to 128 bytes, and the map is one of those [`in_arguments`].
 impl TensorMap {
     /// The encoding that the CPU executor reads.
     ///
@@ -31,20 +55,74 @@ impl TensorMap {
     /// If `cuTensorMapEncodeTiled` would refuse the layout.
     #[cfg(not(target_arch = "nvptx64"))]
     pub fn modelled(layout: &TensorLayout) -> Self {
-        let &TensorLayout { address, element_bytes, sizes, strides, tile } = layout;
-        let row_bytes = tile[0] * element_bytes;
-        let valid = address.is_multiple_of(16)
-            && [2, 4, 8].contains(&element_bytes)
-            && sizes.iter().all(|size| (1..=1 << 32).contains(size))
-            && strides.iter().all(|stride| stride.is_multiple_of(16) && *stride < 1 << 40)
-            && tile.iter().all(|size| (1..=256).contains(size))
-            && row_bytes.is_multiple_of(16)
-            && row_bytes <= 128;
-        assert!(valid, "no tensor map describes {layout:?}");
-        let mut words = [0; 16];
-        words[..4].copy_from_slice(&[address, element_bytes.into(), tile[0].into(), tile[1].into()]);
-        words[4..8].copy_from_slice(&sizes);
-        words[8..11].copy_from_slice(&strides);
-        Self(words)
+        cpu::tma::encode(layout)
+    }
+
+    /// Starts fetching the map itself, which the first copy would otherwise wait for.
+    pub fn prefetch(&self) {
+        forms! {
+            ptx: asm!("prefetch.tensormap [{}];", in(reg64) self, options(nostack)),
+            cpu: _ = cpu::tma::decode(self),
+        }
+    }
+
+    /// Starts loading a tile. All its bytes, zeros too, complete on `barrier`.
+    pub fn load<T: Plain>(&self, at: [u32; 4], to: Shared<T>, barrier: Mbarrier) {
+        let (to, barrier) = (to.address(), barrier.address());
+        forms! {
+            ptx: asm!(
+                "cp.async.bulk.tensor.4d.shared::cluster.global.tile.mbarrier::complete_tx::bytes",
+                "[{}], [{}, {{{}, {}, {}, {}}}], [{}];",
+                in(reg32) to, in(reg64) self,
+                in(reg32) at[0], in(reg32) at[1], in(reg32) at[2], in(reg32) at[3],
+                in(reg32) barrier, options(nostack),
+            ),
+            cpu: cpu::tma::load(self, at, to, barrier, 1 << cpu::place().rank),
+        }
+    }
+
+    /// Loads a tile once, into each block of the cluster that has a bit in `ranks`, and completes on the
+    /// `barrier` of each.
+    pub fn multicast<T: Plain>(&self, at: [u32; 4], to: Shared<T>, barrier: Mbarrier, ranks: u16) {
+        let (to, barrier) = (to.address(), barrier.address());
+        forms! {
+            ptx: asm!(
+                "cp.async.bulk.tensor.4d.shared::cluster.global.tile.mbarrier::complete_tx::bytes.multicast::cluster",
+                "[{}], [{}, {{{}, {}, {}, {}}}], [{}], {};",
+                in(reg32) to, in(reg64) self,
+                in(reg32) at[0], in(reg32) at[1], in(reg32) at[2], in(reg32) at[3],
+                in(reg32) barrier, in(reg16) ranks, options(nostack),
+            ),
+            cpu: cpu::tma::load(self, at, to, barrier, ranks),
+        }
+    }
+
+    /// Starts storing a tile, as a group of its own. Every thread that wrote it has called [`fence_writes`].
+    pub fn store<T: Plain>(&self, at: [u32; 4], from: Shared<T>) {
+        forms! {
+            ptx: asm!(
+                "cp.async.bulk.tensor.4d.global.shared::cta.tile.bulk_group [{}, {{{}, {}, {}, {}}}], [{}];",
+                "cp.async.bulk.commit_group;",
+                in(reg64) self, in(reg32) at[0], in(reg32) at[1], in(reg32) at[2], in(reg32) at[3],
+                in(reg32) from.address(), options(nostack),
+            ),
+            cpu: cpu::tma::store(self, at, from.address()),
+        }
+    }
+}
+
+/// Waits until all of this thread's stores but the newest `PENDING` have read their shared memory.
+pub fn wait_for_reads<const PENDING: u32>() {
+    forms! {
+        ptx: asm!("cp.async.bulk.wait_group.read {};", const PENDING, options(nostack)),
+        cpu: cpu::wait_groups(cpu::Queue::Store, PENDING),
+    }
+}
+
+/// Lets TMA and `wgmma` see this thread's writes to shared memory, after the next barrier.
+pub fn fence_writes() {
+    forms! {
+        ptx: asm!("fence.proxy.async.shared::cta;", options(nostack)),
+        cpu: cpu::require_sm90("fence.proxy.async"),
     }
 }

@@ -1,5 +1,6 @@
 //! Every op, through the public API, against an f64 reference, on every back end that is present.
 
+mod matmul;
 mod softmax;
 mod support;
 
@@ -8,6 +9,7 @@ use support::{family_of, streams};
 /// The kernel families whose every entry some test launches, as [`support::Coverage`] makes sure.
 #[rustfmt::skip]
 const COVERED: &[&[&str]] = &[
+    matmul::FAMILIES,
     softmax::FAMILIES,
 ];
 

@@ -11,7 +11,6 @@ use std::collections::VecDeque;
 
 /// The kinds of operation, each with groups of its own.
 #[derive(Clone, Copy, PartialEq)]
-#[allow(dead_code)]
 pub(crate) enum Queue {
     /// A thread's `cp.async` writes.
     Copy,
@@ -85,7 +84,6 @@ pub(crate) fn copy_async(to: u32, from: u64, size: usize, valid: u32) {
 
 /// Fills `bytes` from this block's shared memory. A write to the range is a race until [`wait_groups`]
 /// retires the read, and after that unless it is ordered after the wait.
-#[allow(dead_code)]
 pub(crate) fn read_shared_async(queue: Queue, address: u32, bytes: &mut [u8]) {
     checked(|cluster| {
         let (view, len) = (cluster.order.view(cluster.current), bytes.len());

@@ -172,7 +172,6 @@ pub(crate) fn shared_base() -> u32 {
 }
 
 /// Ends the launch unless `address` is a multiple of `alignment`.
-#[allow(dead_code)]
 pub(crate) fn require_aligned(what: &str, address: u64, alignment: u64) {
     checked(|_| {
         ensure!(
@@ -182,14 +181,6 @@ pub(crate) fn require_aligned(what: &str, address: u64, alignment: u64) {
         );
         Ok(())
     });
-}
-
-/// Fills `bytes` from this block's shared memory.
-#[allow(dead_code)]
-pub(crate) fn read_shared(address: u32, bytes: &mut [u8]) {
-    let source = checked(|cluster| cluster.shared_source(address, bytes.len()));
-    // SAFETY: the source is as long as `bytes`, and nothing else points into shared memory.
-    unsafe { source.copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len()) }
 }
 
 /// Fills `bytes` from global memory. An empty range may be anywhere.
@@ -202,7 +193,6 @@ pub(crate) fn read_global(address: u64, bytes: &mut [u8]) {
 }
 
 /// Writes `bytes` to global memory. An empty range may be anywhere.
-#[allow(dead_code)]
 pub(crate) fn write_global(address: u64, bytes: &[u8]) {
     if !bytes.is_empty() {
         let target = checked(|cluster| cluster.global(address, bytes.len(), Access::Write));

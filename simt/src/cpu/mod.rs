@@ -9,7 +9,6 @@
 //! | to | call |
 //! |---|---|
 //! | compute once for a warp, on every lane's operands | `warp_collective` |
-//! | read shared memory now | `read_shared` |
 //! | read shared memory until a later wait | `read_shared_async`, then `commit_group` and `wait_groups` |
 //! | write any block's shared memory, completing bytes on its mbarrier | `write_shared_async` |
 //! | read or write a range of global memory | `read_global`, `write_global` |
@@ -25,11 +24,14 @@ mod groups;
 mod launch;
 mod mbarrier;
 mod memory;
+pub(crate) mod mma;
 mod order;
 mod scheduler;
 mod shadow;
 mod stacks;
 mod stall;
+pub(crate) mod tma;
+pub(crate) mod wgmma;
 
 pub use fault::{Fault, FaultKind};
 pub use launch::{Region, launch};
@@ -39,7 +41,6 @@ pub(crate) use collective::*;
 pub(crate) use groups::*;
 pub(crate) use mbarrier::*;
 pub(crate) use memory::*;
-#[allow(unused_imports)]
 pub(crate) use scheduler::{args_address, place, raise, require_sm90};
 
 /// [`WARP_SIZE`](crate::warp::WARP_SIZE), as an index.

@@ -224,7 +224,6 @@ fn stop(violation: Violation) -> ! {
 }
 
 /// Ends the launch with a fault of the running thread.
-#[allow(dead_code)]
 pub(crate) fn raise(kind: FaultKind, detail: impl Into<String>) -> ! {
     stop(Violation { kind, detail: detail.into() })
 }
@@ -240,7 +239,6 @@ pub(crate) fn place() -> Place {
 }
 
 /// The address of the launch's argument struct.
-#[allow(dead_code)]
 pub(crate) fn args_address() -> u64 {
     with_cluster(|cluster| cluster.launch.args.expose_provenance() as u64)
 }

@@ -1,0 +1,77 @@
+//! Factors as the kernels read them: in contiguous rows that start at multiples of 16 bytes.
+
+use crate::Result;
+use crate::call::{Call, Operand};
+use crate::tensor::Layout;
+use warpsmith_kernels::matmul::{hopper, portable};
+use warpsmith_kernels::tile::ROW_BYTES;
+use warpsmith_simt::tma::TensorLayout;
+
+pub struct Factor {
+    /// Two batch axes, then the rows and columns as they lie in memory.
+    rows: Operand,
+    /// Whether there is a row for each k.
+    pub transposed: bool,
+}
+
+impl Factor {
+    /// Whether a `[batch, batch, lines, k]` is best read with a row for each k.
+    pub fn lies_transposed(operand: &Operand) -> bool {
+        let strides = operand.layout.strides;
+        !is_readable(operand)
+            && (is_readable(&operand.with(operand.layout.t())) || strides[2] == 1 && strides[3] > 1)
+    }
+
+    /// `operand`, or if its rows cannot be read, a copy with padded ones.
+    pub fn new(call: &mut Call, operand: &Operand, transposed: bool) -> Result<Self> {
+        let rows = if transposed { operand.with(operand.layout.t()) } else { *operand };
+        if is_readable(&rows) {
+            return Ok(Self { rows, transposed });
+        }
+        // A matrix that is repeated is copied once.
+        let mut distinct = rows.layout;
+        (0..2).filter(|&axis| rows.layout.strides[axis] == 0).for_each(|axis| distinct.shape[axis] = 1);
+        let mut padded = distinct.shape;
+        padded[3] = padded[3].next_multiple_of(operand.dtype.lanes());
+        let mut copy = call.scratch(operand.dtype, &padded)?;
+        copy.layout.shape = distinct.shape;
+        crate::ops::copy::run(call, &rows.with(distinct), &copy)?;
+        (0..2).filter(|&axis| distinct.shape[axis] == 1).for_each(|axis| copy.layout.strides[axis] = 0);
+        Ok(Self { rows: copy, transposed })
+    }
+
+    pub fn for_portable(&self) -> portable::Factor {
+        let strides = self.rows.layout.strides;
+        portable::Factor { start: self.rows.pointer(), strides: [strides[0], strides[1], strides[2]] }
+    }
+
+    pub fn for_hopper(&self) -> (TensorLayout, hopper::Reading) {
+        let batch_steps = [0, 1].map(|axis| u32::from(self.rows.layout.strides[axis] != 0));
+        let reading = hopper::Reading { transposed: self.transposed, batch_steps };
+        (tensor_layout(&self.rows, hopper::LOAD_ROWS), reading)
+    }
+}
+
+/// Describes four axes to TMA, for tiles of so many `rows`. An axis of stride 0 is left with one index.
+pub fn tensor_layout(operand: &Operand, rows: u32) -> TensorLayout {
+    let (Layout { shape, strides, .. }, size) = (operand.layout, operand.dtype.size());
+    let unused_stride = shape[3].next_multiple_of(operand.dtype.lanes());
+    let outer = [2, 1, 0]
+        .map(|axis| if strides[axis] == 0 { (1, unused_stride) } else { (shape[axis], strides[axis]) });
+    TensorLayout {
+        address: operand.address(),
+        element_bytes: size as u32,
+        sizes: [shape[3], outer[0].0, outer[1].0, outer[2].0].map(|size| size as u64),
+        strides: outer.map(|(_, stride)| (stride * size) as u64),
+        tile: [ROW_BYTES / size as u32, rows],
+    }
+}
+
+fn is_readable(rows: &Operand) -> bool {
+    let Layout { shape, strides, .. } = rows.layout;
+    rows.is_empty()
+        || rows.is_aligned()
+            && (shape[3] == 1 || strides[3] == 1)
+            && (shape[2] == 1 || strides[2] >= shape[3])
+            && strides[..3].iter().all(|stride| stride.is_multiple_of(rows.dtype.lanes()))
+}

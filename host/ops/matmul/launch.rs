@@ -1,0 +1,133 @@
+//! The launches that compute a simplified problem.
+
+use super::choice::{Choice, Finish, Task, Tile};
+use super::factor::{Factor, tensor_layout};
+use super::problem::Problem;
+use crate::call::{Call, Operand};
+use crate::{DType, Result};
+use warpsmith_kernels::divisor::Divisor;
+use warpsmith_kernels::matmul::epilogue::{Activation, PACK};
+use warpsmith_kernels::matmul::hopper::{self, Shape};
+use warpsmith_kernels::matmul::portable::{self, Variant};
+use warpsmith_kernels::matmul::{FOLD, HOPPER, HOPPER_F64, HOPPER_TF32, PORTABLE, fold};
+use warpsmith_kernels::tile::{PATCH_ROWS, Schedule, Tiling};
+use warpsmith_simt::tma::TensorMap;
+use warpsmith_simt::{Arch, Geometry};
+
+pub fn run(call: &mut Call, problem: &Problem, tf32: bool) -> Result<()> {
+    let task = describe(call, problem, tf32);
+    let choice = task.choose();
+    call.blocks(choice.tiling.count().max(choice.tiling.steps))?;
+    let splits = choice.tiling.splits();
+    if splits == 1 {
+        return multiply(call, problem, &choice);
+    }
+    let partials =
+        call.scratch(problem.a.dtype.real(), &[task.batch[0], task.batch[1] * splits, task.m, task.n])?;
+    multiply(call, &problem.bare(partials), &choice)?;
+    fold(call, problem, &partials, splits)
+}
+
+fn describe(call: &Call, problem: &Problem, tf32: bool) -> Task {
+    let finish = match problem.activation {
+        _ if problem.is_plain() => Finish::Plain,
+        _ if !problem.is_packed() => Finish::Unpacked,
+        Activation::Identity | Activation::Relu => Finish::Packed,
+        _ => Finish::Activated,
+    };
+    let shape = problem.out.shape();
+    Task {
+        element: problem.a.dtype.on_device(),
+        tf32,
+        batch: [shape[0], shape[1]],
+        m: shape[2],
+        n: shape[3],
+        k: problem.a.shape()[3],
+        a_transposed: Factor::lies_transposed(&problem.a),
+        finish,
+        arch: call.arch(),
+        multiprocessors: call.multiprocessors() as usize,
+    }
+}
+
+fn multiply(call: &mut Call, problem: &Problem, Choice { tile, tiling }: &Choice) -> Result<()> {
+    let can_transpose = match tile {
+        Tile::Hopper(..) => [problem.a.dtype != DType::F32; 2],
+        Tile::Square => [true, true],
+        Tile::Thin => [false, true],
+    };
+    let a = Factor::new(call, &problem.a, can_transpose[0] && Factor::lies_transposed(&problem.a))?;
+    let b = Factor::new(call, &problem.b, can_transpose[1] && Factor::lies_transposed(&problem.b))?;
+    match *tile {
+        Tile::Hopper(shape, cluster) => on_hopper(call, problem, [a, b], tiling, shape, cluster),
+        Tile::Square => portably(call, problem, Variant::square(a.transposed, b.transposed), [a, b], tiling),
+        Tile::Thin => portably(call, problem, Variant::thin(b.transposed), [a, b], tiling),
+    }
+}
+
+fn on_hopper(
+    call: &mut Call,
+    problem: &Problem,
+    factors: [Factor; 2],
+    tiling: &Tiling,
+    shape: Shape,
+    cluster: u32,
+) -> Result<()> {
+    let dtype = problem.a.dtype;
+    let kernel = if dtype == DType::F32 { &HOPPER_TF32 } else { &HOPPER }.get(dtype.on_device(), shape);
+    let mut geometry =
+        Geometry { blocks: 0, threads: hopper::BOUNDS.threads, cluster, shared_bytes: shape.shared_bytes() };
+    geometry.blocks =
+        (call.resident_blocks(&kernel, geometry)? / cluster).min(tiling.count() as u32) * cluster;
+
+    let ([(a, a_reading), (b, b_reading)], plain) =
+        (factors.map(|factor| factor.for_hopper()), problem.is_plain());
+    let out =
+        if plain { call.tensor_map(&tensor_layout(&problem.out, PATCH_ROWS))? } else { TensorMap([0; _]) };
+    let args = hopper::Args {
+        maps: [call.tensor_map(&a)?, call.tensor_map(&b)?, out],
+        readings: [a_reading, b_reading],
+        plain,
+        schedule: Schedule::new(tiling),
+        epilogue: problem.epilogue(),
+    };
+    // SAFETY: the maps and the epilogue keep to the operands, and each element of a result is in one piece of work.
+    unsafe { call.launch(kernel, geometry, &args) }
+}
+
+fn portably(
+    call: &mut Call,
+    problem: &Problem,
+    variant: Variant,
+    factors: [Factor; 2],
+    tiling: &Tiling,
+) -> Result<()> {
+    let (dtype, element) = (problem.a.dtype, problem.a.dtype.on_device());
+    let has_own_build = dtype == DType::F64 && call.arch() == Arch::Sm90 && variant.rows == portable::COLUMNS;
+    let kernel = if has_own_build { &HOPPER_F64 } else { &PORTABLE }.get(element, variant);
+    let geometry = Geometry::new(tiling.count() as u32, variant.threads(element));
+    let args = portable::Args {
+        factors: factors.map(|factor| factor.for_portable()),
+        k: problem.a.shape()[3],
+        schedule: Schedule::new(tiling),
+        epilogue: problem.epilogue(),
+    };
+    // SAFETY: copies and the epilogue stop at the problem's sizes, and each element of a result is in one block.
+    unsafe { call.launch(kernel, Geometry { shared_bytes: variant.shared_bytes(), ..geometry }, &args) }
+}
+
+fn fold(call: &mut Call, problem: &Problem, partials: &Operand, splits: usize) -> Result<()> {
+    let (shape, group) = (problem.out.shape(), if problem.is_packed() { PACK } else { 1 });
+    let args = fold::Args {
+        partials: partials.pointer(),
+        splits,
+        groups: shape.product() / group,
+        groups_a_matrix: Divisor::new(shape[2] * shape[3] / group),
+        groups_a_row: Divisor::new(shape[3] / group),
+        inner_batch: Divisor::new(shape[1]),
+        epilogue: problem.epilogue(),
+    };
+    let geometry = Geometry::new(call.blocks(args.groups.div_ceil(fold::THREADS as usize))?, fold::THREADS);
+    // SAFETY: `partials` has so many splits of each result, and each thread has a group of its own.
+    unsafe { call.launch(FOLD.get(problem.a.dtype.on_device(), ()), geometry, &args) }
+}

@@ -1,0 +1,68 @@
+//! `out = activation(alpha A B + beta C + bias)`, for batches of matrices.
+//!
+//! [`hopper`] and [`portable`] compute the product, and share one [`epilogue`]. Where k is split, they leave
+//! partial sums, and [`fold`] adds those and runs the epilogue.
+
+pub mod epilogue;
+pub mod fold;
+pub mod hopper;
+pub mod portable;
+
+use crate::kernels;
+use hopper::Shape;
+use portable::Variant;
+use warpsmith_simt::{Arch, Bounds};
+
+kernels! {
+    /// Hopper's products of 16-bit factors.
+    HOPPER = "matmul_hopper": Family<hopper::Args, Shape> {
+        types: [f16, bf16],
+        variants: [wide = Shape::WIDE, square = Shape::SQUARE, small = Shape::SMALL, tiny = Shape::TINY],
+        bounds: hopper::BOUNDS,
+        body: hopper::matmul::<T, { VARIANT.rows }, { VARIANT.columns }, { VARIANT.slots }>,
+    }
+
+    /// Hopper's products of f32 factors that are read as TF32. Neither can be transposed.
+    HOPPER_TF32 = "matmul_tf32": Family<hopper::Args, Shape> {
+        types: [f32],
+        variants: [wide = Shape::WIDE, square = Shape::SQUARE, small = Shape::SMALL, tiny = Shape::TINY],
+        bounds: hopper::BOUNDS,
+        body: hopper::matmul::<T, { VARIANT.rows }, { VARIANT.columns }, { VARIANT.slots }>,
+    }
+
+    /// Products on any GPU. The letters say how `A` and `B` lie in memory: `n` is row by row.
+    PORTABLE = "matmul": Family<portable::Args, Variant> {
+        types: [f16, bf16, f32, f64],
+        variants: [
+            nt = Variant::square(false, false),
+            nn = Variant::square(false, true),
+            tt = Variant::square(true, false),
+            tn = Variant::square(true, true),
+            thin_nt = Variant::thin(false),
+            thin_nn = Variant::thin(true),
+        ],
+        bounds: VARIANT.bounds::<T>(Arch::Sm80),
+        body: portable::matmul::<T, { VARIANT.rows }, { VARIANT.patches::<T>() }, { VARIANT.a }, { VARIANT.b }>,
+    }
+
+    /// The same source, compiled for Hopper's larger f64 instruction.
+    HOPPER_F64 = "matmul_hopper": Family<portable::Args, Variant> {
+        types: [f64],
+        variants: [
+            nt = Variant::square(false, false),
+            nn = Variant::square(false, true),
+            tt = Variant::square(true, false),
+            tn = Variant::square(true, true),
+        ],
+        bounds: VARIANT.bounds::<T>(Arch::Sm90),
+        body: portable::matmul::<T, { VARIANT.rows }, { VARIANT.patches::<T>() }, { VARIANT.a }, { VARIANT.b }>,
+    }
+
+    /// The end of a product whose k was split.
+    FOLD = "matmul_fold": Family<fold::Args, ()> {
+        types: [f16, bf16, f32, f64],
+        variants: [splits = ()],
+        bounds: Bounds { arch: Arch::Sm80, threads: fold::THREADS, blocks_per_sm: 1 },
+        body: fold::fold::<T>,
+    }
+}

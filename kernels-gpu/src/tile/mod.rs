@@ -1,0 +1,24 @@
+//! Building blocks for products of matrices.
+//!
+//! | block | job |
+//! |---|---|
+//! | [`Tile`] | a factor's piece in shared memory, in the one layout that every copy and product understands |
+//! | [`TileCopy`], [`Pipeline`] | filling tiles ahead of their use: by `cp.async`, and on Hopper by TMA |
+//! | [`Product`], [`warpgroup`] | multiplying tiles: by a warp, and on Hopper by a warpgroup |
+//! | [`Patch`], [`Staging`] | a warp's sums, and their way out of its registers |
+//! | [`Schedule`] | which block computes which part of the result |
+
+mod copy;
+mod patch;
+mod pipeline;
+mod product;
+mod schedule;
+mod swizzle;
+pub mod warpgroup;
+
+pub use copy::{Source, TileCopy};
+pub use patch::{PATCH_COLUMNS, PATCH_ROWS, Patch, Staging, TmaStaging};
+pub use pipeline::{Cursor, Pipeline, Turns};
+pub use product::Product;
+pub use schedule::{Schedule, Tiling, Work};
+pub use swizzle::{ROW_BYTES, Tile, depth};

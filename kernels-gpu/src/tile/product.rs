@@ -1,0 +1,176 @@
+//! One warp's product of two tiles, for each element type, on any GPU.
+
+use super::patch::{PATCH_ROWS, Patch, Staging};
+use super::swizzle::Tile;
+use crate::element::Float;
+use crate::real::Real;
+use core::array::from_fn;
+use warpsmith_simt::float::{Bf16, F16};
+use warpsmith_simt::mma::{self, Factor};
+use warpsmith_simt::{thread, warp};
+
+/// An element type whose tiles a warp can multiply, into `P` patches, one below the other.
+pub trait Product: Float {
+    /// `sums += A B`, for the first `16 P` lines of `a` and 64 of `b`.
+    fn accumulate<const P: usize, const A: bool, const B: bool>(
+        sums: &mut [Patch<Self::Real>; P],
+        a: Tile<Self, A>,
+        b: Tile<Self, B>,
+    );
+
+    /// Stores the 16 rows of `sums` that have this `index`.
+    fn stage<const P: usize, const A: bool, const B: bool>(
+        sums: &[Patch<Self::Real>; P],
+        index: u32,
+        staging: Staging<Self::Real>,
+    ) {
+        staging.put(sums, index);
+    }
+}
+
+/// Loads 16 lines by 16 k from `corner` on, as four 8 x 8 matrices. `order` gives each one's line and k, in eights.
+fn load_square<T: Factor, const TRANSPOSED: bool>(
+    tile: Tile<T, TRANSPOSED>,
+    corner: [u32; 2],
+    order: impl Fn(u32) -> [u32; 2],
+) -> [u32; 4] {
+    let (matrix, row) = (warp::lane_id() / 8, warp::lane_id() % 8);
+    let [line, k] = order(matrix).map(|eights| 8 * eights);
+    mma::load_matrices::<TRANSPOSED>(
+        tile.at(if TRANSPOSED { [line, k + row] } else { [line + row, k] }, corner),
+    )
+}
+
+macro_rules! half_width_products {
+    ($($type:ty),*) => {$(
+        impl Product for $type {
+            fn accumulate<const P: usize, const A: bool, const B: bool>(
+                sums: &mut [Patch<f32>; P],
+                a: Tile<Self, A>,
+                b: Tile<Self, B>,
+
+            ) {
+                for k in (0..4).map(|slice| 16 * slice) {
+                    let a: [_; P] = from_fn(|i| load_square(a, [16 * i as u32, k], |n| [n % 2, n / 2]));
+                    let b: [_; 4] = from_fn(|j| load_square(b, [16 * j as u32, k], |n| [n / 2, n % 2]));
+                    for (j, b) in b.as_flattened().as_chunks().0.iter().enumerate() {
+                        for i in 0..P {
+                            mma::multiply::<Self>(&mut sums[i].as_chunks_mut().0[j], a[i], *b);
+                        }
+                    }
+                }
+            }
+        }
+    )*};
+}
+half_width_products!(F16, Bf16);
+
+impl Product for f64 {
+    fn accumulate<const P: usize, const A: bool, const B: bool>(
+        sums: &mut [Patch<f64>; P],
+        a: Tile<f64, A>,
+        b: Tile<f64, B>,
+    ) {
+        /// This lane's two k in one `half` of a tile. Any order of k will do if both factors have it, and this
+        /// one has no bank conflicts, transposed or not.
+        fn load<const TRANSPOSED: bool>(tile: Tile<f64, TRANSPOSED>, line: usize, half: u32) -> [f64; 2] {
+            let (g, t) = (warp::lane_id() / 4, warp::lane_id() % 4);
+            let (lane, line) = ([g, 2 * ((2 * t + t / 2) ^ half)], line as u32);
+            if TRANSPOSED {
+                [0, 1].map(|k| tile.at(lane, [line, k]).load())
+            } else {
+                tile.at(lane, [line, 0]).load()
+            }
+        }
+
+        for half in 0..2 {
+            let a: [_; P] = from_fn(|i| [0, 8].map(|row| load(a, 16 * i + row, half)));
+            for j in 0..8 {
+                let b = load(b, 8 * j, half);
+                for i in 0..P {
+                    mma::multiply_f64(&mut sums[i].as_chunks_mut().0[j], a[i], b);
+                }
+            }
+        }
+    }
+}
+
+/// The lines of an f32 tile that one lane multiplies, when `LANES` lanes share them out.
+///
+/// Every load is 16 bytes wide, so a lane of a transposed tile has its lines in fours.
+#[derive(Clone, Copy)]
+struct Lines<const LANES: u32, const TRANSPOSED: bool> {
+    lane: u32,
+}
+
+impl<const LANES: u32, const TRANSPOSED: bool> Lines<LANES, TRANSPOSED> {
+    /// The lane's first line, and how far after it its line `i` is.
+    fn line(self, i: usize) -> (u32, u32) {
+        let i = i as u32;
+        if TRANSPOSED { (4 * self.lane, i / 4 * 4 * LANES + i % 4) } else { (self.lane, i * LANES) }
+    }
+
+    /// Four steps of k for each of the lane's lines `first..first + count`, which are at most four.
+    fn load(self, tile: Tile<f32, TRANSPOSED>, first: usize, count: usize, k: u32) -> [[f32; 4]; 4] {
+        let load = |i, step| -> [f32; 4] {
+            let (lane, line) = self.line(i);
+            tile.at([lane, k], [line, step]).load()
+        };
+        if TRANSPOSED && count > 0 {
+            let steps = [0, 1, 2, 3].map(|step| load(first, step));
+            from_fn(|i| steps.map(|lines| lines[i]))
+        } else {
+            from_fn(|i| if i < count { load(first + i, 0) } else { [0.0; 4] })
+        }
+    }
+}
+
+fn shares<const A: bool, const B: bool>() -> (Lines<8, A>, Lines<4, B>) {
+    (Lines { lane: warp::lane_id() / 4 }, Lines { lane: warp::lane_id() % 4 })
+}
+
+/// Tensor cores would round the factors, so each lane multiplies `2 P` rows by 16 columns itself.
+impl Product for f32 {
+    fn accumulate<const P: usize, const A: bool, const B: bool>(
+        sums: &mut [Patch<f32>; P],
+        a: Tile<f32, A>,
+        b: Tile<f32, B>,
+    ) {
+        const { assert!(P <= 4 && (P.is_multiple_of(2) || !A)) };
+        let (rows, columns) = shares::<A, B>();
+        let sums = sums.as_flattened_mut().as_chunks_mut::<16>().0;
+
+        // Unrolled, the loop would outgrow the instruction cache.
+        for k in (0..thread::opaque(Tile::<f32, A>::DEPTH / 4)).map(|quad| 4 * quad) {
+            let a = [0, 4].map(|first| rows.load(a, first, (2 * P).saturating_sub(first), k));
+            for quad in 0..4 {
+                let first = 4 * quad;
+                let b = columns.load(b, first, 4, k);
+                for step in 0..4 {
+                    for (sums, a) in sums.iter_mut().zip(a.as_flattened()) {
+                        for j in 0..4 {
+                            sums[first + j] = a[step].fma(b[j][step], sums[first + j]);
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    fn stage<const P: usize, const A: bool, const B: bool>(
+        sums: &[Patch<f32>; P],
+        index: u32,
+        staging: Staging<f32>,
+    ) {
+        let (rows, columns) = shares::<A, B>();
+        let sum = |(first, offset)| first + offset;
+        for (i, sums) in sums.as_flattened().as_chunks::<16>().0.iter().enumerate() {
+            let row: u32 = sum(rows.line(i));
+            if row / PATCH_ROWS == index {
+                for (j, &value) in sums.iter().enumerate() {
+                    staging.at(row % PATCH_ROWS, sum(columns.line(j))).store(value);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,257 @@
+mod case;
+
+use crate::support::{Array, Coverage, Placement, for_each_float, streams};
+use case::{Addend, Case, LAYOUTS};
+use std::collections::BTreeSet;
+use warpsmith::*;
+
+pub const FAMILIES: &[&str] = &["matmul", "matmul_hopper", "matmul_tf32", "matmul_fold"];
+
+fn on_every_device(test: impl Fn(&Coverage)) {
+    streams().iter().for_each(|stream| test(&Coverage::new(stream)));
+}
+
+/// Checks each kernel on the smallest of many ragged sizes that this device gives it: in every layout, and with
+/// the whole epilogue.
+fn check_each_kernel<T: Float>(coverage: &Coverage, tf32: bool) {
+    let sides = [56, 120, 248, 504, 1016, 2040];
+    let mut sizes: Vec<_> = sides.iter().flat_map(|&n| sides.map(|m| [m, n, 328])).collect();
+    sizes.sort_by_key(|[m, n, _]| m * n);
+    sizes.extend([[9, 56, 40], [9, 56, 6000]]);
+    let plain = LAYOUTS.map(|transposed| Case { transposed, tf32, ..Case::plain([0; 3]) });
+    for form in plain.into_iter().chain([plain[1].fused()]) {
+        let mut seen = BTreeSet::new();
+        for case in sizes.iter().map(|&size| Case { size, ..form }) {
+            if case.kernels::<T>(coverage.stream).into_iter().filter(|kernel| seen.insert(*kernel)).count()
+                > 0
+            {
+                case.check::<T, T>(coverage);
+            }
+        }
+    }
+}
+
+#[test]
+fn every_kernel_matches_the_reference() {
+    on_every_device(|coverage| {
+        for_each_float!(check_each_kernel(coverage, false));
+        check_each_kernel::<f32>(coverage, true);
+        // Hopper has better kernels than most portable ones, which its portable twin launches.
+        let device = coverage.stream.device();
+        coverage.assert_launched_all(if *device == device.portable() { FAMILIES } else { &FAMILIES[1..] });
+    });
+}
+
+/// Blocks take several tiles each, clusters hang over the last row, and the last band is short.
+#[test]
+fn many_tiles() {
+    on_every_device(|coverage| {
+        let sizes: &[_] = match coverage.stream.device().is_gpu() {
+            true => &[[4200, 2040, 1000], [2400, 3064, 72], [200, 9000, 200], [60, 30_000, 520]],
+            false => &[[630, 1016, 520], [2400, 120, 72], [60, 1500, 520]],
+        };
+        for &size in sizes {
+            Case::plain(size).check::<bf16, bf16>(coverage);
+        }
+        Case { transposed: [true; 2], ..Case::plain(sizes[1]).fused() }.check::<f16, f32>(coverage);
+    });
+}
+
+#[test]
+fn sizes_around_every_edge() {
+    fn check<T: Float>(coverage: &Coverage) {
+        let sizes =
+            [[1, 1, 1], [1, 70, 3], [70, 1, 65], [16, 64, 64], [17, 65, 63], [65, 129, 17], [128, 128, 128]];
+        let empty = [[0, 5, 8], [5, 0, 8], [5, 8, 0]];
+        for (size, transposed) in sizes.into_iter().chain(empty).zip(LAYOUTS.into_iter().cycle()) {
+            let case = Case {
+                transposed,
+                factors: Placement::Dense,
+                results: Placement::Dense,
+                ..Case::plain(size)
+            };
+            case.check::<T, T>(coverage);
+            Case { factors: Placement::Padded, ..case.fused() }.check::<T, T>(coverage);
+        }
+    }
+    on_every_device(|coverage| for_each_float!(check(coverage)));
+}
+
+#[test]
+fn any_view_gives_the_result_of_its_dense_copy() {
+    fn check<T: Float>(coverage: &Coverage) {
+        for (placement, transposed) in Placement::ALL.into_iter().zip(LAYOUTS.into_iter().cycle()) {
+            let case = Case { batches: [&[2], &[2]], transposed, ..Case::plain([24, 40, 24]) };
+            Case { factors: placement, ..case }.check::<T, T>(coverage);
+            Case { results: placement, ..case.fused() }.check::<T, T>(coverage);
+            Case { results: placement, batches: [&[], &[]], addend: Addend::Row, ..case }
+                .check::<T, T>(coverage);
+            Case { results: placement, ..case }.check::<T, T>(coverage);
+        }
+    }
+    on_every_device(|coverage| for_each_float!(check(coverage)));
+}
+
+#[test]
+fn batch_axes_broadcast() {
+    let batches: [[&[usize]; 2]; 7] = [
+        [&[3], &[1]],
+        [&[1], &[3]],
+        [&[2, 1], &[1, 3]],
+        [&[2, 3], &[2, 1]],
+        [&[2, 1, 2], &[1, 2, 1]],
+        [&[2, 1, 1, 1, 1, 2], &[2, 1, 1, 1, 1, 2]],
+        [&[0], &[1]],
+    ];
+    on_every_device(|coverage| {
+        for (batches, transposed) in batches.into_iter().zip(LAYOUTS.into_iter().cycle()) {
+            let case = Case { batches, transposed, ..Case::plain([10, 16, 9]) };
+            case.check::<f16, f16>(coverage);
+            Case { factors: Placement::Dense, ..case.fused() }.check::<f32, f32>(coverage);
+            Case { addend: Addend::Output, results: Placement::Transposed, ..case }
+                .check::<bf16, f32>(coverage);
+        }
+    });
+}
+
+#[test]
+fn each_part_of_the_epilogue_works_alone() {
+    fn check<T: Float, O: Float>(coverage: &Coverage) {
+        for plain in [[12, 72, 16], [12, 71, 16]].map(Case::plain) {
+            let addends = [Addend::None, Addend::Whole, Addend::Row, Addend::Output]
+                .map(|addend| Case { addend, ..plain });
+            let activations = [Activation::Relu, Activation::Gelu, Activation::GeluTanh, Activation::Silu];
+            let activated =
+                activations.map(|activation| Case { activation: Some(activation), alpha: 1.0, ..plain });
+            let others = [Case { bias: true, ..plain }, Case { saves: true, ..plain }];
+            addends.iter().chain(&activated).chain(&others).for_each(|case| case.check::<T, O>(coverage));
+        }
+    }
+    on_every_device(|coverage| {
+        check::<bf16, bf16>(coverage);
+        check::<f16, f32>(coverage);
+        check::<f32, f32>(coverage);
+        check::<f64, f64>(coverage);
+    });
+}
+
+#[test]
+fn a_split_product_has_the_whole_epilogue_and_the_same_bits_each_run() {
+    on_every_device(|coverage| {
+        let stream = coverage.stream;
+        for n in [24, 23] {
+            let case = Case::plain([5, n, 9000]).fused();
+            assert_eq!(case.kernels::<bf16>(stream).last(), Some(&"matmul_fold_bf16_splits"));
+            case.check::<bf16, f32>(coverage);
+            Case { batches: [&[2], &[2]], addend: Addend::Output, ..case }.check::<f16, f16>(coverage);
+        }
+        let x = stream.upload(&Array::random::<f32>(&[8, 3000], 1).elements::<f32>(), [8, 3000]).unwrap();
+        let run = || stream.download(&matmul(stream, &x, x.t()).unwrap()).unwrap();
+        assert_eq!(run(), run());
+    });
+}
+
+#[test]
+fn f32_is_cut_to_tf32_only_on_request() {
+    for stream in streams() {
+        let value = 1.0 + 2f32.powi(-12);
+        let a = stream.upload(&[value; 16], [4, 4]).unwrap();
+        let identity: Vec<_> = (0..16).map(|i| f32::from(i % 5 == 0)).collect();
+        let identity = stream.upload(&identity, [4, 4]).unwrap();
+        let product =
+            |matmul: Matmul| stream.download(&matmul.forward(&stream, &a, &identity).unwrap()).unwrap();
+        assert_eq!(product(Matmul::new()), [value; 16]);
+        let has_tf32 = stream.device().kernels().any(|kernel| kernel.starts_with("matmul_tf32"));
+        assert_eq!(product(Matmul::new().tf32(true)), [if has_tf32 { 1.0 } else { value }; 16]);
+    }
+}
+
+#[test]
+fn beta_zero_does_not_read_c_and_relu_keeps_nan() {
+    fn check<T: Float>(stream: &Stream) {
+        let filled = |value| stream.upload(&[T::from_f64(value); 64], [8, 8]).unwrap();
+        let (ones, mut nans) = (filled(1.0), filled(f64::NAN));
+        let values =
+            |matmul: Matmul| Array::download(stream, &matmul.forward(stream, &ones, &ones).unwrap()).values;
+        assert_eq!(values(Matmul::new().add(0.0, &nans)), [8.0; 64]);
+        assert!(
+            values(Matmul::new().add(1.0, &nans).activation(Activation::Relu)).iter().all(|x| x.is_nan())
+        );
+        Matmul::new().accumulate(0.0).forward_into(stream, &ones, &ones, &mut nans).unwrap();
+        assert_eq!(Array::download(stream, &nans).values, [8.0; 64]);
+    }
+    streams().iter().for_each(|stream| for_each_float!(check(stream)));
+}
+
+#[test]
+fn sums_are_not_kept_in_16_bits() {
+    for stream in streams() {
+        let ones = stream.upload(&[bf16::ONE; 4096], [1, 4096]).unwrap();
+        let (out, saved) = Matmul::new()
+            .alpha(-1.0)
+            .activation(Activation::Relu)
+            .forward_saving(&stream, &ones, ones.t())
+            .unwrap();
+        assert_eq!([out, saved].map(|sum| stream.download(&sum).unwrap()[0].to_f32()), [0.0, -4096.0]);
+    }
+}
+
+/// These are too large for the executor.
+#[test]
+fn batches_past_65535_and_offsets_past_32_bits() {
+    for stream in streams().iter().filter(|stream| stream.device().is_gpu()) {
+        let many = Case { batches: [&[70_000], &[70_000]], ..Case::plain([2, 8, 3]) };
+        many.check::<f16, f16>(&Coverage::new(stream));
+
+        let (rows, width) = ((1 << 26) + 3, 64);
+        let mut a = stream.zeros::<f16>([rows, width]).unwrap();
+        let last = Array::random::<f16>(&[width], 1).elements::<f16>();
+        stream.upload_into(&last, a.view_mut().select(0, rows - 1).unwrap()).unwrap();
+        let identity: Vec<_> =
+            (0..width * width).map(|i| f16::from(u8::from(i % (width + 1) == 0))).collect();
+        let identity = stream.upload(&identity, [width, width]).unwrap();
+        let zeros = stream.zeros::<f16>([width]).unwrap();
+        for matmul in [Matmul::new(), Matmul::new().bias(&zeros)] {
+            let out = matmul.forward(stream, &a, &identity).unwrap();
+            assert_eq!(stream.download(out.select(0, rows - 1).unwrap()).unwrap(), last);
+            stream.upload_into(&[f16::NAN; 64], { out }.view_mut().select(0, rows - 1).unwrap()).unwrap();
+        }
+    }
+}
+
+#[test]
+fn aligned_factors_and_any_output_need_no_scratch() {
+    for stream in streams() {
+        let plan = stream.plan(|| {
+            let (x, w) = (stream.zeros::<bf16>([8, 1024, 768])?, stream.zeros::<bf16>([50257, 768])?);
+            matmul(&stream, &x, w.t())?;
+            let qkv = stream.zeros::<bf16>([8, 1024, 3, 12, 64])?;
+            let heads = |part| qkv.select(2, part)?.transpose(1, 2);
+            matmul(&stream, heads(0)?, heads(1)?.t())
+        });
+        assert_eq!(plan.unwrap().scratch_bytes(), 0);
+    }
+}
+
+#[test]
+fn bad_calls_are_refused() {
+    let stream = Device::cpu().stream().unwrap();
+    let zeros = |shape: &[usize]| stream.zeros::<f32>(shape).unwrap();
+    let (a, b, halves) = (zeros(&[2, 3]), zeros(&[3, 4]), stream.zeros::<f16>([4]).unwrap());
+    let with = |matmul: Matmul| matmul.forward(&stream, &a, &b).map(drop);
+    let refusals = [
+        (matmul(&stream, &zeros(&[3]), &b).map(drop), "at least two axes"),
+        (matmul(&stream, &a, &a).map(drop), "3 rows"),
+        (matmul(&stream, &zeros(&[2, 2, 3]), &zeros(&[3, 3, 4])).map(drop), "broadcast with [2]"),
+        (matmul_into(&stream, &a, &b, &mut zeros(&[4, 2])), "shape [2, 4]"),
+        (matmul_into(&stream, &a, &b, &mut stream.zeros::<f64>([2, 4]).unwrap()), "f64"),
+        (with(Matmul::new().add(0.0, &a)), "broadcasts to [2, 4]"),
+        (with(Matmul::new().bias(&zeros(&[2]))), "shape [4]"),
+        (with(Matmul::new().bias(&halves)), "f16"),
+        (with(Matmul::new().accumulate(1.0)), "forward_into"),
+    ];
+    for (result, reason) in refusals {
+        let message = result.unwrap_err().to_string();
+        assert!(message.contains("matmul") && message.contains(reason), "{message}");
+    }
+}
