@@ -1,5 +1,6 @@
 //! The host's half of the kernels' building blocks: choosing a variant and a geometry, and filling in operands.
 
 pub mod ids;
+pub mod output;
 pub mod rows;
 pub mod walk;

@@ -6,6 +6,7 @@ mod fold;
 mod matmul;
 mod norm;
 mod philox;
+mod reduce;
 mod softmax;
 
 pub use copy::*;
@@ -13,6 +14,7 @@ pub use dropout::*;
 pub use matmul::*;
 pub use norm::*;
 pub use philox::*;
+pub use reduce::*;
 pub use softmax::*;
 
 use crate::{Element, Result, Stream, Tensor};

@@ -14,8 +14,10 @@ pub mod ids;
 pub mod kernel;
 pub mod matmul;
 pub mod norm;
+pub mod output;
 pub mod philox;
 pub mod real;
+pub mod reduce;
 pub mod row;
 pub mod softmax;
 pub mod tile;
@@ -30,6 +32,7 @@ static OPS: &[&[&dyn kernel::Listed]] = &[
     group_norm::FAMILIES,
     matmul::FAMILIES,
     norm::FAMILIES,
+    reduce::FAMILIES,
     softmax::FAMILIES,
 ];
 

@@ -1,6 +1,7 @@
 //! Every op, through the public API, against an f64 reference, on every back end that is present.
 
 mod matmul;
+mod reduce;
 mod softmax;
 mod support;
 
@@ -10,6 +11,7 @@ use support::{family_of, streams};
 #[rustfmt::skip]
 const COVERED: &[&[&str]] = &[
     matmul::FAMILIES,
+    reduce::FAMILIES,
     softmax::FAMILIES,
 ];
 

@@ -1,0 +1,101 @@
+//! The result of reducing some of the elements, and how the results of a team's threads become one.
+
+use crate::real::Real;
+use core::array::from_fn;
+use core::hint::select_unpredictable;
+use warpsmith_simt::warp::{self, WARP_SIZE};
+use warpsmith_simt::{Shared, thread};
+
+use super::THREADS;
+
+/// What is computed. A mean is a sum with a divisor, and a minimum the maximum of the negated values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Kind {
+    Sum,
+    Max,
+    Argmax,
+}
+
+#[derive(Clone, Copy)]
+pub struct Partial<R> {
+    pub value: R,
+    /// Where in its part the value is. Only [`Kind::Argmax`] keeps track.
+    pub position: u32,
+}
+
+impl Kind {
+    /// The result of no elements. If nothing beats -inf, the first element is -inf too.
+    pub(super) fn identity<R: Real>(self) -> Partial<R> {
+        Partial { value: if self == Self::Sum { R::ZERO } else { -R::INFINITY }, position: 0 }
+    }
+
+    /// Combines results of which `later` is known to come second.
+    pub(super) fn append<R: Real>(self, earlier: Partial<R>, later: Partial<R>) -> Partial<R> {
+        match self {
+            Self::Sum => Partial { value: earlier.value + later.value, position: 0 },
+            Self::Max => Partial { value: earlier.value.max(later.value), position: 0 },
+            Self::Argmax => select(earlier.value.is_nan() | (later.value <= earlier.value), earlier, later),
+        }
+    }
+
+    fn merge<R: Real>(self, a: Partial<R>, b: Partial<R>) -> Partial<R> {
+        let in_order = self != Self::Argmax || a.position <= b.position;
+        self.append(select(in_order, a, b), select(in_order, b, a))
+    }
+
+    /// Merges the results of the threads in a team of `team` that are a multiple of `across` apart. The
+    /// team's first `across` threads get the totals.
+    pub(super) fn merge_team<R: Real, const V: usize>(
+        self,
+        mut own: [Partial<R>; V],
+        across: u32,
+        team: u32,
+    ) -> [Partial<R>; V] {
+        let tracked = self == Self::Argmax;
+        let mut distance = across;
+        while distance < team.min(WARP_SIZE) {
+            own = own.map(|own| {
+                let position = if tracked { warp::shuffle_xor(own.position, distance) } else { 0 };
+                self.merge(own, Partial { value: warp::shuffle_xor(own.value, distance), position })
+            });
+            distance *= 2;
+        }
+        if team <= WARP_SIZE {
+            return own;
+        }
+
+        let thread = thread::thread_idx_x();
+        let values = Shared::<R>::base().offset(thread);
+        let positions = Shared::<R>::base().offset(V as u32 * THREADS).cast::<u32>().offset(thread);
+        for (lane, own) in (0..).zip(own) {
+            values.offset(lane * THREADS).store(own.value);
+            if tracked {
+                positions.offset(lane * THREADS).store(own.position);
+            }
+        }
+        thread::sync_threads();
+        while distance < team && thread & (team - 1) < across {
+            own = from_fn(|lane| {
+                let other = lane as u32 * THREADS + distance;
+                let position = if tracked { positions.offset(other).load() } else { 0 };
+                self.merge(own[lane], Partial { value: values.offset(other).load(), position })
+            });
+            distance += WARP_SIZE;
+        }
+        own
+    }
+
+    /// A block's shared memory, where each thread has `results` values of `value_bytes`.
+    pub const fn shared_bytes(self, results: usize, value_bytes: usize) -> u32 {
+        let position_bytes = if matches!(self, Self::Argmax) { size_of::<u32>() } else { 0 };
+        THREADS * (results * (value_bytes + position_bytes)) as u32
+    }
+}
+
+fn select<R: Real>(condition: bool, then: Partial<R>, otherwise: Partial<R>) -> Partial<R> {
+    Partial {
+        value: select_unpredictable(condition, then.value, otherwise.value),
+        position: select_unpredictable(condition, then.position, otherwise.position),
+    }
+}
