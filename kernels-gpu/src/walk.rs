@@ -79,33 +79,50 @@ pub struct Walk<const I: usize, const O: usize> {
 impl<const I: usize, const O: usize> Walk<I, O> {
     /// This thread's elements, `V` to an access.
     pub fn share<const V: usize>(&self) -> Share<V, I, O> {
-        let id = thread::block_idx_x() as usize * THREADS as usize + thread::thread_idx_x() as usize;
-        let (item, lane) = (id >> self.threads_log2, id & ((1 << self.threads_log2) - 1));
-        let (row, segment) = if self.outer_rank == 0 { (0, item) } else { self.segments.div_rem(item) };
-        let step = V << self.threads_log2;
-        let column = segment * self.slots as usize * step + lane * V;
+        let item = (thread::block_idx_x() as usize * THREADS as usize + thread::thread_idx_x() as usize)
+            >> self.threads_log2;
+        let lane = thread::thread_idx_x() & ((1 << self.threads_log2) - 1);
+        let step = (V as u32) << self.threads_log2;
+        let segment_len = self.slots * step;
 
-        let start = |operand: &Strided| Cursor::new(operand, column, step);
-        let (mut inputs, mut outputs) =
-            (self.inputs.each_ref().map(start), self.outputs.each_ref().map(start));
-        let mut rest = row;
+        let (mut row, mut segment) = (0, item);
+        let (mut input_rows, mut output_rows) = ([0; I], [0; O]);
+        if self.outer_rank > 0 {
+            (row, segment) = self.segments.div_rem(item);
+            (input_rows, output_rows) = self.row_offsets(row);
+        }
+        let column = segment * segment_len as usize + (lane * V as u32) as usize;
+        let left = if item < self.items { self.row_len.saturating_sub(column) } else { 0 };
+        Share {
+            inputs: from_fn(|i| Cursor::new(&self.inputs[i], input_rows[i], column, step)),
+            outputs: from_fn(|o| Cursor::new(&self.outputs[o], output_rows[o], column, step)),
+            index: self.first_index + row * self.row_len + column,
+            step,
+            reach: left.min(segment_len as usize) as u32,
+        }
+    }
+
+    /// Where `row` starts in each input and output.
+    fn row_offsets(&self, row: usize) -> ([usize; I], [usize; O]) {
+        let advance = |(inputs, outputs): ([usize; I], [usize; O]), axis: usize, coordinate: usize| {
+            (
+                from_fn(|i| inputs[i] + coordinate * self.inputs[i].outer[axis]),
+                from_fn(|o| outputs[o] + coordinate * self.outputs[o].outer[axis]),
+            )
+        };
+        let (mut offsets, mut rest) = (([0; I], [0; O]), row);
+        if self.outer_rank == 1 {
+            return advance(offsets, 0, row);
+        }
+        // Leaving early would keep the loop rolled, and copy the arguments to local memory.
         for axis in 0..OUTER_AXES {
-            if axis as u32 >= self.outer_rank {
-                break;
-            }
-            let coordinate;
-            (rest, coordinate) = self.sizes[axis].div_rem(rest);
-            for i in 0..I {
-                inputs[i].offset += coordinate * self.inputs[i].outer[axis];
-            }
-            for o in 0..O {
-                outputs[o].offset += coordinate * self.outputs[o].outer[axis];
+            if (axis as u32) < self.outer_rank {
+                let coordinate;
+                (rest, coordinate) = self.sizes[axis].div_rem(rest);
+                offsets = advance(offsets, axis, coordinate);
             }
         }
-        let left = if item < self.items { self.row_len.saturating_sub(column) } else { 0 };
-        let count = (left.div_ceil(V) + (1 << self.threads_log2) - 1) >> self.threads_log2;
-        let index = self.first_index + row * self.row_len + column;
-        Share { inputs, outputs, index, step, count: count.min(self.slots as usize) as u32 }
+        offsets
     }
 }
 
@@ -119,9 +136,9 @@ struct Cursor {
 }
 
 impl Cursor {
-    fn new(operand: &Strided, column: usize, step: usize) -> Self {
+    fn new(operand: &Strided, row_offset: usize, column: usize, step: u32) -> Self {
         let Strided { base, inner, accumulate, .. } = *operand;
-        Self { base, offset: column * inner, step: step * inner, accumulate }
+        Self { base, offset: row_offset + column * inner, step: step as usize * inner, accumulate }
     }
 
     fn at<T: Plain>(&self, slot: usize) -> Global<T> {
@@ -134,15 +151,20 @@ pub struct Share<const V: usize, const I: usize, const O: usize> {
     inputs: [Cursor; I],
     outputs: [Cursor; O],
     index: usize,
-    step: usize,
-    count: u32,
+    step: u32,
+    /// The slots that start less than this far along the row hold elements.
+    reach: u32,
 }
 
 impl<const V: usize, const I: usize, const O: usize> Share<V, I, O> {
+    fn holds(&self, slot: usize) -> bool {
+        slot as u32 * self.step < self.reach
+    }
+
     /// Runs `visit` on each slot that holds elements.
     pub fn for_each(&self, mut visit: impl FnMut(usize)) {
         for slot in 0..SLOTS {
-            if (slot as u32) < self.count {
+            if self.holds(slot) {
                 visit(slot);
             }
         }
@@ -150,20 +172,32 @@ impl<const V: usize, const I: usize, const O: usize> Share<V, I, O> {
 
     /// The row-major index of a slot's first element, if the walk kept the axes in order.
     pub fn index(&self, slot: usize) -> usize {
-        self.index + slot * self.step
+        self.index + slot * self.step as usize
     }
 
     /// All slots of an input at once, so that the loads overlap.
     pub fn load<T: Element>(&self, input: usize) -> [[T; V]; SLOTS] {
-        let cursor = &self.inputs[input];
-        if V > 1 && cursor.step == 0 {
-            return [[if self.count > 0 { cursor.at(0).load() } else { T::ZEROED }; V]; SLOTS];
+        // Across a branch the compiler keeps each element of a pack in a register of its own, and waits for the
+        // load in order to unpack it. Whole words stay as they are.
+        if const { size_of::<[T; V]>() == 16 } {
+            self.load_as::<T, [u32; 4]>(input)
+        } else if const { size_of::<[T; V]>() == 8 } {
+            self.load_as::<T, [u32; 2]>(input)
+        } else if const { size_of::<[T; V]>() == 4 } {
+            self.load_as::<T, u32>(input)
+        } else {
+            self.load_as::<T, [T; V]>(input)
         }
-        from_fn(
-            |slot| {
-                if (slot as u32) < self.count { cursor.at::<T>(slot).cast().load() } else { Plain::ZEROED }
-            },
-        )
+    }
+
+    fn load_as<T: Element, Bits: Plain>(&self, input: usize) -> [[T; V]; SLOTS] {
+        let cursor = &self.inputs[input];
+        let slots: [Bits; SLOTS] = if V > 1 && cursor.step == 0 {
+            [[if self.holds(0) { cursor.at(0).load() } else { T::ZEROED }; V].cast(); SLOTS]
+        } else {
+            from_fn(|slot| if self.holds(slot) { cursor.at::<T>(slot).cast().load() } else { Bits::ZEROED })
+        };
+        slots.map(Plain::cast)
     }
 
     /// Writes a slot of an output, if that is present.
