@@ -1,19 +1,25 @@
 //! The ops. Each checks its arguments, picks a kernel and launches it, in a file named as its kernel's is.
 
+mod cast;
 pub(crate) mod copy;
 mod dropout;
+mod elementwise;
 mod fold;
 mod matmul;
 mod norm;
 mod philox;
+mod random;
 mod reduce;
 mod softmax;
 
+pub use cast::*;
 pub use copy::*;
 pub use dropout::*;
+pub use elementwise::*;
 pub use matmul::*;
 pub use norm::*;
 pub use philox::*;
+pub use random::*;
 pub use reduce::*;
 pub use softmax::*;
 

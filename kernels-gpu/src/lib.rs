@@ -4,10 +4,12 @@
 #![no_std]
 
 pub mod activation;
+pub mod cast;
 pub mod copy;
 pub mod divisor;
 pub mod dropout;
 pub mod element;
+pub mod elementwise;
 pub mod fold;
 pub mod group_norm;
 pub mod ids;
@@ -16,6 +18,7 @@ pub mod matmul;
 pub mod norm;
 pub mod output;
 pub mod philox;
+pub mod random;
 pub mod real;
 pub mod reduce;
 pub mod row;
@@ -26,12 +29,15 @@ pub mod walk;
 /// The kernel families of each op.
 #[rustfmt::skip]
 static OPS: &[&[&dyn kernel::Listed]] = &[
+    cast::FAMILIES,
     copy::FAMILIES,
     dropout::FAMILIES,
+    elementwise::FAMILIES,
     fold::FAMILIES,
     group_norm::FAMILIES,
     matmul::FAMILIES,
     norm::FAMILIES,
+    random::FAMILIES,
     reduce::FAMILIES,
     softmax::FAMILIES,
 ];

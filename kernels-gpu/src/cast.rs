@@ -1,0 +1,50 @@
+//! Conversions among the float types, with one rounding.
+
+use crate::element::{Element, Float, Type, names};
+use crate::kernels;
+use crate::real::Real;
+use crate::walk::{BOUNDS, Walk, Width};
+
+fn cast<From: Float, To: Float, const V: usize>(walk: &Walk<1, 1>) {
+    let share = walk.share::<V>();
+    let packs = share.load::<From>(0);
+    let rounds_twice = const { size_of::<From>() == 8 && size_of::<To>() == 2 };
+    let convert = |value: f64| Real::of(if rounds_twice { round_to_odd(value).into() } else { value });
+    share.for_each(|slot| {
+        share.store_bits(0, slot, To::round(From::widen(packs[slot]).map(|value| convert(value.to_f64()))));
+    });
+}
+
+/// `value` truncated, with the last bit set if that lost anything. The result is a tie between two 16-bit
+/// numbers only if `value` is, so rounding it again gives what rounding `value` would.
+fn round_to_odd(value: f64) -> f32 {
+    let nearest = value as f32;
+    let truncated = nearest.to_bits() - u32::from(f64::from(nearest).abs() > value.abs());
+    f32::from_bits(truncated | u32::from(f64::from(nearest) != value))
+}
+
+/// The wider type fills an access.
+const fn lanes(width: Width, from: Type, to: Type) -> usize {
+    width.lanes(if from.size() > to.size() { from } else { to })
+}
+
+macro_rules! casts {
+    ($($family:ident = $name:tt: $from:ident => $to:tt;)*) => {
+        kernels! {$(
+            #[doc = concat!("Converts ", stringify!($from), " to the kernel's type.")]
+            $family = $name: Family<Walk<1, 1>, Width> {
+                types: $to,
+                variants: [packed = Width::Packed, single = Width::Single],
+                bounds: BOUNDS,
+                body: cast::<names::$from, T, { lanes(VARIANT, <names::$from>::TYPE, T::TYPE) }>,
+            }
+        )*}
+    };
+}
+
+casts! {
+    FROM_F16 = "cast_f16": f16 => [bf16, f32, f64];
+    FROM_BF16 = "cast_bf16": bf16 => [f16, f32, f64];
+    FROM_F32 = "cast_f32": f32 => [f16, bf16, f64];
+    FROM_F64 = "cast_f64": f64 => [f16, bf16, f32];
+}
