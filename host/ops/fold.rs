@@ -46,7 +46,8 @@ impl PartialSums {
         };
         let blocks = call.blocks(count * self.width.div_ceil(COLUMNS))?;
         let args = Args { sums, rows: self.rows, width: self.width, blocks_per_sum: blocks / count as u32 };
-        let geometry = Geometry { shared_bytes: SHARED_BYTES, ..Geometry::new(blocks, THREADS) };
+        let threads = (self.rows * COLUMNS).clamp(COLUMNS, THREADS as usize) as u32;
+        let geometry = Geometry { shared_bytes: SHARED_BYTES, ..Geometry::new(blocks, threads) };
         // SAFETY: `new` made the partials and the dense gradients with these sizes.
         unsafe { call.launch(FOLD.get(self.dtype.on_device(), ()), geometry, &args) }
     }

@@ -7,7 +7,7 @@ use crate::row::Parameter;
 use warpsmith_simt::warp::{WARP_SIZE, lane_id};
 use warpsmith_simt::{Arch, Bounds, Global, Shared, thread};
 
-/// Threads in a block. A lane takes a column, and a warp some of the rows.
+/// The most threads in a block. A lane takes a column, and a warp some of the rows; none is needed past the last row.
 pub const THREADS: u32 = 1024;
 /// Columns that a block sums.
 pub const COLUMNS: usize = WARP_SIZE as usize;
@@ -66,7 +66,9 @@ fn fold<T: Float>(args: &Args) {
     totals.offset(warp * WARP_SIZE).store(total);
     thread::sync_threads();
     if warp == 0 && column < args.width {
-        let total = (1..WARPS).fold(total, |total, warp| total + totals.offset(warp * WARP_SIZE).load());
+        let total = (1..WARPS).fold(total, |total, warp| {
+            if (warp as usize) < rows { total + totals.offset(warp * WARP_SIZE).load() } else { total }
+        });
         match sum.gradient.is_wider_than::<T>() {
             true => write::<T::Real>(sum, column, total),
             false => write::<T>(sum, column, total),
