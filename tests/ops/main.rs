@@ -1,6 +1,9 @@
 //! Every op, through the public API, against an f64 reference, on every back end that is present.
 
+mod dropout;
+mod group_norm;
 mod matmul;
+mod norm;
 mod reduce;
 mod softmax;
 mod support;
@@ -10,7 +13,10 @@ use support::{family_of, streams};
 /// The kernel families whose every entry some test launches, as [`support::Coverage`] makes sure.
 #[rustfmt::skip]
 const COVERED: &[&[&str]] = &[
+    dropout::FAMILIES,
+    group_norm::FAMILIES,
     matmul::FAMILIES,
+    norm::FAMILIES,
     reduce::FAMILIES,
     softmax::FAMILIES,
 ];

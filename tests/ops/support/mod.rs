@@ -2,14 +2,18 @@
 
 mod array;
 mod coverage;
+mod expect;
 mod placed;
+mod widths;
 
 pub use array::{Array, Tolerance};
 pub use coverage::{Coverage, family_of};
+pub use expect::{assert_refused, bits};
 pub use placed::{Placed, Placement};
+pub use widths::{boundary_widths, few_rows, widths_around_powers_of_two};
 
 use std::io::Write;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex, PoisonError};
 use warpsmith::{Device, Stream};
 
 /// Calls a generic function once for each float type.
@@ -25,12 +29,8 @@ pub(crate) use for_each_float;
 
 /// The GPU, or `None` after saying that it was skipped. With `WARPSMITH_REQUIRE_GPU=1`, its absence fails.
 pub fn gpu() -> Option<Device> {
-    static GPU: LazyLock<Option<Device>> = LazyLock::new(|| {
-        // Straight to the stream, since the test runner hides what a passing test prints.
-        Device::cuda(0)
-            .inspect_err(|error| _ = writeln!(std::io::stderr(), "\nSKIPPED on the GPU: {error}"))
-            .ok()
-    });
+    static GPU: LazyLock<Option<Device>> =
+        LazyLock::new(|| Device::cuda(0).inspect_err(|error| say_skipped("on the GPU", error)).ok());
     assert!(GPU.is_some() || !is_set("WARPSMITH_REQUIRE_GPU"), "these tests need a GPU");
     GPU.clone()
 }
@@ -45,6 +45,24 @@ pub fn streams() -> Vec<Stream> {
     devices.iter().map(|device| device.stream().unwrap()).collect()
 }
 
-fn is_set(variable: &str) -> bool {
+/// Runs a test that takes gigabytes, on the GPU alone and while no other such test runs.
+pub fn huge(test: impl FnOnce(&Stream)) {
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let Some(device) = gpu() else { return skip("it needs a GPU") };
+    let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+    test(&device.stream().unwrap());
+}
+
+/// Says that the running test was skipped.
+pub fn skip(reason: &str) {
+    say_skipped(std::thread::current().name().unwrap_or("a test"), reason);
+}
+
+fn say_skipped(what: &str, reason: impl std::fmt::Display) {
+    // Straight to the stream, since the test runner hides what a passing test prints.
+    _ = writeln!(std::io::stderr(), "\nSKIPPED {what}: {reason}");
+}
+
+pub fn is_set(variable: &str) -> bool {
     std::env::var_os(variable).is_some_and(|value| value == "1")
 }

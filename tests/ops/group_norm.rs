@@ -1,0 +1,120 @@
+use crate::norm::case::Case;
+use crate::norm::check_all;
+use crate::norm::reference::Kind;
+use crate::support::{
+    Array, Coverage, Placement, bits, boundary_widths, for_each_float, huge, streams,
+    widths_around_powers_of_two,
+};
+use warpsmith::*;
+
+pub const FAMILIES: &[&str] = &["group_norm", "group_norm_backward", "group_norm_channel_sums"];
+
+fn case(groups: usize, shape: &[usize]) -> Case {
+    Case::new(Kind::Group { groups }, shape)
+}
+
+#[test]
+fn both_sides_of_every_dispatch_boundary() {
+    fn check<T: Float>(coverage: &Coverage) {
+        let stream = coverage.stream;
+        // Groups of one channel, so that a group and a channel cross each boundary together.
+        for width in boundary_widths::<T, _>(stream, |width| case(1, &[1, 1, width]).calls::<T>(stream)) {
+            let channels = if stream.device().is_gpu() || width < 1000 { 3 } else { 1 };
+            case(channels, &[1, channels, width]).check::<T, T>(coverage);
+        }
+    }
+    for stream in streams() {
+        let coverage = Coverage::new(&stream);
+        for_each_float!(check(&coverage));
+        coverage.assert_launched_all(FAMILIES);
+    }
+}
+
+#[test]
+fn channels_of_any_length_share_a_group() {
+    for stream in streams() {
+        let coverage = Coverage::new(&stream);
+        for len in widths_around_powers_of_two(&stream) {
+            case(2, &[if len < 300 { 3 } else { 1 }, 6, len]).check::<bf16, f32>(&coverage);
+        }
+        for shape in [[1, 700, 48], [1, 1500, 23]] {
+            case(1, &shape).check::<f32, f32>(&coverage);
+        }
+    }
+}
+
+#[test]
+fn every_placement() {
+    for shape in [&[2, 6, 2, 4][..], &[3, 4, 5], &[2, 16]] {
+        check_all(&Placement::ALL.map(|placement| Case { placement, ..case(2, shape) }));
+    }
+}
+
+#[test]
+fn each_option_and_each_gradient_alone() {
+    check_all(&case(3, &[2, 6, 8]).variations());
+}
+
+#[test]
+fn rank_8_and_no_samples() {
+    check_all(&[case(2, &[2, 4, 1, 2, 1, 3, 1, 2]), case(2, &[0, 4, 3])]);
+}
+
+#[test]
+fn empty_channels_give_parameter_gradients_of_zero() -> Result<()> {
+    for stream in streams() {
+        for shape in [[2, 4, 0], [2, 0, 3]] {
+            let (x, weight) = (stream.zeros::<f32>(shape)?, stream.zeros::<f32>([shape[1]])?);
+            let norm = GroupNorm::new(1, 1e-5).weight(&weight).bias(&weight);
+            let (y, statistics) = norm.forward_saving(&stream, &x)?;
+            let gradients = norm.backward(&stream, &y, &x, &statistics)?;
+            for gradient in [gradients.dweight, gradients.dbias] {
+                assert_eq!(stream.download(&gradient.unwrap())?, vec![0.0; shape[1]]);
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn more_groups_or_samples_than_a_grid_axis_holds() {
+    for stream in streams() {
+        let coverage = Coverage::new(&stream);
+        case(1, &[70_000, 1, 4]).check::<f32, f32>(&coverage);
+        if stream.device().is_gpu() {
+            case(70_000, &[1, 70_000, 4]).check::<f32, f32>(&coverage);
+        }
+    }
+}
+
+#[test]
+fn a_view_or_a_sample_alone_gives_the_bits_of_the_dense_batch() {
+    fn check<T: Float>(stream: &Stream) {
+        [[3, 4, 24], [2, 6, 51]].iter().for_each(|shape| case(2, shape).check_bits::<T>(stream));
+    }
+    streams().iter().for_each(|stream| for_each_float!(check(stream)));
+}
+
+#[test]
+fn huge_batch_gives_its_last_sample_as_that_sample_alone() {
+    huge(|stream| {
+        let (samples, shape) = (1_048_641, [1, 8, 512]);
+        let sample = stream.upload(&Array::random::<f16>(&shape, 1).elements::<f16>(), shape).unwrap();
+        let weight = stream.upload(&Array::random::<f16>(&[8], 2).elements::<f16>(), [8]).unwrap();
+        let mut x = stream.zeros::<f16>([samples, 8, 512]).unwrap();
+        copy_into(stream, &sample, x.view_mut().slice(0, samples - 1..).unwrap()).unwrap();
+        let last = |tensor: &Tensor<f16>| bits(stream, tensor.select(0, tensor.shape()[0] - 1).unwrap());
+
+        let norm = GroupNorm::new(2, 1e-5).weight(&weight);
+        let (want_y, want_statistics) = norm.forward_saving(stream, &sample).unwrap();
+        let want = norm.backward(stream, &want_y, &sample, &want_statistics).unwrap();
+        let (mut y, statistics) = norm.forward_saving(stream, &x).unwrap();
+        assert!(last(&y) == last(&want_y));
+
+        let mut dweight = stream.zeros::<f16>([8]).unwrap();
+        let gradients = NormGradientsMut::new().dx(&mut y).dweight(&mut dweight);
+        norm.backward_into(stream, InPlace, &x, &statistics, gradients).unwrap();
+        assert!(last(&y) == last(&want.dx));
+        assert_eq!(stream.download(&dweight).unwrap(), stream.download(&want.dweight.unwrap()).unwrap());
+    });
+}

@@ -1,0 +1,110 @@
+//! RMSNorm and LayerNorm.
+
+pub mod case;
+mod hard_inputs;
+pub mod reference;
+mod refusals;
+
+use crate::support::{
+    Coverage, Placement, boundary_widths, few_rows, for_each_float, streams, widths_around_powers_of_two,
+};
+use case::Case;
+use reference::{Kind, LAYER, RMS};
+use warpsmith::*;
+
+pub const FAMILIES: &[&str] = &["norm", "norm_backward", "fold"];
+
+#[test]
+fn both_sides_of_every_dispatch_boundary() {
+    fn check<T: Float>(coverage: &Coverage) {
+        let stream = coverage.stream;
+        let widths =
+            boundary_widths::<T, _>(stream, |width| Case::new(LAYER, &[1, width]).calls::<T>(stream));
+        // The two norms share their kernels, so the slow executor takes them in turn.
+        for (turn, width) in widths.into_iter().enumerate() {
+            let kinds = if stream.device().is_gpu() { &[LAYER, RMS] } else { &[LAYER, RMS][turn % 2..][..1] };
+            for &kind in kinds {
+                Case::new(kind, &[few_rows(stream, width), width]).check::<T, T>(coverage);
+            }
+        }
+    }
+    for stream in streams() {
+        let coverage = Coverage::new(&stream);
+        for_each_float!(check(&coverage));
+        coverage.assert_launched_all(FAMILIES);
+    }
+}
+
+#[test]
+fn widths_around_the_powers_of_two() {
+    fn check<T: Float>(stream: &Stream) {
+        for width in widths_around_powers_of_two(stream) {
+            Case::new(LAYER, &[few_rows(stream, width), width])
+                .check::<T, T::Accumulator>(&Coverage::new(stream));
+        }
+    }
+    streams().iter().for_each(|stream| for_each_float!(check(stream)));
+}
+
+/// Checks each case on every device, with every type of activations and of parameters.
+pub fn check_all(cases: &[Case]) {
+    fn check<T: Float>(case: &Case, stream: &Stream) {
+        case.check_both_widths::<T>(&Coverage::new(stream));
+    }
+    for stream in streams() {
+        cases.iter().for_each(|case| for_each_float!(check(case, &stream)));
+    }
+}
+
+#[test]
+fn every_placement() {
+    for (kind, shape) in [(RMS, &[3, 2, 16][..]), (LAYER, &[5, 21]), (Kind::Layer { axes: 2 }, &[3, 2, 8])] {
+        check_all(&Placement::ALL.map(|placement| Case { placement, ..Case::new(kind, shape) }));
+    }
+}
+
+#[test]
+fn each_option_and_each_gradient_alone() {
+    check_all(&Case::new(RMS, &[5, 24]).variations());
+    check_all(&Case::new(LAYER, &[3, 13]).variations());
+}
+
+#[test]
+fn any_number_of_axes_up_to_rank_8() {
+    let shape = [2, 1, 2, 1, 1, 2, 1, 3];
+    check_all(&[1, 3, 8].map(|axes| Case::new(Kind::Rms { axes }, &shape)));
+    check_all(&[Case { placement: Placement::Transposed, ..Case::new(Kind::Layer { axes: 6 }, &shape) }]);
+    check_all(&[Case::new(LAYER, &[7])]);
+}
+
+#[test]
+fn no_rows_give_parameter_gradients_of_zero() {
+    for accumulate in [false, true] {
+        check_all(&[RMS, LAYER].map(|kind| Case { accumulate, ..Case::new(kind, &[3, 0, 40]) }));
+    }
+}
+
+#[test]
+fn persistent_blocks_take_many_rows() {
+    for stream in streams() {
+        // Several times what the device's registers hold at once.
+        let elements = if stream.device().is_gpu() { 5 << 20 } else { 40 << 10 };
+        let case = |kind, width: usize| Case::new(kind, &[(elements / width).max(9) | 1, width]);
+        let coverage = Coverage::new(&stream);
+        case(LAYER, 24).check::<f32, f32>(&coverage);
+        case(RMS, 1001).check::<f16, f32>(&coverage);
+        case(LAYER, 4096).check::<bf16, bf16>(&coverage);
+        case(LAYER, 9000).check::<f64, f64>(&coverage);
+    }
+}
+
+#[test]
+fn a_view_or_a_row_alone_gives_the_bits_of_the_dense_batch() {
+    fn check<T: Float>(stream: &Stream) {
+        let wide: &[usize] = if stream.device().is_gpu() { &[4096, 20_001, 40_000] } else { &[] };
+        for &width in [40, 203].iter().chain(wide) {
+            [RMS, LAYER].iter().for_each(|&kind| Case::new(kind, &[3, width]).check_bits::<T>(stream));
+        }
+    }
+    streams().iter().for_each(|stream| for_each_float!(check(stream)));
+}

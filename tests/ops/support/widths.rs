@@ -1,0 +1,42 @@
+//! The widths at which a row kernel is most likely to be wrong.
+
+use warpsmith::{Float, Result, Stream};
+
+/// Far wider than any row that a GPU holds in registers.
+const WIDEST: usize = 1 << 22;
+
+/// The widths on both sides of each change in the kernels that `calls` launches, found by bisecting its plan.
+/// Rows of whole 16-byte packs have kernels of their own, so those and the others are searched apart.
+pub fn boundary_widths<T: Float, R>(stream: &Stream, calls: impl Fn(usize) -> Result<R>) -> Vec<usize> {
+    let lanes = 16 / size_of::<T>();
+    let kernels = |width| stream.plan(|| calls(width)).unwrap().kernels().collect::<Vec<_>>();
+    let (whole, ragged) = (|n: usize| (n + 1) * lanes, |n: usize| n + n / (lanes - 1) + 1);
+    let mut widths = Vec::new();
+    for nth in [&whole as &dyn Fn(usize) -> usize, &ragged] {
+        let mut spans: Vec<_> =
+            (0..WIDEST.ilog2()).map(|power| ((1 << power) - 1, (2 << power) - 1)).collect();
+        while let Some((low, high)) = spans.pop() {
+            match (kernels(nth(low)) == kernels(nth(high)), low.midpoint(high)) {
+                (true, _) => {}
+                (false, middle) if middle == low => widths.extend([nth(low), nth(high)]),
+                (false, middle) => spans.extend([(low, middle), (middle, high)]),
+            }
+        }
+    }
+    widths.sort_unstable();
+    widths.dedup();
+    widths
+}
+
+/// Each power of two, one less, one more and one pack more, where a team changes its size but not its kernel.
+/// The executor, which is slow, stops early.
+pub fn widths_around_powers_of_two(stream: &Stream) -> Vec<usize> {
+    let powers = (1..=if stream.device().is_gpu() { 17 } else { 10 }).map(|power| 1usize << power);
+    powers.flat_map(|width| [width - 1, width, width + 1, width + 8]).collect()
+}
+
+/// A number of rows that leaves the last block partly empty, and is small where rows are wide.
+pub fn few_rows(stream: &Stream, width: usize) -> usize {
+    let elements = if stream.device().is_gpu() { 1 << 17 } else { 1 << 10 };
+    (elements / width).clamp(1, 37) | 1
+}
