@@ -8,7 +8,7 @@ use crate::{DType, Result};
 use warpsmith_kernels::element::Type;
 use warpsmith_kernels::kernel::{Family, Kernel};
 use warpsmith_kernels::row::{
-    Budget, MAX_CLUSTER, MAX_THREADS, Mapping, Parameter, REDUCTION_SHARED_BYTES, Residence, Rows, RowsMut,
+    Budget, GradientRows, MAX_CLUSTER, Mapping, Parameter, REDUCTION_SHARED_BYTES, Residence, Rows, RowsMut,
     Teams, column_sums_shared_bytes,
 };
 use warpsmith_simt::warp::WARP_SIZE;
@@ -67,14 +67,16 @@ impl RowShape {
     }
 
     pub fn output(&self, call: &mut Call, output: &Operand) -> Result<RowsMut> {
-        let rows =
-            self.direct(output).map_or_else(|| Result::Ok(self.dense(&call.staged(output, false)?)), Ok)?;
-        Ok(RowsMut { rows, accumulate: output.accumulate })
+        self.direct(output).map_or_else(|| Ok(self.dense(&call.staged(output, false)?)), Ok).map(RowsMut)
     }
 
     pub fn optional_output(&self, call: &mut Call, output: Option<&Operand>) -> Result<RowsMut> {
-        output
-            .map_or(Ok(RowsMut { rows: Rows::ABSENT, accumulate: false }), |output| self.output(call, output))
+        output.map_or(Ok(RowsMut(Rows::ABSENT)), |output| self.output(call, output))
+    }
+
+    pub fn gradient(&self, call: &mut Call, gradient: Option<&Operand>) -> Result<GradientRows> {
+        let RowsMut(rows) = self.optional_output(call, gradient)?;
+        Ok(GradientRows { rows, accumulate: gradient.is_some_and(|gradient| gradient.accumulate) })
     }
 
     /// A weight or a bias, whose type has been checked.
@@ -101,7 +103,7 @@ impl RowShape {
             let wanted = self
                 .rows
                 .div_ceil(call.multiprocessors() as usize)
-                .clamp(1, (MAX_THREADS / threads) as usize);
+                .clamp(1, (budget.threads / threads) as usize);
             (wanted as u32).next_multiple_of(WARP_SIZE.div_ceil(threads))
         } else {
             (BLOCK_THREADS / threads).max(1)
@@ -175,7 +177,7 @@ impl Team {
                 blocks: blocks as u32,
             }
         };
-        let (packs, most) = (width.div_ceil(element.lanes()), MAX_THREADS as usize);
+        let (packs, most) = (width.div_ceil(element.lanes()), budget.threads as usize);
         let needed = packs.div_ceil(budget.slots(element));
         let persistent = budget == Budget::COLUMN_SUMS;
         if !packed && width < NARROWEST_SPREAD_WARP && !persistent {
@@ -208,11 +210,11 @@ mod tests {
         for (width, element) in
             widths.flat_map(|width| [Type::Bf16, Type::F32, Type::F64].map(|t| (width, t)))
         {
-            for budget in [Budget::ONE_ROW, Budget::TWO_ROWS, Budget::COLUMN_SUMS] {
+            for budget in [Budget::ONE_ROW, Budget::TWO_ROWS, Budget::FUSED, Budget::COLUMN_SUMS] {
                 let team = Team::choose(width, width % element.lanes() == 0, element, budget, Arch::Sm90);
                 let room = (team.threads * team.blocks) as usize * budget.slots(element) * element.lanes();
                 assert!(room >= width || team.mapping.residence == Residence::Streamed, "{width}: {team:?}");
-                assert!(team.threads <= MAX_THREADS && team.blocks <= MAX_CLUSTER, "{width}: {team:?}");
+                assert!(team.threads <= budget.threads && team.blocks <= MAX_CLUSTER, "{width}: {team:?}");
             }
         }
     }

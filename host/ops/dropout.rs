@@ -6,6 +6,7 @@ use crate::launch::walk::{Operands, Order};
 use crate::tensor::{RawGradient, RawView};
 use crate::{Float, Gradient, Input, Philox, Result, Stream, Tensor, View, ViewMut};
 use warpsmith_kernels::dropout::{Args, DROPOUT, MASKED, Rule};
+use warpsmith_kernels::real::Scalar;
 
 /// Zeroes each element with probability `p`, and scales the others by `1 / (1 - p)`.
 ///
@@ -119,7 +120,7 @@ impl Dropout {
             return Err(call.invalid("p", "a probability from 0 to 1", self.p));
         }
         let (threshold, drops_all) = ((self.p * 2f64.powi(32)) as u32, self.p == 1.0);
-        let scale = if drops_all { 0.0 } else { 1.0 / (1.0 - self.p) };
+        let scale = Scalar::new(if drops_all { 0.0 } else { 1.0 / (1.0 - self.p) });
         Ok(Rule { random: self.philox.source(call)?, scale, threshold, drops_all })
     }
 

@@ -6,6 +6,7 @@ use crate::launch::rows::RowShape;
 use crate::tensor::{RawGradient, RawView};
 use crate::{Float, Gradient, Input, Result, Stream, Tensor, View, ViewMut};
 use warpsmith_kernels::kernel::Family;
+use warpsmith_kernels::real::Scalar;
 use warpsmith_kernels::row::Mapping;
 use warpsmith_kernels::softmax::{BACKWARD, BackwardArgs, FORWARD, ForwardArgs, LOG_BACKWARD, LOG_FORWARD};
 
@@ -165,8 +166,9 @@ impl Backward {
             }
             let shape = RowShape::of(&y, 1);
             let grid = shape.grid(call, self.family)?;
-            let (y, dy, dx) = (shape.input(call, &y)?, shape.input(call, &dy)?, shape.output(call, &dx)?);
-            let args = BackwardArgs { teams: grid.teams, y, dy, dx, scale: self.scale };
+            let (y, dy, dx) =
+                (shape.input(call, &y)?, shape.input(call, &dy)?, shape.gradient(call, Some(&dx))?);
+            let args = BackwardArgs { teams: grid.teams, y, dy, dx, scale: Scalar::new(self.scale) };
             // SAFETY: all three operands have the shape's rows.
             unsafe { grid.launch(call, &args) }
         })

@@ -3,10 +3,11 @@
 use crate::element::{Element, Float};
 use crate::kernels;
 use crate::philox::{Source, Words};
-use crate::real::Real;
+use crate::real::{Real, Scalar};
+use crate::row::{Expression, Fragment, Row, Share, Slot};
 use crate::walk::{BOUNDS, Walk, Width};
 use core::array::from_fn;
-use warpsmith_simt::{Global, thread};
+use warpsmith_simt::{Bounds, Global, thread};
 
 /// Which elements are kept, and how they are scaled.
 #[derive(Clone, Copy, Debug)]
@@ -15,7 +16,7 @@ pub struct Rule {
     /// A word for each element.
     pub random: Source,
     /// `1 / (1 - p)`.
-    pub scale: f64,
+    pub scale: Scalar,
     /// The least word that keeps its element.
     pub threshold: u32,
     /// Whether the threshold is really 2^32.
@@ -23,14 +24,49 @@ pub struct Rule {
 }
 
 impl Rule {
+    /// No dropout.
+    pub const KEEP_ALL: Self = Self {
+        random: Source { seed: 0, subsequence: 0, drawn: Global::NULL, offset: 0 },
+        scale: Scalar::new(1.0),
+        threshold: 0,
+        drops_all: false,
+    };
+
     /// Whether each of the `N` elements from `index` on is kept.
     pub fn keeps<const N: usize>(&self, words: &Words, index: usize) -> [bool; N] {
         words.at(index).map(|word| (word >= self.threshold) & !self.drops_all)
     }
 
+    /// Dropout on a row of a dense tensor.
+    pub fn on_row<S: Share, E: Expression<S>>(
+        &self,
+        row: Row<S>,
+        values: E,
+    ) -> Fragment<S, impl Expression<S> + use<S, E>> {
+        let (rule, words, first) = (*self, self.random.open(), row.index() * row.width());
+        Fragment::new(move |slot: Slot| {
+            let mut pack = values.pack(slot);
+            if rule.changes_nothing() {
+                return pack;
+            }
+            // Words that go unused cost nothing.
+            let run = S::PACKED.then(|| rule.keeps::<8>(&words, first + slot.column));
+            for lane in 0..S::LANES {
+                let alone = || rule.keeps::<1>(&words, first + slot.column + slot.distance(lane))[0];
+                pack[lane] = rule.apply(pack[lane], run.map_or_else(alone, |run| run[lane]));
+            }
+            pack
+        })
+    }
+
+    /// Whether `p` is as good as 0.
+    fn changes_nothing(&self) -> bool {
+        self.threshold == 0 && !self.drops_all && self.scale.get::<f64>() == 1.0
+    }
+
     /// A dropped element is 0 even if it was NaN.
     pub fn apply<R: Real>(&self, value: R, kept: bool) -> R {
-        if kept { value * R::of(self.scale) } else { R::ZERO }
+        if kept { value * self.scale.get() } else { R::ZERO }
     }
 }
 
@@ -84,7 +120,7 @@ kernels! {
     DROPOUT = "dropout": Family<Args<1, 2>, Width> {
         types: [f16, bf16, f32, f64],
         variants: [packed = Width::Packed, single = Width::Single],
-        bounds: BOUNDS,
+        bounds: Bounds { blocks_per_sm: 4, ..BOUNDS },
         body: dropout::<T, { VARIANT.lanes(T::TYPE) }>,
     }
 

@@ -28,8 +28,8 @@ impl<Norm> Args<Norm> {
         absent: S::Real,
     ) -> Fragment<S, impl Expression<S>> {
         let first = self.groups.div_rem(row.index()).1 * self.channels.get();
-        row.by_pack(move |column| {
-            parameter.get::<S::Element>(first + self.channel_len.div_rem(column).0, absent)
+        row.by_pack(move |column, inside| {
+            parameter.get::<S::Element>(first + self.channel_len.div_rem(column).0, inside, absent)
         })
     }
 }
@@ -71,7 +71,7 @@ row_kernels! {
     /// `y = (x - mean) * rstd * weight[channel] + bias[channel]`.
     FORWARD = "group_norm": group_norm(Args<ForwardArgs>) within Budget::ONE_ROW,
     /// The gradient of `x`.
-    BACKWARD = "group_norm_backward": group_norm_backward(Args<BackwardArgs>) within Budget::TWO_ROWS,
+    BACKWARD = "group_norm_backward": group_norm_backward(Args<BackwardArgs>) within Budget::FUSED,
     /// Partial sums of the gradients of the weight and the bias.
     CHANNEL_SUMS = "group_norm_channel_sums": group_norm_channel_sums(Args<BackwardArgs>) within Budget::TWO_ROWS,
 }

@@ -21,6 +21,11 @@ impl Ids {
     /// An operand that is absent.
     pub const ABSENT: Self = Self { base: Global::NULL, limit: 1, mailbox: Global::NULL, element: Type::U32 };
 
+    /// As [`get`](Self::get), or `absent` if the operand is.
+    pub fn get_or(&self, index: usize, absent: usize, report: bool) -> Option<usize> {
+        if self.base.is_null() { Some(absent) } else { self.get(index, report) }
+    }
+
     /// The id at `index`, or `None` if it is out of range. One of the threads that read it should `report`.
     pub fn get(&self, index: usize, report: bool) -> Option<usize> {
         let id: i64 = match self.element {

@@ -10,10 +10,12 @@ pub mod divisor;
 pub mod dropout;
 pub mod element;
 pub mod elementwise;
+pub mod embedding_norm;
 pub mod fold;
 pub mod group_norm;
 pub mod ids;
 pub mod kernel;
+pub mod masked_softmax;
 pub mod matmul;
 pub mod norm;
 pub mod output;
@@ -21,6 +23,7 @@ pub mod philox;
 pub mod random;
 pub mod real;
 pub mod reduce;
+pub mod residual_norm;
 pub mod row;
 pub mod softmax;
 pub mod tile;
@@ -39,6 +42,12 @@ static OPS: &[&[&dyn kernel::Listed]] = &[
     norm::FAMILIES,
     random::FAMILIES,
     reduce::FAMILIES,
+    embedding_norm::FAMILIES,
+    fold::FAMILIES,
+    group_norm::FAMILIES,
+    masked_softmax::FAMILIES,
+    norm::FAMILIES,
+    residual_norm::FAMILIES,
     softmax::FAMILIES,
 ];
 

@@ -1,9 +1,9 @@
 //! RMSNorm and LayerNorm, which differ only in whether rows are centred, and the steps that other norms
 //! share with them.
 
-use crate::real::Real;
+use crate::real::{Real, Scalar};
 use crate::row::{
-    Budget, ColumnSums, Expression, Fragment, Parameter, Row, Rows, RowsMut, Share, Team, Teams,
+    Budget, ColumnSums, Expression, Fragment, GradientRows, Parameter, Row, Rows, RowsMut, Share, Team, Teams,
 };
 use crate::row_kernels;
 use warpsmith_simt::Global;
@@ -21,7 +21,7 @@ pub struct Norm {
     /// One for each row, or null.
     pub rstd: Global<u8>,
     /// Added to the variance.
-    pub eps: f64,
+    pub eps: Scalar,
     /// Whether the mean is subtracted.
     pub centred: bool,
 }
@@ -36,7 +36,7 @@ impl Norm {
         let mean = if self.centred { row.mean(x) } else { S::Real::ZERO };
         // Centring first keeps a large mean from cancelling the variance's digits.
         let x = row.hold(x - mean);
-        let rstd = (row.mean(x * x) + S::Real::of(self.eps)).rsqrt();
+        let rstd = (row.per_column(row.sum(x * x)) + self.eps.get()).rsqrt();
         row.store_scalar(self.mean.cast(), mean);
         row.store_scalar(self.rstd.cast(), rstd);
         x * rstd
@@ -106,7 +106,7 @@ pub struct BackwardArgs {
     /// The output's gradient.
     pub dy: Rows,
     /// The input's gradient, which may be absent.
-    pub dx: RowsMut,
+    pub dx: GradientRows,
     /// Partial sums of the weight's gradient and of the bias's. Either may be null.
     pub partials: [Global<u8>; 2],
 }
@@ -140,12 +140,7 @@ impl<'a, S: Share> AffineSums<'a, S> {
 fn norm_backward<S: Share>(args: &BackwardArgs) {
     let team = Team::<S>::new(&args.teams);
     let mut sums = AffineSums::new(&team, args);
-    for row in team.rows() {
-        let dx = sums.backward(row, args);
-        if !args.dx.rows.base.is_null() {
-            row.store(args.dx, dx);
-        }
-    }
+    team.for_each_row(|row| row.store(args.dx, sums.backward(row, args)));
     sums.finish();
 }
 

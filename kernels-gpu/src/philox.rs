@@ -67,9 +67,13 @@ impl Words {
             blocks[whole] = block(whole);
         }
         // Two conditional shifts, because a run-time index would put the words in local memory.
-        let word = |i: usize| blocks[i / 4][i % 4];
-        let even: [u32; 9] = from_fn(|i| if skipped & 2 != 0 { word(i + 2) } else { word(i) });
-        from_fn(|i| if skipped & 1 != 0 { even[i + 1] } else { even[i] })
+        let words = blocks.as_flattened_mut();
+        for shift in [2, 1] {
+            if skipped & shift != 0 {
+                (0..=N).for_each(|i| words[i] = words[i + shift]);
+            }
+        }
+        from_fn(|i| words[i])
     }
 }
 

@@ -1,7 +1,7 @@
 //! Softmax and log-softmax.
 
-use crate::real::Real;
-use crate::row::{Budget, Rows, RowsMut, Share, Team, Teams};
+use crate::real::{Real, Scalar};
+use crate::row::{Budget, GradientRows, Rows, RowsMut, Share, Team, Teams};
 use crate::row_kernels;
 
 /// The arguments of a forward pass.
@@ -42,23 +42,23 @@ pub struct BackwardArgs {
     /// Its gradient.
     pub dy: Rows,
     /// The input's gradient.
-    pub dx: RowsMut,
-    /// What the input was multiplied by before the softmax.
-    pub scale: f64,
+    pub dx: GradientRows,
+    /// What the input was multiplied by before a softmax. Log-softmax has no scale.
+    pub scale: Scalar,
 }
 
 fn softmax_backward<S: Share>(args: &BackwardArgs) {
     let team = Team::<S>::new(&args.teams);
     let row = team.row();
     let (y, dy) = (row.load(args.y), row.load(args.dy));
-    row.store(args.dx, (dy - row.sum(dy * y)) * y * S::Real::of(args.scale));
+    row.store(args.dx, (dy - row.sum(dy * y)) * y * args.scale.get::<S::Real>());
 }
 
 fn log_softmax_backward<S: Share>(args: &BackwardArgs) {
     let team = Team::<S>::new(&args.teams);
     let row = team.row();
     let (y, dy) = (row.load(args.y), row.load(args.dy));
-    row.store(args.dx, y.map(Real::exp_fast).fma(-row.sum(dy), dy) * S::Real::of(args.scale));
+    row.store(args.dx, y.map(Real::exp_fast).fma(-row.sum(dy), dy));
 }
 
 row_kernels! {

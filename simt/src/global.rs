@@ -59,6 +59,37 @@ impl<T: Plain> Global<T> {
         forms!(ptx: st!("st.global", T, reg64 self.address, value), cpu: cpu::store_global(self.address, value))
     }
 
+    /// [`load`](Self::load) if `condition` holds, or `otherwise`. Unlike an `if`, this is never a branch, so
+    /// the compiler can overlap it with its neighbours.
+    pub fn load_if(self, condition: bool, otherwise: T) -> T {
+        forms! {
+            ptx: ld!("ld.global", T, reg64 self.address, if condition, else otherwise),
+            cpu: if condition { self.load() } else { otherwise },
+        }
+    }
+
+    /// [`load_constant`](Self::load_constant) if `condition` holds, or `otherwise`, with no branch.
+    pub fn load_constant_if(self, condition: bool, otherwise: T) -> T {
+        forms! {
+            ptx: ld!("ld.global.nc", T, reg64 self.address, if condition, else otherwise),
+            cpu: self.load_if(condition, otherwise),
+        }
+    }
+
+    /// [`store`](Self::store) if `condition` holds, with no branch.
+    pub fn store_if(self, condition: bool, value: T) {
+        forms! {
+            ptx: st!("st.global", T, reg64 self.address, value, if condition),
+            cpu: if condition { self.store(value) },
+        }
+    }
+
+    /// The same pointer, worked out once. Otherwise LLVM folds the sum that made it into each offset from it,
+    /// which takes several 64-bit instructions an access instead of one.
+    pub fn settled(self) -> Self {
+        forms!(ptx: Self::at(compute!("mov.b64 {}, {};", reg64, reg64 self.address)), cpu: self)
+    }
+
     /// Starts moving the value into the L2 cache.
     pub fn prefetch(self) {
         forms! {

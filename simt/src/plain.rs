@@ -62,24 +62,29 @@ impl<T: Plain> Words<T> {
     }
 }
 
-/// One load instruction, as wide as `$type`.
+/// One load instruction, as wide as `$type`. With `if`, it is predicated, and otherwise gives `$otherwise`.
 #[cfg(target_arch = "nvptx64")]
 macro_rules! ld {
-    ($op:literal, $type:ty, $class:ident $address:expr) => {{
-        use core::arch::asm;
-        let (at, mut w) = ($address, [0u32; 4]);
+    ($op:literal, $type:ty, $class:ident $address:expr) => {
+        ld!(@ "", $op, $type, $class $address, out, [0; 4],)
+    };
+    ($op:literal, $type:ty, $class:ident $address:expr, if $condition:expr, else $otherwise:expr) => {
+        ld!(@ predicate!(), $op, $type, $class $address, inout, $crate::plain::Words::<$type>::of($otherwise).bits,
+            condition = in(reg32) u32::from($condition),)
+    };
+    (@ $guard:expr, $op:literal, $type:ty, $class:ident $address:expr, $out:ident, $words:expr, $($more:tt)*) => {{
+        let (at, mut w): (_, [u32; 4]) = ($address, $words);
+        macro_rules! load {
+            ($form:literal, $operands:tt) => { access!($guard, $op, $form, $operands, at = in($class) at, $($more)*) };
+        }
         match size_of::<$type>() {
-            1 => asm!(concat!($op, ".u8 {}, [{}];"), out(reg32) w[0], in($class) at, options(nostack)),
-            2 => asm!(concat!($op, ".u16 {}, [{}];"), out(reg32) w[0], in($class) at, options(nostack)),
-            4 => asm!(concat!($op, ".b32 {}, [{}];"), out(reg32) w[0], in($class) at, options(nostack)),
-            8 => asm!(
-                concat!($op, ".v2.b32 {{{}, {}}}, [{}];"),
-                out(reg32) w[0], out(reg32) w[1], in($class) at, options(nostack),
-            ),
-            16 => asm!(
-                concat!($op, ".v4.b32 {{{}, {}, {}, {}}}, [{}];"),
-                out(reg32) w[0], out(reg32) w[1], out(reg32) w[2], out(reg32) w[3], in($class) at,
-                options(nostack),
+            1 => load!(".u8 {}, [{at}];", ($out(reg32) w[0])),
+            2 => load!(".u16 {}, [{at}];", ($out(reg32) w[0])),
+            4 => load!(".b32 {}, [{at}];", ($out(reg32) w[0])),
+            8 => load!(".v2.b32 {{{}, {}}}, [{at}];", ($out(reg32) w[0], $out(reg32) w[1])),
+            16 => load!(
+                ".v4.b32 {{{}, {}, {}, {}}}, [{at}];",
+                ($out(reg32) w[0], $out(reg32) w[1], $out(reg32) w[2], $out(reg32) w[3])
             ),
             _ => panic!("an access is 1, 2, 4, 8 or 16 bytes wide"),
         }
@@ -87,26 +92,45 @@ macro_rules! ld {
     }};
 }
 
-/// One store instruction, as wide as `$type`.
+/// One store instruction, as wide as `$type`. With `if`, it is predicated.
 #[cfg(target_arch = "nvptx64")]
 macro_rules! st {
-    ($op:literal, $type:ty, $class:ident $address:expr, $value:expr) => {{
-        use core::arch::asm;
+    ($op:literal, $type:ty, $class:ident $address:expr, $value:expr) => {
+        st!(@ "", $op, $type, $class $address, $value,)
+    };
+    ($op:literal, $type:ty, $class:ident $address:expr, $value:expr, if $condition:expr) => {
+        st!(@ predicate!(), $op, $type, $class $address, $value, condition = in(reg32) u32::from($condition),)
+    };
+    (@ $guard:expr, $op:literal, $type:ty, $class:ident $address:expr, $value:expr, $($more:tt)*) => {{
         let (at, w) = ($address, $crate::plain::Words::<$type>::of($value).bits);
+        macro_rules! store {
+            ($form:literal, $operands:tt) => { access!($guard, $op, $form, $operands, at = in($class) at, $($more)*) };
+        }
         match size_of::<$type>() {
-            1 => asm!(concat!($op, ".u8 [{}], {};"), in($class) at, in(reg32) w[0], options(nostack)),
-            2 => asm!(concat!($op, ".u16 [{}], {};"), in($class) at, in(reg32) w[0], options(nostack)),
-            4 => asm!(concat!($op, ".b32 [{}], {};"), in($class) at, in(reg32) w[0], options(nostack)),
-            8 => asm!(
-                concat!($op, ".v2.b32 [{}], {{{}, {}}};"),
-                in($class) at, in(reg32) w[0], in(reg32) w[1], options(nostack),
-            ),
-            16 => asm!(
-                concat!($op, ".v4.b32 [{}], {{{}, {}, {}, {}}};"),
-                in($class) at, in(reg32) w[0], in(reg32) w[1], in(reg32) w[2], in(reg32) w[3],
-                options(nostack),
+            1 => store!(".u8 [{at}], {};", (in(reg32) w[0])),
+            2 => store!(".u16 [{at}], {};", (in(reg32) w[0])),
+            4 => store!(".b32 [{at}], {};", (in(reg32) w[0])),
+            8 => store!(".v2.b32 [{at}], {{{}, {}}};", (in(reg32) w[0], in(reg32) w[1])),
+            16 => store!(
+                ".v4.b32 [{at}], {{{}, {}, {}, {}}};",
+                (in(reg32) w[0], in(reg32) w[1], in(reg32) w[2], in(reg32) w[3])
             ),
             _ => panic!("an access is 1, 2, 4, 8 or 16 bytes wide"),
         }
     }};
+}
+
+/// Makes the next instruction depend on the operand `condition`.
+#[cfg(target_arch = "nvptx64")]
+macro_rules! predicate {
+    () => {
+        ".reg .pred p; setp.ne.u32 p, {condition}, 0; @p "
+    };
+}
+
+#[cfg(target_arch = "nvptx64")]
+macro_rules! access {
+    ($guard:expr, $op:literal, $form:literal, ($($registers:tt)*), $($named:tt)*) => {
+        core::arch::asm!(concat!("{{ ", $guard, $op, $form, " }}"), $($registers)*, $($named)* options(nostack))
+    };
 }

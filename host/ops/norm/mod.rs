@@ -1,8 +1,12 @@
 //! RMSNorm, LayerNorm and GroupNorm: their builders, which share every method but those that say what a row is.
 
+mod embedding;
 mod problem;
+mod residual;
 mod results;
 
+pub use embedding::EmbeddingNorm;
+pub use residual::{ResidualNorm, ResidualNormOutput};
 pub use results::{NormGradients, NormGradientsMut, NormStatistics};
 
 use super::allocating;

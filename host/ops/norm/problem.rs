@@ -9,6 +9,7 @@ use crate::{Error, Result, Stream};
 use warpsmith_kernels::divisor::Divisor;
 use warpsmith_kernels::group_norm;
 use warpsmith_kernels::norm::{self, BackwardArgs, ForwardArgs, Norm};
+use warpsmith_kernels::real::Scalar;
 use warpsmith_kernels::row::Teams;
 use warpsmith_simt::Global;
 
@@ -126,7 +127,7 @@ impl Spec<'_> {
             bias,
             mean: Global::NULL,
             rstd: Global::NULL,
-            eps: self.eps,
+            eps: Scalar::new(self.eps),
             centred: self.kind.is_centred(),
         };
         Ok(Problem { shape, norm, kind: self.kind, split })
@@ -287,7 +288,7 @@ impl Backward {
         let sums =
             PartialSums::new(call, shape.dtype, partial_rows, split.parameter.product(), self.parameters)?;
         let (x, dy) = (shape.input(call, &self.x)?, shape.input(call, &self.dy)?);
-        let dx = shape.optional_output(call, self.dx.as_ref())?;
+        let dx = shape.gradient(call, self.dx.as_ref())?;
         Ok((BackwardArgs { teams, norm, x, dy, dx, partials: sums.pointers() }, sums))
     }
 

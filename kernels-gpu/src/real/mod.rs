@@ -144,3 +144,23 @@ fn sin_cos_pi<R: Real, const N: usize>(x: R, series: &[R; N]) -> (R, R) {
     let reflected = select(angle.abs() > half, R::ONE.copysign(angle) - angle, angle);
     (sine(reflected), sine(half - angle.abs()))
 }
+
+/// A kernel's numeric argument, in both precisions, so that no thread spends a register on converting it.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Scalar {
+    double: f64,
+    single: f32,
+}
+
+impl Scalar {
+    /// `value`, and the nearest f32.
+    pub const fn new(value: f64) -> Self {
+        Self { double: value, single: value as f32 }
+    }
+
+    /// The number in the precision that a kernel computes in.
+    pub fn get<R: Real>(self) -> R {
+        if size_of::<R>() == size_of::<f32>() { self.single.cast() } else { self.double.cast() }
+    }
+}

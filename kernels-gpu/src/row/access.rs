@@ -20,11 +20,22 @@ pub struct Rows {
 /// Rows to write.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub struct RowsMut {
+pub struct RowsMut(pub Rows);
+
+/// Rows of a gradient, to write or to add to.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct GradientRows {
     /// Where they are.
     pub rows: Rows,
     /// Whether results are added to their contents.
     pub accumulate: bool,
+}
+
+impl From<RowsMut> for GradientRows {
+    fn from(RowsMut(rows): RowsMut) -> Self {
+        Self { rows, accumulate: false }
+    }
 }
 
 /// A dense vector of weights, or of their gradients.
@@ -41,8 +52,13 @@ impl Rows {
     /// An operand that is absent.
     pub const ABSENT: Self = Self { base: Global::NULL, stride: 0 };
 
+    /// Whether the operand is there.
+    pub fn is_present(self) -> bool {
+        !self.base.is_null()
+    }
+
     fn at<T: Plain>(self, index: usize) -> Global<T> {
-        self.base.cast::<T>().offset(index * self.stride)
+        self.base.cast::<T>().offset(index * self.stride).settled()
     }
 }
 
@@ -52,27 +68,26 @@ impl Parameter {
         size_of::<T::Real>() > size_of::<T>() && self.wide
     }
 
-    /// One element, or `absent`.
-    pub fn get<T: Float>(self, index: usize, absent: T::Real) -> T::Real {
-        if self.base.is_null() {
-            absent
-        } else if self.is_wider_than::<T>() {
-            self.base.cast().offset(index).load_constant()
-        } else {
-            T::widen([self.base.cast().offset(index).load_constant()])[0]
-        }
+    /// Whether it is present with `T`, and whether with `T::Real`.
+    fn forms<T: Float>(self) -> (bool, bool) {
+        (!self.base.is_null() && !self.is_wider_than::<T>(), self.is_wider_than::<T>())
+    }
+
+    /// One element if `wanted`, or `absent`, which `T` holds exactly.
+    pub fn get<T: Float>(self, index: usize, wanted: bool, absent: T::Real) -> T::Real {
+        let (narrow, wide) = self.forms::<T>();
+        let stored = self.base.cast().offset(index).load_constant_if(wanted & narrow, T::round([absent])[0]);
+        let [value] = T::widen([stored]);
+        if wide { self.base.cast().offset(index).load_constant_if(wanted, value) } else { value }
     }
 
     /// Its values as a row, or `absent` in each column. They are read where they are used, from the cache.
     pub fn or<S: Share>(self, absent: S::Real) -> Fragment<S, impl Expression<S>> {
-        Fragment::new(move |slot| {
-            if self.base.is_null() {
-                Array::from_fn(|_| absent)
-            } else if self.is_wider_than::<S::Element>() {
-                S::load::<S::Real, true>(self.base.cast(), slot)
-            } else {
-                S::widen(S::load::<S::Element, true>(self.base.cast(), slot))
-            }
+        let (narrow, wide) = self.forms::<S::Element>();
+        Fragment::new(move |slot: Slot| {
+            let absent = S::round::<S::Element>(Array::from_fn(|_| absent));
+            let values = S::widen(S::load_over::<_, true>(absent, self.base.cast(), slot.only_if(narrow)));
+            if wide { S::load_over::<_, true>(values, self.base.cast(), slot) } else { values }
         })
     }
 }
@@ -80,44 +95,49 @@ impl Parameter {
 impl<S: Share> Row<'_, S> {
     /// This row of `rows`.
     pub fn load(self, rows: Rows) -> Fragment<S, impl Expression<S> + use<S>> {
-        let values = self.gather(rows, self.index, true);
-        if self.ahead > 0 && !S::STREAMED {
+        self.load_if(rows, true)
+    }
+
+    /// This row of `rows`, or zeros if the operand is absent.
+    pub fn load_optional(self, rows: Rows) -> Fragment<S, impl Expression<S> + use<S>> {
+        self.load_if(rows, rows.is_present())
+    }
+
+    fn load_if(self, rows: Rows, present: bool) -> Fragment<S, impl Expression<S> + use<S>> {
+        let values = self.gather(rows, present.then_some(self.index));
+        if present && self.ahead > 0 && !S::STREAMED {
             let next = rows.at::<S::Element>(self.index + self.ahead);
             self.for_each(|slot| next.offset(self.prefetched_column(slot)).prefetch());
         }
         values
     }
 
-    /// This row of `rows`, or zeros if the operand is absent.
-    pub fn load_optional(self, rows: Rows) -> Fragment<S, impl Expression<S> + use<S>> {
-        self.gather(rows, self.index, !rows.base.is_null())
-    }
-
-    /// Row `index` of `rows` if `present`, or zeros.
-    pub fn gather(self, rows: Rows, index: usize, present: bool) -> Fragment<S, impl Expression<S> + use<S>> {
-        let start = rows.at::<S::Element>(index);
-        let read = move |slot: Slot| {
-            S::load::<_, false>(start, Slot { room: if present { slot.room } else { 0 }, ..slot })
-        };
+    /// Row `index` of `rows`, or zeros for none.
+    pub fn gather(self, rows: Rows, index: Option<usize>) -> Fragment<S, impl Expression<S> + use<S>> {
+        let (start, present) = (rows.at::<S::Element>(index.unwrap_or(0)), index.is_some());
+        let read = move |slot: Slot| S::load(start, slot.only_if(present));
         // Nothing is widened until all loads are on their way.
         let held: S::Held<_> = Array::from_fn(|index| read(self.slot(index)));
         Fragment::new(move |slot| S::widen(if S::STREAMED { read(slot) } else { held[slot.index] }))
     }
 
-    /// Writes this row of `to`.
-    pub fn store(self, to: RowsMut, values: impl Expression<S>) {
-        self.for_each(|slot| self.store_pack(to, slot, values.pack(slot)));
+    /// Writes this row of `to`, if that is present.
+    pub fn store(self, to: impl Into<GradientRows>, values: impl Expression<S>) {
+        let write = self.writer(to.into());
+        self.for_all(|slot| write(slot, values.pack(slot)));
     }
 
-    /// Writes two outputs, either of which may be absent, in one pass: each may overwrite an input that the
-    /// other is made from.
-    pub fn store_both(self, first: (RowsMut, impl Expression<S>), second: (RowsMut, impl Expression<S>)) {
-        self.for_each(|slot| {
-            for (to, values) in [(first.0, first.1.pack(slot)), (second.0, second.1.pack(slot))] {
-                if !to.rows.base.is_null() {
-                    self.store_pack(to, slot, values);
-                }
-            }
+    /// Writes two outputs in one pass, so that each may overwrite an input that the other is made from.
+    pub fn store_both<T: Into<GradientRows>>(
+        self,
+        first: (T, impl Expression<S>),
+        second: (T, impl Expression<S>),
+    ) {
+        let (write_first, write_second) = (self.writer(first.0.into()), self.writer(second.0.into()));
+        self.for_all(|slot| {
+            let packs = (first.1.pack(slot), second.1.pack(slot));
+            write_first(slot, packs.0);
+            write_second(slot, packs.1);
         });
     }
 
@@ -144,13 +164,15 @@ impl<S: Share> Row<'_, S> {
         self.team.member == 0 && self.exists()
     }
 
-    fn store_pack(self, to: RowsMut, slot: Slot, mut values: S::Pack<S::Real>) {
+    fn writer(self, to: GradientRows) -> impl Fn(Slot, S::Pack<S::Real>) {
         let start = to.rows.at::<S::Element>(self.index);
-        if to.accumulate {
-            let old = S::widen(S::load::<_, false>(start, slot));
-            values = Array::from_fn(|lane| old[lane] + values[lane]);
+        move |slot, mut values| {
+            if to.accumulate {
+                let old = S::widen(S::load(start, slot));
+                values = Array::from_fn(|lane| old[lane] + values[lane]);
+            }
+            S::store(start, slot.only_if(to.rows.is_present()), S::round(values));
         }
-        S::store(start, slot, S::round(values));
     }
 
     /// A column for this thread to prefetch, such that a warp covers all of its packs in `slot`.

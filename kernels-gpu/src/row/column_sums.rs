@@ -38,14 +38,13 @@ impl<'a, S: Share> ColumnSums<'a, S> {
         if self.partials.is_null() {
             return;
         }
-        row.for_each(|slot| {
-            if S::STREAMED {
-                let sums = S::load::<_, false>(self.partials, slot);
-                S::store(self.partials, slot, add::<S>(sums, values.pack(slot)));
-            } else {
-                self.held[slot.index] = add::<S>(self.held[slot.index], values.pack(slot));
-            }
-        });
+        if S::STREAMED {
+            let sums = |slot| S::load(self.partials, slot);
+            row.for_each(|slot| S::store(self.partials, slot, add::<S>(sums(slot), values.pack(slot))));
+        } else if row.exists() {
+            // Sums outside the row are never written.
+            row.for_all(|slot| self.held[slot.index] = add::<S>(self.held[slot.index], values.pack(slot)));
+        }
     }
 
     /// Adds up the block's teams, and writes the partial sums.
@@ -55,7 +54,7 @@ impl<'a, S: Share> ColumnSums<'a, S> {
         }
         for index in 0..S::SLOTS {
             let (sums, slot) = (self.across_teams(self.held[index]), self.team.columns().slot(index));
-            if self.team.in_block == 0 && slot.has(0) {
+            if self.team.in_block == 0 {
                 S::store(self.partials, slot, sums);
             }
         }

@@ -54,6 +54,14 @@ impl<S: Share, E: Expression<S>> Fragment<S, E> {
         })
     }
 
+    /// These values in the columns before `end`, and `otherwise` in the rest.
+    pub fn until(self, end: usize, otherwise: S::Real) -> Fragment<S, impl Expression<S>> {
+        Fragment::new(move |slot: Slot| {
+            let (pack, slot) = (self.pack(slot), slot.until(end));
+            Array::from_fn(|lane| if slot.has(lane) { pack[lane] } else { otherwise })
+        })
+    }
+
     /// `self * factor + addend`, rounded once.
     pub fn fma(
         self,

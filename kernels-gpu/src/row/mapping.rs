@@ -36,16 +36,20 @@ pub struct Mapping {
 pub struct Budget {
     /// Registers that a thread has for the widened values of one row.
     registers_a_row: usize,
+    /// The most threads in a block. With `blocks_per_sm`, this caps a thread's registers.
+    pub threads: u32,
     blocks_per_sm: u32,
 }
 
 impl Budget {
-    /// For a kernel that holds one row.
-    pub const ONE_ROW: Self = Self { registers_a_row: 32, blocks_per_sm: 2 };
-    /// For a kernel that holds two.
-    pub const TWO_ROWS: Self = Self { registers_a_row: 16, blocks_per_sm: 2 };
-    /// For a persistent kernel that holds two rows and two of column sums.
-    pub const COLUMN_SUMS: Self = Self { registers_a_row: 16, blocks_per_sm: 1 };
+    /// For a kernel that holds one row: 80 registers.
+    pub const ONE_ROW: Self = Self { registers_a_row: 32, threads: 384, blocks_per_sm: 2 };
+    /// For a kernel that holds two: 64 registers.
+    pub const TWO_ROWS: Self = Self { registers_a_row: 16, threads: MAX_THREADS, blocks_per_sm: 2 };
+    /// For a kernel that holds two, and has more to keep track of: 80 registers.
+    pub const FUSED: Self = Self { registers_a_row: 16, threads: 384, blocks_per_sm: 2 };
+    /// For a persistent kernel that holds two rows and two of column sums: 128 registers.
+    pub const COLUMN_SUMS: Self = Self { registers_a_row: 16, threads: MAX_THREADS, blocks_per_sm: 1 };
 
     /// How many packs of a row a thread can hold.
     pub const fn slots(self, element: Type) -> usize {
@@ -79,6 +83,6 @@ impl Mapping {
     /// The launch bounds.
     pub const fn bounds(self) -> Bounds {
         let arch = if self.is_clustered() { Arch::Sm90 } else { Arch::Sm80 };
-        Bounds { arch, threads: MAX_THREADS, blocks_per_sm: self.budget.blocks_per_sm }
+        Bounds { arch, threads: self.budget.threads, blocks_per_sm: self.budget.blocks_per_sm }
     }
 }

@@ -11,7 +11,7 @@ mod reduce;
 mod share;
 mod team;
 
-pub use access::{Parameter, Rows, RowsMut};
+pub use access::{GradientRows, Parameter, Rows, RowsMut};
 pub use column_sums::{ColumnSums, column_sums_shared_bytes};
 pub use fragment::{Expression, Fragment};
 pub use mapping::{Budget, MAX_CLUSTER, MAX_THREADS, Mapping, Residence};

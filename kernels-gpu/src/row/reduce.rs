@@ -6,6 +6,7 @@ use super::share::Share;
 use super::team::Row;
 use crate::real::Real;
 use core::cell::Cell;
+use core::marker::PhantomData;
 use warpsmith_simt::mbarrier::{self, Mbarrier};
 use warpsmith_simt::warp::{self, WARP_SIZE};
 use warpsmith_simt::{Plain, Shared, cluster, thread};
@@ -20,18 +21,18 @@ pub const REDUCTION_SHARED_BYTES: u32 = 2 * BUFFER_BYTES + 2 * size_of::<u64>() 
 ///
 /// Reductions take turns with two buffers. A warp can only start on the next but one after every warp has
 /// contributed to the next, and so has read this one: one barrier a reduction is enough.
-pub(super) struct Exchange {
-    clustered: bool,
+pub(super) struct Exchange<S> {
     /// The team's threads in this block.
     threads: u32,
     /// The team's first warp in this block.
     first_warp: u32,
     done: Cell<u32>,
+    share: PhantomData<S>,
 }
 
-impl Exchange {
-    pub fn new(clustered: bool, threads: u32, team_in_block: u32) -> Self {
-        if clustered {
+impl<S: Share> Exchange<S> {
+    pub fn new(threads: u32, team_in_block: u32) -> Self {
+        if S::CLUSTERED {
             if thread::thread_idx_x() == 0 {
                 barrier(0).init(1);
                 barrier(1).init(1);
@@ -40,23 +41,32 @@ impl Exchange {
             // The first reduction waits for this, by when the loads have hidden its latency.
             cluster::arrive_relaxed();
         }
-        Self { clustered, threads, first_warp: team_in_block * threads / WARP_SIZE, done: Cell::new(0) }
+        Self {
+            threads,
+            first_warp: team_in_block * threads / WARP_SIZE,
+            done: Cell::new(0),
+            share: PhantomData,
+        }
     }
 
     /// Every thread's `value`, combined. `combine` is commutative, so all threads get the same bits.
     fn reduce<X: Plain>(&self, value: X, identity: X, combine: impl Fn(X, X) -> X + Copy) -> X {
         let value = butterfly(value, self.threads, combine);
-        if !self.clustered && self.threads <= WARP_SIZE {
+        if !S::CLUSTERED && self.threads <= WARP_SIZE {
             return value;
         }
         let (partials, count) = self.publish(value);
-        let lanes = count.next_power_of_two().min(WARP_SIZE);
-        let (mut value, mut next) = (identity, warp::lane_id() & (lanes - 1));
-        while next < count {
-            value = combine(value, partials.offset(next).load());
-            next += WARP_SIZE;
+        let most = MAX_THREADS / WARP_SIZE * if S::CLUSTERED { MAX_CLUSTER } else { 1 };
+        let lanes = most.min(WARP_SIZE);
+        let partial = |round: u32| {
+            let index = round * lanes + warp::lane_id() % lanes;
+            if index < count { partials.offset(index).load() } else { identity }
+        };
+        let mut value = (1..most / lanes).map(partial).fold(partial(0), combine);
+        for step in 0..lanes.ilog2() {
+            value = combine(value, warp::shuffle_xor(value, 1 << step));
         }
-        butterfly(value, lanes, combine)
+        value
     }
 
     /// Shares this warp's `value`, and returns those of all the team's warps, and their number.
@@ -65,7 +75,7 @@ impl Exchange {
         let buffer = Shared::<u8>::base().offset(turn % 2 * BUFFER_BYTES).cast::<X>();
         let (lane, warp, warps) =
             (warp::lane_id(), thread::thread_idx_x() / WARP_SIZE, self.threads / WARP_SIZE);
-        if !self.clustered {
+        if !S::CLUSTERED {
             if lane == 0 {
                 buffer.offset(warp).store(value);
             }
@@ -95,10 +105,10 @@ fn barrier(buffer: u32) -> Mbarrier {
 /// Combines each aligned group of `lanes` lanes, or the whole warp if there are more.
 fn butterfly<X: Plain>(mut value: X, lanes: u32, combine: impl Fn(X, X) -> X) -> X {
     for step in 0..WARP_SIZE.ilog2() {
-        if 1 << step >= lanes {
-            break;
+        let other = warp::shuffle_xor(value, 1 << step);
+        if 1 << step < lanes {
+            value = combine(value, other);
         }
-        value = combine(value, warp::shuffle_xor(value, 1 << step));
     }
     value
 }
@@ -115,14 +125,18 @@ impl<S: Share> Row<'_, S> {
         self.team.exchange.reduce([self.own_sum(a), self.own_sum(b)], [S::Real::ZERO; 2], add_both)
     }
 
-    /// The mean of the row's `values`.
+    /// The mean of the row's `values`, as exact as a division would make it: a constant row minus its mean is 0.
     pub fn mean(self, values: impl Expression<S>) -> S::Real {
-        self.per_column(self.sum(values))
+        let sum = self.sum(values);
+        let rough = self.per_column(sum);
+        let mean = rough + self.per_column((-rough).fma(self.team.teams.columns.get(), sum));
+        // An infinite sum leaves no remainder to speak of.
+        if mean.is_nan() { rough } else { mean }
     }
 
-    /// `sum` divided by the width.
+    /// `sum` times the reciprocal of the width.
     pub fn per_column(self, sum: S::Real) -> S::Real {
-        sum / self.team.width
+        sum * self.team.teams.per_column.get()
     }
 
     /// The largest of the row's `values`, or NaN if there is one.
@@ -142,7 +156,7 @@ impl<S: Share> Row<'_, S> {
         mut total: S::Real,
         combine: impl Fn(S::Real, S::Real) -> S::Real,
     ) -> S::Real {
-        self.for_each(|slot| {
+        self.for_all(|slot| {
             let pack = values.pack(slot);
             let mut partial = pack[0];
             for lane in 1..S::LANES {
@@ -150,7 +164,9 @@ impl<S: Share> Row<'_, S> {
                     partial = combine(partial, pack[lane]);
                 }
             }
-            total = combine(total, partial);
+            if slot.has(0) {
+                total = combine(total, partial);
+            }
         });
         total
     }

@@ -49,9 +49,23 @@ impl Slot {
         ((lane as u32 * self.spacing) as i32) < self.room
     }
 
-    /// The column of the pack's element `lane`.
-    pub fn column_of(self, lane: usize) -> usize {
-        self.column + lane * self.spacing as usize
+    /// Columns from the pack's first element to its element `lane`.
+    pub fn distance(self, lane: usize) -> usize {
+        lane * self.spacing as usize
+    }
+
+    /// The same pack, in a row that ends at column `end`.
+    pub fn until(self, end: usize) -> Self {
+        Self { room: self.room.min(Self::room(self.column, end)), ..self }
+    }
+
+    pub(super) fn room(column: usize, end: usize) -> i32 {
+        end.saturating_sub(column).min(1 << 20) as i32
+    }
+
+    /// The same pack if `condition` holds, or one that is outside the row.
+    pub fn only_if(self, condition: bool) -> Self {
+        Self { room: if condition { self.room } else { 0 }, ..self }
     }
 }
 
@@ -88,40 +102,48 @@ pub trait Share: Copy {
         Self::PACKED || slot.has(lane)
     }
 
-    /// A pack of `row`, with zeros outside it. `CONSTANT` says that the kernel never writes the row.
-    fn load<T: Plain, const CONSTANT: bool>(row: Global<T>, slot: Slot) -> Self::Pack<T> {
-        fn read<X: Plain, const CONSTANT: bool>(at: Global<X>) -> X {
-            if CONSTANT { at.load_constant() } else { at.load() }
+    /// `pack`, with the part that is inside the row read from `row`. `CONSTANT` says that the kernel never
+    /// writes there.
+    fn load_over<T: Plain, const CONSTANT: bool>(
+        pack: Self::Pack<T>,
+        row: Global<T>,
+        slot: Slot,
+    ) -> Self::Pack<T> {
+        fn read<X: Plain, const CONSTANT: bool>(at: Global<X>, inside: bool, old: X) -> X {
+            if CONSTANT { at.load_constant_if(inside, old) } else { at.load_if(inside, old) }
         }
         let first = row.offset(slot.column);
         if !Self::PACKED {
-            let element = |lane| read::<T, CONSTANT>(first.offset(lane * slot.spacing as usize));
-            Array::from_fn(|lane| if slot.has(lane) { element(lane) } else { T::ZEROED })
-        } else if !slot.has(0) {
-            Plain::ZEROED
+            let first = first.settled();
+            Array::from_fn(|lane| {
+                read::<T, CONSTANT>(first.offset(slot.distance(lane)), slot.has(lane), pack[lane])
+            })
         } else if size_of::<Self::Pack<T>>() > PACK_BYTES {
-            let halves = first.cast::<[u32; 4]>();
-            [read::<_, CONSTANT>(halves), read::<_, CONSTANT>(halves.offset(1))].cast()
+            let (halves, old) = (first.cast(), pack.cast::<[[u32; 4]; 2]>());
+            <[_; 2]>::from_fn(|half| read::<_, CONSTANT>(halves.offset(half), slot.has(0), old[half])).cast()
         } else {
-            read::<_, CONSTANT>(first.cast())
+            read::<_, CONSTANT>(first.cast(), slot.has(0), pack)
         }
     }
 
-    /// Writes the part of `pack` that is inside `row`, which its first element is.
+    /// A pack of `row`, with zeros outside it.
+    fn load<T: Plain>(row: Global<T>, slot: Slot) -> Self::Pack<T> {
+        Self::load_over::<T, false>(Plain::ZEROED, row, slot)
+    }
+
+    /// Writes the part of `pack` that is inside `row`.
     fn store<T: Plain>(row: Global<T>, slot: Slot, pack: Self::Pack<T>) {
         let first = row.offset(slot.column);
         if !Self::PACKED {
-            for lane in 0..Self::LANES {
-                if slot.has(lane) {
-                    first.offset(lane * slot.spacing as usize).store(pack[lane]);
-                }
-            }
+            let first = first.settled();
+            (0..Self::LANES)
+                .for_each(|lane| first.offset(slot.distance(lane)).store_if(slot.has(lane), pack[lane]));
         } else if size_of::<Self::Pack<T>>() > PACK_BYTES {
             let [low, high] = pack.cast::<[[u32; 4]; 2]>();
-            first.cast().store(low);
-            first.cast().offset(1).store(high);
+            first.cast().store_if(slot.has(0), low);
+            first.cast().offset(1).store_if(slot.has(0), high);
         } else {
-            first.cast().store(pack);
+            first.cast().store_if(slot.has(0), pack);
         }
     }
 }

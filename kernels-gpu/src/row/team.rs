@@ -3,9 +3,9 @@
 use super::fragment::{Expression, Fragment};
 use super::reduce::Exchange;
 use super::share::{Array, Share, Slot};
-use crate::real::Real;
+use crate::real::{Real, Scalar};
 use warpsmith_simt::warp::WARP_SIZE;
-use warpsmith_simt::{Plain, cluster, thread};
+use warpsmith_simt::{cluster, thread};
 
 /// The rows of a launch, and the size of the teams that take them.
 #[derive(Clone, Copy, Debug)]
@@ -13,6 +13,8 @@ use warpsmith_simt::{Plain, cluster, thread};
 pub struct Teams {
     rows: usize,
     width: usize,
+    pub(super) columns: Scalar,
+    pub(super) per_column: Scalar,
     threads: u32,
     /// `2^20 / threads`, rounded up, which divides every thread index exactly.
     threads_inverse: u32,
@@ -24,7 +26,9 @@ pub struct Teams {
 impl Teams {
     /// A team has `threads` in each of its blocks: a power of two below a warp, or whole warps.
     pub fn new(rows: usize, width: usize, threads: u32, per_block: u32, groups: u32) -> Self {
-        Self { rows, width, threads, threads_inverse: (1u32 << 20).div_ceil(threads), per_block, groups }
+        let (columns, per_column) = (Scalar::new(width as f64), Scalar::new(1.0 / width as f64));
+        let threads_inverse = (1u32 << 20).div_ceil(threads);
+        Self { rows, width, columns, per_column, threads, threads_inverse, per_block, groups }
     }
 }
 
@@ -39,9 +43,7 @@ pub struct Team<S: Share> {
     pub(super) member: u32,
     /// Threads in the team.
     members: u32,
-    /// Columns in every row.
-    pub(super) width: S::Real,
-    pub(super) exchange: Exchange,
+    pub(super) exchange: Exchange<S>,
 }
 
 impl<S: Share> Team<S> {
@@ -59,16 +61,8 @@ impl<S: Share> Team<S> {
             let in_block = (thread * teams.threads_inverse) >> 20;
             (thread::block_idx_x(), in_block, thread - in_block * threads, threads)
         };
-        let exchange = Exchange::new(S::CLUSTERED, threads, in_block);
-        Self {
-            teams: *teams,
-            group,
-            in_block,
-            member,
-            members,
-            width: S::Real::of(teams.width as f64),
-            exchange,
-        }
+        let exchange = Exchange::new(threads, in_block);
+        Self { teams: *teams, group, in_block, member, members, exchange }
     }
 
     /// The team's row, in a grid with a team for each.
@@ -76,18 +70,16 @@ impl<S: Share> Team<S> {
         self.row_at(self.first_row_of_block() + self.in_block as usize, 0)
     }
 
-    /// The team's rows, in a persistent grid. Loads also prefetch the next one. All teams of a block make
-    /// the same number of trips, so that none misses a barrier; a row past the last has no columns.
-    pub fn rows(&self) -> impl Iterator<Item = Row<'_, S>> {
+    /// Runs `visit` on the team's rows, in a persistent grid. Loads also prefetch the next row. All teams of a
+    /// block make the same number of trips, so that none misses a barrier; a row past the last has no columns.
+    pub fn for_each_row(&self, mut visit: impl FnMut(Row<S>)) {
         let stride = self.teams.groups as usize * self.teams.per_block as usize;
         let mut first = self.first_row_of_block();
-        core::iter::from_fn(move || {
+        while first < self.teams.rows {
             let index = first + self.in_block as usize;
-            let ahead = if index + stride < self.teams.rows { stride } else { 0 };
-            let row = (first < self.teams.rows).then(|| self.row_at(index, ahead));
+            visit(self.row_at(index, if index + stride < self.teams.rows { stride } else { 0 }));
             first += stride;
-            row
-        })
+        }
     }
 
     /// Teams in a block.
@@ -141,6 +133,11 @@ impl<S: Share> Row<'_, S> {
         self.index < self.team.teams.rows
     }
 
+    /// The same row, without the packs that start at column `end` or later.
+    pub fn until(self, end: usize) -> Self {
+        Self { width: self.width.min(end), ..self }
+    }
+
     /// Where the thread's pack `index` lies.
     pub(super) fn slot(self, index: usize) -> Slot {
         let (member, members, lanes) = (self.team.member, self.team.members, S::LANES as u32);
@@ -153,7 +150,7 @@ impl<S: Share> Row<'_, S> {
         let first = (member & !(spacing - 1)) * lanes + (member & (spacing - 1));
         if S::STREAMED {
             let column = first as usize + index * (members * lanes) as usize;
-            Slot { index, column, spacing, room: self.width.saturating_sub(column).min(1 << 20) as i32 }
+            Slot { index, column, spacing, room: Slot::room(column, self.width) }
         } else {
             let column = first + index as u32 * members * lanes;
             Slot { index, column: column as usize, spacing, room: self.width as i32 - column as i32 }
@@ -162,13 +159,19 @@ impl<S: Share> Row<'_, S> {
 
     /// Runs `visit` on each of the thread's packs that starts inside the row.
     pub(super) fn for_each(self, mut visit: impl FnMut(Slot)) {
-        let mut index = 0;
-        while S::STREAMED || index < S::SLOTS {
-            let slot = self.slot(index);
-            if !slot.has(0) {
-                break;
+        self.for_all(|slot| {
+            if slot.has(0) {
+                visit(slot);
             }
-            visit(slot);
+        });
+    }
+
+    /// Also visits held packs that are outside the row. With no branches, the compiler overlaps the packs, and
+    /// frees each one's registers as soon as it is used.
+    pub(super) fn for_all(self, mut visit: impl FnMut(Slot)) {
+        let mut index = 0;
+        while if S::STREAMED { self.slot(index).has(0) } else { index < S::SLOTS } {
+            visit(self.slot(index));
             index += 1;
         }
     }
@@ -176,22 +179,19 @@ impl<S: Share> Row<'_, S> {
     /// Works `values` out now and holds them, so that later passes do not repeat the work. A streamed row
     /// has nowhere to hold them, and does.
     pub fn hold<E: Expression<S>>(self, values: E) -> Fragment<S, impl Expression<S> + use<S, E>> {
-        let mut held: S::Held<S::Pack<S::Real>> = Plain::ZEROED;
-        if !S::STREAMED {
-            self.for_each(|slot| held[slot.index] = values.pack(slot));
-        }
+        let held: S::Held<_> = Array::from_fn(|index| values.pack(self.slot(index)));
         Fragment::new(move |slot| if S::STREAMED { values.pack(slot) } else { held[slot.index] })
     }
 
-    /// `value(column)` in each column, where that is the same throughout an aligned pack.
-    pub fn by_pack<F: Fn(usize) -> S::Real + Copy>(
+    /// `value(column, inside)` in each column, where that is the same throughout an aligned pack.
+    pub fn by_pack<F: Fn(usize, bool) -> S::Real + Copy>(
         self,
         value: F,
     ) -> Fragment<S, impl Expression<S> + use<S, F>> {
         Fragment::new(move |slot: Slot| {
-            let first = value(slot.column);
-            let differs = |lane| !S::PACKED && lane > 0 && slot.has(lane);
-            Array::from_fn(|lane| if differs(lane) { value(slot.column_of(lane)) } else { first })
+            let at = |lane| value(slot.column + slot.distance(lane), slot.has(lane));
+            let first = at(0);
+            Array::from_fn(|lane| if S::PACKED || lane == 0 { first } else { at(lane) })
         })
     }
 }

@@ -1,0 +1,41 @@
+//! An encoder's first layer: word, type and position embeddings, added and normalised.
+
+use crate::divisor::Divisor;
+use crate::ids::Ids;
+use crate::norm;
+use crate::row::{Budget, Rows, Share, Team};
+use crate::row_kernels;
+
+/// The arguments of [`FORWARD`].
+#[repr(C)]
+pub struct Args {
+    /// The norm, with the word table as its `x`.
+    pub norm: norm::ForwardArgs,
+    /// Each row's word.
+    pub ids: Ids,
+    /// The type table, which may be absent.
+    pub types: Rows,
+    /// Each row's type, or absent for type 0.
+    pub type_ids: Ids,
+    /// The position table, which may be absent.
+    pub positions: Rows,
+    /// Rows in a sequence.
+    pub sequence_len: Divisor,
+}
+
+fn embedding_norm<S: Share>(args: &Args) {
+    let norm::ForwardArgs { teams, norm, x: words, y } = &args.norm;
+    let team = Team::<S>::new(teams);
+    let row = team.row();
+    let id = |ids: &Ids| row.exists().then(|| ids.get_or(row.index(), 0, row.is_leader())).flatten();
+    let word = row.gather(*words, id(&args.ids));
+    let kind = row.gather(args.types, id(&args.type_ids).filter(|_| args.types.is_present()));
+    let place = args.positions.is_present().then(|| args.sequence_len.div_rem(row.index()).1);
+    let sum = row.hold(word + kind + row.gather(args.positions, place));
+    row.store(*y, norm.forward(row, sum));
+}
+
+row_kernels! {
+    /// `y = norm(words[id] + types[type_id] + positions[place])`.
+    FORWARD = "embedding_norm": embedding_norm(Args) within Budget::FUSED,
+}
