@@ -1,0 +1,44 @@
+//! The norms.
+
+use crate::case::Case;
+use anyhow::Result;
+use warpsmith::*;
+
+/// Gives `$norm` the case's weight and bias. The builders share method names, but no trait.
+macro_rules! affine {
+    ($case:ident, $norm:expr) => {{
+        let norm = $norm;
+        let norm = $case.optional("weight")?.map_or(norm, |weight| norm.weight(weight));
+        $case.optional("bias")?.map_or(norm, |bias| norm.bias(bias))
+    }};
+}
+
+macro_rules! forward_and_backward {
+    ($stream:ident, $case:ident, $norm:expr) => {{
+        let (norm, x) = (affine!($case, $norm), $case.input("x")?);
+        let (y, statistics) = norm.forward_saving($stream, x)?;
+        $case.output("y", &y)?;
+        let Some(dy) = $case.dy(&y)? else { return Ok(()) };
+        output_gradients($case, norm.backward($stream, dy, x, &statistics)?)
+    }};
+}
+
+pub fn rms_norm<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
+    forward_and_backward!(stream, case, RmsNorm::new(case.arg("eps")?).axes(case.arg("axes")?))
+}
+
+pub fn layer_norm<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
+    forward_and_backward!(stream, case, LayerNorm::new(case.arg("eps")?).axes(case.arg("axes")?))
+}
+
+pub fn group_norm<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
+    forward_and_backward!(stream, case, GroupNorm::new(case.arg("groups")?, case.arg("eps")?))
+}
+
+fn output_gradients<T: Float>(case: &Case<T>, gradients: NormGradients<T>) -> Result<()> {
+    let NormGradients { dx, dresidual, dweight, dbias, .. } = gradients;
+    let named = [("dx", Some(dx)), ("dresidual", dresidual), ("dweight", dweight), ("dbias", dbias)];
+    named
+        .iter()
+        .try_for_each(|(name, gradient)| gradient.iter().try_for_each(|found| case.output(name, found)))
+}
