@@ -1,6 +1,7 @@
 //! Runs ops on tensors from safetensors files, and saves the results. `docs/demos.md` has the format.
 
 mod case;
+mod elementwise;
 mod norms;
 mod ops;
 

@@ -1,7 +1,8 @@
-//! The norms.
+//! The norms, alone and fused.
 
 use crate::case::Case;
 use anyhow::Result;
+use serde::Deserialize;
 use warpsmith::*;
 
 /// Gives `$norm` the case's weight and bias. The builders share method names, but no trait.
@@ -33,6 +34,40 @@ pub fn layer_norm<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
 
 pub fn group_norm<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
     forward_and_backward!(stream, case, GroupNorm::new(case.arg("groups")?, case.arg("eps")?))
+}
+
+pub fn residual_rms_norm<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
+    residual(stream, case, affine!(case, RmsNorm::new(case.arg("eps")?).axes(case.arg("axes")?)).residual())
+}
+
+pub fn residual_layer_norm<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
+    residual(stream, case, affine!(case, LayerNorm::new(case.arg("eps")?).axes(case.arg("axes")?)).residual())
+}
+
+pub fn embedding_norm<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
+    let norm = affine!(case, LayerNorm::new(case.arg("eps")?).axes(case.arg("axes")?));
+    let norm = norm.embedding(case.input("words")?).types(case.input("types")?);
+    case.output("y", &norm.forward(stream, case.indices("ids")?)?)
+}
+
+fn residual<T: Float>(stream: &Stream, case: &Case<T>, mut norm: ResidualNorm) -> Result<()> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct DropoutArgs {
+        p: f64,
+        seed: u64,
+        subsequence: u64,
+        offset: u64,
+    }
+
+    if let Some(DropoutArgs { p, seed, subsequence, offset }) = case.arg("dropout")? {
+        norm = norm.dropout(Dropout::new(p, Philox::new(seed, subsequence).offset(offset)));
+    }
+    let saved = norm.forward_saving(stream, case.input("x")?, case.input("residual")?)?;
+    case.output("y", &saved.y)?;
+    case.output("sum", &saved.sum)?;
+    let Some(dy) = case.dy(&saved.y)? else { return Ok(()) };
+    output_gradients(case, norm.backward(stream, dy, case.optional("dsum")?, &saved.sum, &saved.statistics)?)
 }
 
 fn output_gradients<T: Float>(case: &Case<T>, gradients: NormGradients<T>) -> Result<()> {

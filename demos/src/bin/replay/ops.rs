@@ -1,8 +1,8 @@
 //! Which calls replay which op.
 
 use crate::case::Case;
-use crate::norms;
-use anyhow::{Result, bail, ensure};
+use crate::{elementwise, norms};
+use anyhow::{Result, ensure};
 use warpsmith::*;
 
 pub fn run<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
@@ -12,6 +12,10 @@ pub fn run<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
         "rms_norm" => norms::rms_norm(stream, case),
         "layer_norm" => norms::layer_norm(stream, case),
         "group_norm" => norms::group_norm(stream, case),
+        "residual_rms_norm" => norms::residual_rms_norm(stream, case),
+        "residual_layer_norm" => norms::residual_layer_norm(stream, case),
+        "embedding_norm" => norms::embedding_norm(stream, case),
+        "masked_softmax" => masked_softmax(stream, case),
         "dropout" => dropout(stream, case),
         "matmul" => product(stream, case),
         "softmax" => {
@@ -31,7 +35,7 @@ pub fn run<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
         "min" => case.output("y", &min(stream, x()?, axis_or_all()?)?),
         "argmax" => case.output::<u32>("y", &argmax(stream, x()?, axis_or_all()?)?),
         "contiguous" => case.output("y", &copy(stream, x()?)?),
-        unknown => bail!("unknown op `{unknown}`"),
+        _ => elementwise::run(stream, case),
     }
 }
 
@@ -45,10 +49,34 @@ fn dropout<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
     case.output("dx", &dropout.backward(stream, dy)?)
 }
 
+fn masked_softmax<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
+    let op = MaskedSoftmax::new().scale(case.arg("scale")?).causal(case.arg("causal")?);
+    let op = case.optional_indices("key_lengths")?.map_or(op, |lengths| op.key_lengths(lengths));
+    let op = case.optional_indices("query_lengths")?.map_or(op, |lengths| op.query_lengths(lengths));
+    case.with_gradient(|x| op.forward(stream, x), |dy, _, y| op.backward(stream, dy, y))
+}
+
 fn product<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
     let (a, b, c) = (case.input("a")?, case.input("b")?, case.optional("c")?);
     let (scaled, beta) = (Matmul::new().alpha(case.arg("alpha")?), case.arg("beta")?);
-    ensure!(c.is_some() || beta == 0.0, "`beta` is {beta}, but the input `c` is missing");
+    ensure!(c.is_some() || beta == 0.0, "`beta` is {beta}, but input `c` is missing");
     let y = c.map_or(scaled, |c| scaled.add(beta, c)).forward(stream, a, b)?;
-    case.output("y", &y)
+    case.output("y", &y)?;
+
+    let Some(dy) = case.dy(&y)? else { return Ok(()) };
+    case.output("da", &sum_to(stream, scaled.forward(stream, dy, b.t())?, a.shape())?)?;
+    case.output("db", &sum_to(stream, scaled.forward(stream, a.t(), dy)?, b.shape())?)?;
+    let Some(c) = c else { return Ok(()) };
+    case.output("dc", &sum_to(stream, mul_scalar(stream, dy, beta)?, c.shape())?)
+}
+
+/// Sums a gradient over the axes along which its input, of this `shape`, was broadcast.
+fn sum_to<T: Float>(stream: &Stream, mut gradient: Tensor<T>, shape: &[usize]) -> Result<Tensor<T>> {
+    let added = gradient.shape().len() - shape.len();
+    for axis in (0..added + shape.len()).rev() {
+        if axis < added || shape[axis - added] != gradient.shape()[axis] {
+            gradient = sum(stream, &gradient, axis)?;
+        }
+    }
+    Ok(gradient.into_shape(shape)?)
 }
