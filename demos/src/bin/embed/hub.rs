@@ -1,0 +1,113 @@
+//! Finding a model: in a folder, in the cache that Hugging Face's tools share, or on the hub.
+
+use crate::{config, tokens, weights};
+use anyhow::{Context, Result, bail, ensure};
+use hf_hub::{Cache, CacheRepo};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, fs, io};
+use ureq::Agent;
+use ureq::tls::{RootCerts, TlsConfig};
+
+const REQUIRED: [&str; 3] = [config::FILE, tokens::FILE, weights::FILE];
+const OPTIONAL: [&str; 3] = [tokens::SETTINGS_FILE, config::MODULES_FILE, config::POOLING_FILE];
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// The folder with `model`'s files. Those of a hub model are downloaded once.
+pub fn folder_of(model: &str) -> Result<PathBuf> {
+    if Path::new(model).is_dir() {
+        return Ok(model.into());
+    }
+    ensure!(is_hub_name(model), "`{model}` is neither a folder nor the name of a model on the hub");
+    let cache = cache()?.model(model.into());
+    let has = |files: [&str; 3]| files.iter().all(|file| cache.get(file).is_some());
+    let cached =
+        cache.get(config::FILE).filter(|_| has(REQUIRED)).and_then(|file| Some(file.parent()?.into()));
+    let is_offline = variable("HF_HUB_OFFLINE").is_some_and(|value| is_true(&value));
+    match cached {
+        Some(folder) if is_offline || has(OPTIONAL) => Ok(folder),
+        Some(folder) => Ok(download(model, &cache).unwrap_or_else(|error| {
+            eprintln!("warning: using the cached `{model}` as it is: {error:#}");
+            folder
+        })),
+        None if is_offline => bail!("`{model}` is not a folder, nor in the cache, and HF_HUB_OFFLINE is set"),
+        None => download(model, &cache)
+            .with_context(|| format!("`{model}` is not a folder, and cannot be fetched")),
+    }
+}
+
+/// Completes the cache's snapshot of the model's newest commit.
+fn download(model: &str, cache: &CacheRepo) -> Result<PathBuf> {
+    let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
+    let url = |revision: &str, file: &str| {
+        format!("{}/{model}/resolve/{revision}/{file}", endpoint.trim_end_matches('/'))
+    };
+    let agent = agent();
+
+    let head = match agent.head(url("main", config::FILE)).call() {
+        Err(ureq::Error::StatusCode(401 | 403 | 404)) => bail!("{endpoint} has no public model of that name"),
+        head => head.with_context(|| endpoint.clone())?,
+    };
+    let commit = head.headers().get("x-repo-commit").and_then(|commit| commit.to_str().ok());
+    // It becomes part of a path.
+    let commit =
+        commit.filter(|commit| !commit.is_empty() && commit.bytes().all(|byte| byte.is_ascii_hexdigit()));
+    let commit = commit.with_context(|| format!("{endpoint} did not name a commit"))?;
+
+    let folder = cache.pointer_path(commit);
+    for file in OPTIONAL.into_iter().chain(REQUIRED).filter(|file| !folder.join(file).exists()) {
+        match agent.get(url(commit, file)).call() {
+            Err(ureq::Error::StatusCode(404)) if OPTIONAL.contains(&file) => {}
+            response => {
+                let body = response.context(file)?.into_body();
+                eprintln!("Downloading {model}/{file}");
+                save(body.into_reader(), &folder.join(file)).context(file)?;
+            }
+        }
+    }
+    cache.create_ref(commit)?;
+    Ok(folder)
+}
+
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, which public files do not need")]
+fn agent() -> Agent {
+    // This fails only if a provider is installed already.
+    _ = rustls::crypto::ring::default_provider().install_default();
+    let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build();
+    let config = Agent::config_builder().tls_config(tls).timeout_connect(Some(PATIENCE));
+    config.timeout_per_read(Some(5 * PATIENCE)).build().into()
+}
+
+/// Through a temporary file, so that a broken download is not mistaken for the whole.
+fn save(mut body: impl io::Read, path: &Path) -> Result<()> {
+    let folder = path.parent().context("the cache has no folder")?;
+    fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
+    let mut partial = tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path))?;
+    io::copy(&mut body, &mut partial)?;
+    partial.persist(path)?;
+    Ok(())
+}
+
+fn cache() -> Result<Cache> {
+    let home =
+        variable("HF_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cache/huggingface")));
+    let path = variable("HF_HUB_CACHE").map(PathBuf::from).or(home.map(|home| home.join("hub")));
+    Ok(Cache::new(path.context("there is no home folder for the cache: set HF_HOME")?))
+}
+
+/// `name` or `owner/name`.
+fn is_hub_name(model: &str) -> bool {
+    let is_word = |word: &str| {
+        word.starts_with(|first: char| first.is_ascii_alphanumeric())
+            && word.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
+    };
+    model.splitn(2, '/').all(is_word)
+}
+
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn is_true(value: &str) -> bool {
+    ["1", "on", "true", "yes"].iter().any(|word| value.eq_ignore_ascii_case(word))
+}
