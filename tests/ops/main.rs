@@ -1,9 +1,12 @@
 //! Every op, through the public API, against an f64 reference, on every back end that is present.
 
+mod cast;
 mod dropout;
+mod elementwise;
 mod group_norm;
 mod matmul;
 mod norm;
+mod random;
 mod reduce;
 mod softmax;
 mod support;
@@ -13,10 +16,13 @@ use support::{family_of, streams};
 /// The kernel families whose every entry some test launches, as [`support::Coverage`] makes sure.
 #[rustfmt::skip]
 const COVERED: &[&[&str]] = &[
+    cast::FAMILIES,
     dropout::FAMILIES,
+    elementwise::FAMILIES,
     group_norm::FAMILIES,
     matmul::FAMILIES,
     norm::FAMILIES,
+    random::FAMILIES,
     reduce::FAMILIES,
     softmax::FAMILIES,
 ];
