@@ -1,0 +1,150 @@
+"""PyTorch's form of each op that the benchmark times, under the same names and on the same operands."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+aten = torch.ops.aten
+
+EPS = 1e-5
+DROPOUT = 0.1
+GROUPS = 32
+DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64}
+
+# A function, and the tensors to call it with.
+Call = tuple[Callable[..., Any], list[Any]]
+
+
+@dataclass
+class Problem:
+    op: str
+    dtype: str
+    shape: list[int]
+    device: str
+
+    def normal(self, *shape: int) -> Any:
+        """Random numbers, of the problem's shape unless another is given."""
+        return torch.randn(shape or self.shape, dtype=DTYPES[self.dtype], device=self.device)
+
+    def parameter(self) -> Any:
+        return self.normal(self.shape[1])
+
+
+# Ops whose operands all have the problem's shape, by how many they take.
+UNARY: dict[str, Callable[[Any], Any]] = {
+    "copy": lambda x: x.clone(),
+    "transpose": lambda x: x.t().contiguous(),
+    "softmax": lambda x: torch.softmax(x, 1),
+    "log_softmax": lambda x: torch.log_softmax(x, 1),
+    "dropout": lambda x: F.dropout(x, DROPOUT),
+    "dropout_mask": lambda x: aten.native_dropout(x, DROPOUT, True),
+}
+BINARY: dict[str, Callable[[Any, Any], Any]] = {}
+
+
+def rms_norm(p: Problem) -> Call:
+    return lambda x, weight: F.rms_norm(x, weight.shape, weight, EPS), [p.normal(), p.parameter()]
+
+
+def layer_norm(p: Problem) -> Call:
+    def call(x: Any, weight: Any, bias: Any) -> Any:
+        return F.layer_norm(x, weight.shape, weight, bias, EPS)
+
+    return call, [p.normal(), p.parameter(), p.parameter()]
+
+
+def group_norm(p: Problem) -> Call:
+    groups = min(GROUPS, p.shape[1] // 2)
+
+    def call(x: Any, weight: Any, bias: Any) -> Any:
+        return F.group_norm(x, groups, weight, bias, EPS)
+
+    return call, [p.normal(), p.parameter(), p.parameter()]
+
+
+def rms_norm_backward(p: Problem) -> Call:
+    # The fused op has no kernel for the CPU, where the benchmark rehearses.
+    op = aten._fused_rms_norm_backward.default
+    op = torch._decomp.decomposition_table[op] if p.device == "cpu" else op
+
+    def call(dy: Any, x: Any, rstd: Any, weight: Any) -> Any:
+        return op(dy, x, weight.shape, rstd, weight, [True, True])
+
+    x = p.normal()
+    return call, [p.normal(), x, (x.float().square().mean(1, keepdim=True) + EPS).rsqrt(), p.parameter()]
+
+
+def layer_norm_backward(p: Problem) -> Call:
+    def call(dy: Any, x: Any, mean: Any, rstd: Any, weight: Any, bias: Any) -> Any:
+        return aten.native_layer_norm_backward(dy, x, weight.shape, mean, rstd, weight, bias, [True] * 3)
+
+    x, weight, bias = p.normal(), p.parameter(), p.parameter()
+    _, mean, rstd = aten.native_layer_norm(x, weight.shape, weight, bias, EPS)
+    return call, [p.normal(), x, mean, rstd, weight, bias]
+
+
+def group_norm_backward(p: Problem) -> Call:
+    samples, channels, height, width = p.shape
+    sizes = (samples, channels, height * width, min(GROUPS, channels // 2))
+
+    def call(dy: Any, x: Any, mean: Any, rstd: Any, weight: Any) -> Any:
+        return aten.native_group_norm_backward(dy, x, mean, rstd, weight, *sizes, [True] * 3)
+
+    x, weight = p.normal(), p.parameter()
+    _, mean, rstd = aten.native_group_norm(x, weight, p.parameter(), *sizes, EPS)
+    return call, [p.normal(), x, mean, rstd, weight]
+
+
+def softmax_backward(p: Problem) -> Call:
+    return lambda dy, y: aten._softmax_backward_data(dy, y, 1, y.dtype), [p.normal(), p.normal().softmax(1)]
+
+
+def log_softmax_backward(p: Problem) -> Call:
+    y = p.normal().log_softmax(1)
+    return lambda dy, y: aten._log_softmax_backward_data(dy, y, 1, y.dtype), [p.normal(), y]
+
+
+def dropout_backward(p: Problem) -> Call:
+    """PyTorch always saves the mask."""
+    _, mask = aten.native_dropout(p.normal(), DROPOUT, True)
+    return lambda dy, mask: aten.native_dropout_backward(dy, mask, 1 / (1 - DROPOUT)), [p.normal(), mask]
+
+
+def matmul(p: Problem) -> Call:
+    """The name is `matmul_`, how A and B are laid out, and perhaps `_tf32`, `_sm80` or `_bias_` and an activation."""
+    _, layout, *extras = p.op.split("_")
+    *batch, m, n, k = p.shape
+    torch.set_float32_matmul_precision("high" if "tf32" in extras else "highest")
+    a = p.normal(*batch, k, m).mT if layout[0] == "t" else p.normal(*batch, m, k)
+    b = p.normal(*batch, n, k).mT if layout[1] == "t" else p.normal(*batch, k, n)
+    if "bias" not in extras:
+        return torch.matmul, [a, b]
+    if extras[1] == "relu":
+        return torch._addmm_activation, [p.normal(n), a, b]
+    activation = UNARY[extras[1]]
+    return lambda bias, a, b: activation(torch.addmm(bias, a, b)), [p.normal(n), a, b]
+
+
+OTHERS: dict[str, Callable[[Problem], Call]] = {
+    "rms_norm": rms_norm,
+    "layer_norm": layer_norm,
+    "group_norm": group_norm,
+    "rms_norm_backward": rms_norm_backward,
+    "layer_norm_backward": layer_norm_backward,
+    "group_norm_backward": group_norm_backward,
+    "softmax_backward": softmax_backward,
+    "log_softmax_backward": log_softmax_backward,
+    "dropout_backward": dropout_backward,
+    "dropout_mask_backward": dropout_backward,
+}
+
+
+def build(p: Problem) -> Call:
+    if p.op in UNARY:
+        return UNARY[p.op], [p.normal()]
+    if p.op in BINARY:
+        return BINARY[p.op], [p.normal(), p.normal()]
+    return matmul(p) if p.op.startswith("matmul") else OTHERS[p.op](p)

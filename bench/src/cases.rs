@@ -1,0 +1,163 @@
+//! What is measured, and which targets each case is held to.
+
+use crate::options::Peers;
+use crate::protocol::Problem;
+use crate::targets::{self, Target};
+use serde::Serialize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Method {
+    /// In a graph, as GB/s.
+    Bandwidth,
+    /// In a graph, as TFLOP/s.
+    Arithmetic,
+    /// In a graph, with the operands in L2.
+    Latency,
+    HostTime,
+    FirstCall,
+}
+
+pub struct Case {
+    pub name: String,
+    pub problem: Problem,
+    pub method: Method,
+    /// The most of PyTorch that is worth its time here.
+    pub peers: Peers,
+    pub targets: Vec<&'static Target>,
+}
+
+/// 256 MiB of bf16.
+const USUAL: &[usize] = &[32768, 4096];
+const IMAGES: &[usize] = &[32, 320, 64, 64];
+
+const ROW_OPS: [&str; 4] = ["rms_norm", "layer_norm", "softmax", "log_softmax"];
+const ROW_BYTES: usize = 256 << 20;
+const WIDTHS: [usize; 15] =
+    [128, 256, 512, 768, 1000, 1024, 2048, 4096, 5120, 8192, 16384, 32768, 50257, 65536, 131072];
+/// The op that `plot.py` draws, for which the peer is compiled at every width.
+const PLOTTED: &str = "layer_norm";
+
+/// Ops, their type and their shape.
+type Group = (&'static [&'static str], &'static str, &'static [usize]);
+
+const THREE_WIDTHS: &[&str] = &["rms_norm", "layer_norm", "softmax", "layer_norm_backward"];
+const AGAINST_PYTORCH: &[Group] = &[
+    (THREE_WIDTHS, "bf16", &[131072, 768]),
+    (THREE_WIDTHS, "bf16", USUAL),
+    (THREE_WIDTHS, "bf16", &[2048, 65536]),
+    (&["log_softmax"], "bf16", &[8192, 50257]),
+    (&["group_norm"], "bf16", IMAGES),
+    (&["softmax_backward", "dropout_mask", "transpose"], "bf16", USUAL),
+];
+
+const STREAMING: &[Group] = &[
+    (&["dropout", "dropout_backward", "dropout_mask", "dropout_mask_backward", "transpose"], "bf16", USUAL),
+    (&["dropout", "transpose"], "f32", &[16384, 4096]),
+];
+
+const GATHERING: &[Group] = &[(&["group_norm", "group_norm_backward"], "bf16", IMAGES)];
+
+const SMALL_OPS: &[&str] = &["rms_norm", "layer_norm", "softmax"];
+const SMALL: &[Group] =
+    &[(SMALL_OPS, "bf16", &[1, 4096]), (SMALL_OPS, "bf16", &[8, 4096]), (SMALL_OPS, "bf16", &[64, 4096])];
+
+const HOST_TIME: &[Group] =
+    &[(&["copy", "rms_norm", "layer_norm", "softmax", "dropout"], "bf16", &[8, 4096])];
+
+/// The case whose speed is the ceiling of all bandwidths.
+pub fn ceiling() -> Case {
+    Case::new(problem("copy", "bf16", USUAL), Method::Bandwidth, Peers::All, Some(targets::PYTORCH))
+}
+
+pub fn all() -> Vec<Case> {
+    let mut cases = Cases(vec![ceiling()]);
+    cases.add_groups(AGAINST_PYTORCH, Method::Bandwidth, Peers::All, targets::PYTORCH);
+    cases.add_groups(STREAMING, Method::Bandwidth, Peers::Eager, targets::STREAMING);
+    cases.add_groups(GATHERING, Method::Bandwidth, Peers::Eager, targets::GATHERING);
+    cases.add_groups(SMALL, Method::Latency, Peers::All, targets::SMALL);
+    cases.add_groups(HOST_TIME, Method::HostTime, Peers::None, targets::HOST_TIME);
+    cases.add_widths();
+    cases.add_first_calls();
+    cases.0
+}
+
+fn problem(op: &str, dtype: &str, shape: &[usize]) -> Problem {
+    Problem { op: op.into(), dtype: dtype.into(), shape: shape.into() }
+}
+
+impl Case {
+    fn new(problem: Problem, method: Method, peers: Peers, target: Option<&'static Target>) -> Self {
+        let prefix = match method {
+            Method::Bandwidth | Method::Arithmetic => "",
+            Method::Latency => "small/",
+            Method::HostTime => "host/",
+            Method::FirstCall => "first_call/",
+        };
+        let by_width = row_target(&problem).filter(|_| method == Method::Bandwidth);
+        let targets = by_width.into_iter().chain(target).collect();
+        Self { name: format!("{prefix}{problem}"), problem, method, peers, targets }
+    }
+}
+
+/// The bandwidth that a norm or a softmax is held to, which depends on its width.
+fn row_target(Problem { op, shape, .. }: &Problem) -> Option<&'static Target> {
+    let forward = op.strip_suffix("_backward");
+    ROW_OPS.contains(&forward.unwrap_or(op)).then(|| match (forward, shape[1]) {
+        (None, ..=16384) => targets::ROWS,
+        (None, _) => targets::WIDE_ROWS,
+        (Some(_), ..=8192) => targets::ROWS_BACKWARD,
+        (Some(_), _) => targets::WIDE_ROWS_BACKWARD,
+    })
+}
+
+struct Cases(Vec<Case>);
+
+impl Cases {
+    /// A case that is listed twice runs once, and is held to all its targets.
+    fn add(&mut self, case: Case) {
+        let Some(known) = self.0.iter_mut().find(|known| known.name == case.name) else {
+            return self.0.push(case);
+        };
+        known.peers = known.peers.max(case.peers);
+        known.targets.retain(|target| !case.targets.contains(target));
+        known.targets.extend(case.targets);
+    }
+
+    fn add_groups(&mut self, groups: &[Group], method: Method, peers: Peers, target: &'static Target) {
+        for (ops, dtype, shape) in groups {
+            for op in *ops {
+                self.add(Case::new(problem(op, dtype, shape), method, peers, Some(target)));
+            }
+        }
+    }
+
+    fn add_widths(&mut self) {
+        for (dtype, size) in [("bf16", 2), ("f16", 2), ("f32", 4)] {
+            for op in ROW_OPS.into_iter().flat_map(|op| [op.to_owned(), format!("{op}_backward")]) {
+                let peers = match (dtype, op.as_str()) {
+                    ("bf16", PLOTTED) => Peers::All,
+                    ("bf16", _) => Peers::Eager,
+                    _ => Peers::None,
+                };
+                for width in WIDTHS {
+                    let shape = [ROW_BYTES / size / width, width];
+                    self.add(Case::new(problem(&op, dtype, &shape), Method::Bandwidth, peers, None));
+                }
+            }
+        }
+    }
+
+    /// One for each op, on the first problem that it has above.
+    fn add_first_calls(&mut self) {
+        let mut problems: Vec<Problem> = Vec::new();
+        for Case { problem, .. } in &self.0 {
+            if problems.iter().all(|known| known.op != problem.op) {
+                problems.push(problem.clone());
+            }
+        }
+        for problem in problems {
+            self.add(Case::new(problem, Method::FirstCall, Peers::None, Some(targets::FIRST_CALL)));
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! What the workers are asked, and what they answer: one line of JSON each way. A worker answers only once
+//! the GPU is idle, so that no two of them use it at once.
+
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+/// An op on operands of one size.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Problem {
+    pub op: String,
+    pub dtype: String,
+    /// That of the main input. For matmul, `[m, n, k]` or `[batch, m, n, k]`.
+    pub shape: Vec<usize>,
+}
+
+impl Problem {
+    pub fn is_matmul(&self) -> bool {
+        self.op.starts_with("matmul")
+    }
+
+    /// Makes it small enough for the CPU executor. Odd sizes stay odd, and the axes differ, so that a check
+    /// which mixes them up fails.
+    pub fn shrink(&mut self) {
+        let step = if self.shape.len() > 3 { 2 } else { 8 };
+        for (axis, size) in self.shape.iter_mut().enumerate() {
+            *size = (step * (axis + 1) + *size % step).min(*size);
+        }
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let sizes: Vec<String> = self.shape.iter().map(usize::to_string).collect();
+        write!(f, "{}/{}/{}", self.op, self.dtype, sizes.join("x"))
+    }
+}
+
+/// Whose time a figure is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Contender {
+    Ours,
+    /// Our matmul, with nothing fused into it.
+    Plain,
+    /// The driver's launch of an empty kernel.
+    Launch,
+    Eager,
+    Compiled,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "command", rename_all = "snake_case")]
+pub enum Request {
+    /// Compiles the problems' kernels. Answered with the name of the device, or of the peer.
+    Warm { problems: Vec<Problem> },
+    /// Answered with the problem's [`Footprint`].
+    Describe { problem: Problem },
+    /// Captures a graph of `calls` calls, which take turns among `copies` sets of operands.
+    Capture { contender: Contender, problem: Problem, calls: usize, copies: usize },
+    /// Replays a graph once to warm up, and answers with the seconds of `count` more replays.
+    Replay { contender: Contender, count: usize },
+    /// Makes one call, and answers with the seconds until its result is there.
+    FirstCall { problem: Problem },
+    /// Answered with the host's seconds for a call, and on a GPU for a bare launch, in each of `batches`.
+    HostTime { problem: Problem, calls: usize, batches: usize },
+    /// Checks what our last timed calls wrote. Answered with the largest error, as a share of the tolerance.
+    Check,
+    /// Drops all graphs and operands.
+    Clear,
+}
+
+/// What one call moves and runs.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Footprint {
+    pub bytes_read: usize,
+    pub bytes_written: usize,
+    pub scratch_bytes: usize,
+    pub kernels: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply<T> {
+    Done(T),
+    Failed(String),
+    /// The failure took the worker's CUDA context with it.
+    Lost(String),
+}

@@ -1,0 +1,72 @@
+//! The speeds that the library aims for. Each is the least ratio of our speed to a baseline's.
+
+use serde::Serialize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Baseline {
+    /// The bandwidth of a 256 MiB device copy.
+    Copy,
+    /// The faster of PyTorch eager and compiled, which for matmul is cuBLAS.
+    Peer,
+    /// Our matmul, with nothing fused into it.
+    Plain,
+    /// The driver's launch of an empty kernel.
+    Launch,
+    OneSecond,
+}
+
+#[derive(Debug, PartialEq, Serialize)]
+pub struct Target {
+    pub work: &'static str,
+    pub baseline: Baseline,
+    /// For every case.
+    pub least: f64,
+    /// For the geometric mean of the cases.
+    pub least_mean: Option<f64>,
+}
+
+macro_rules! targets {
+    ($($name:ident: $work:literal, $least:expr, $baseline:ident $(, mean $mean:literal)?;)*) => {
+        $(pub const $name: &Target = &Target {
+            work: $work,
+            baseline: Baseline::$baseline,
+            least: $least,
+            least_mean: targets!(@mean $($mean)?),
+        };)*
+        pub const ALL: &[&Target] = &[$($name),*];
+    };
+    (@mean) => { None };
+    (@mean $mean:literal) => { Some($mean) };
+}
+
+targets! {
+    ROWS: "Norms and softmax, to width 16384", 0.90, Copy;
+    WIDE_ROWS: "Norms and softmax, wider", 0.80, Copy;
+    ROWS_BACKWARD: "Their backward, to width 8192", 0.85, Copy;
+    WIDE_ROWS_BACKWARD: "Their backward, wider", 0.65, Copy;
+    STREAMING: "Dropout, elementwise, fused, reductions, transpose", 0.90, Copy;
+    GATHERING: "GroupNorm, embedding, im2col, col2im", 0.70, Copy;
+    PYTORCH: "Memory-bound ops against PyTorch", 0.95, Peer, mean 1.2;
+    MATMUL: "Matmul, bf16 and f16", 0.90, Peer, mean 1.0;
+    ODD_MATMUL: "Matmul, odd width", 3.0, Peer;
+    SINGLE_MATMUL: "Matmul, f32 and TF32", 0.85, Peer;
+    DOUBLE_MATMUL: "Matmul, f64", 0.70, Peer;
+    PORTABLE_MATMUL: "Matmul, portable kernel", 0.55, Peer;
+    FUSED_MATMUL: "Matmul with bias and activation", 1.0 / 1.1, Plain;
+    HOST_TIME: "Host time of a small call", 1.0 / 1.5, Launch;
+    SMALL: "Small problems in a graph", 1.0, Peer;
+    FIRST_CALL: "First call, driver's cache empty", 1.0, OneSecond;
+}
+
+impl Baseline {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Copy => "copy",
+            Self::Peer => "peer",
+            Self::Plain => "plain",
+            Self::Launch => "launch",
+            Self::OneSecond => "1 s",
+        }
+    }
+}

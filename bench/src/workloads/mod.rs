@@ -1,0 +1,75 @@
+//! For each op: its operands, the call that is timed, and the reference that checks it.
+
+mod dropout;
+mod movement;
+mod norm;
+mod softmax;
+
+use crate::check::Checker;
+use crate::data::Data;
+use crate::protocol::Problem;
+use anyhow::{Result, bail};
+use norm::Kind;
+use warpsmith::{Float, Stream, bf16, f16};
+
+pub type Workload = Box<dyn Work>;
+
+pub trait Work {
+    fn call(&mut self, stream: &Stream) -> warpsmith::Result<()>;
+    fn check(&self, checker: &mut Checker) -> Result<()>;
+}
+
+/// Joins some operands, the call on them, and the check of what it wrote.
+fn workload<Operands: 'static>(
+    operands: Operands,
+    call: impl Fn(&Stream, &mut Operands) -> warpsmith::Result<()> + 'static,
+    check: impl Fn(&mut Checker, &Operands) -> Result<()> + 'static,
+) -> Result<Workload> {
+    struct Joined<Operands, Call, Check>(Operands, Call, Check);
+    impl<Operands, Call, Check> Work for Joined<Operands, Call, Check>
+    where
+        Call: Fn(&Stream, &mut Operands) -> warpsmith::Result<()>,
+        Check: Fn(&mut Checker, &Operands) -> Result<()>,
+    {
+        fn call(&mut self, stream: &Stream) -> warpsmith::Result<()> {
+            self.1(stream, &mut self.0)
+        }
+
+        fn check(&self, checker: &mut Checker) -> Result<()> {
+            self.2(checker, &self.0)
+        }
+    }
+    Ok(Box::new(Joined(operands, call, check)))
+}
+
+pub fn build(data: &mut Data, Problem { op, dtype, shape }: &Problem) -> Result<Workload> {
+    match dtype.as_str() {
+        "f16" => build_typed::<f16>(data, op, shape),
+        "bf16" => build_typed::<bf16>(data, op, shape),
+        "f32" => build_typed::<f32>(data, op, shape),
+        "f64" => build_typed::<f64>(data, op, shape),
+        _ => bail!("there is no type {dtype}"),
+    }
+}
+
+fn build_typed<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Result<Workload> {
+    match op {
+        "copy" => movement::copy::<T>(data, shape),
+        "transpose" => movement::transpose::<T>(data, shape),
+        "rms_norm" => norm::forward::<T>(data, shape, Kind::Rms),
+        "layer_norm" => norm::forward::<T>(data, shape, Kind::Layer),
+        "group_norm" => norm::forward::<T>(data, shape, Kind::Group),
+        "rms_norm_backward" => norm::backward::<T>(data, shape, Kind::Rms),
+        "layer_norm_backward" => norm::backward::<T>(data, shape, Kind::Layer),
+        "group_norm_backward" => norm::backward::<T>(data, shape, Kind::Group),
+        "softmax" => softmax::forward::<T>(data, shape, false),
+        "log_softmax" => softmax::forward::<T>(data, shape, true),
+        "softmax_backward" => softmax::backward::<T>(data, shape, false),
+        "log_softmax_backward" => softmax::backward::<T>(data, shape, true),
+        "dropout" => dropout::unmasked::<T>(data, shape, false),
+        "dropout_backward" => dropout::unmasked::<T>(data, shape, true),
+        "dropout_mask" => dropout::saving_mask::<T>(data, shape),
+        "dropout_mask_backward" => dropout::from_mask::<T>(data, shape),
+        _ => bail!("there is no op {op}"),
+    }
+}

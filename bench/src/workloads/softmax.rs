@@ -1,0 +1,51 @@
+//! Softmax and log-softmax, along rows.
+
+use super::{Workload, workload};
+use crate::check::{dot, samples, zip_with};
+use crate::data::Data;
+use anyhow::Result;
+use warpsmith::{
+    Float, InPlace, log_softmax_backward_into, log_softmax_into, softmax_backward_into, softmax_into,
+};
+
+pub fn forward<T: Float>(data: &mut Data, shape: &[usize], log: bool) -> Result<Workload> {
+    workload(
+        (data.input::<T>(shape)?, data.output::<T>(shape)?),
+        move |stream, (x, y)| {
+            if log { log_softmax_into(stream, &*x, 1, y) } else { softmax_into(stream, &*x, 1, y) }
+        },
+        move |checker, (x, y)| {
+            samples(x.shape()[0])
+                .into_iter()
+                .try_for_each(|row| checker.expect_row("y", y, row, &reference(&checker.row(x, row)?, log)))
+        },
+    )
+}
+
+/// Normal random numbers are too small to overflow.
+fn reference(x: &[f64], log: bool) -> Vec<f64> {
+    let log_sum = x.iter().map(|x| x.exp()).sum::<f64>().ln();
+    x.iter().map(|x| if log { x - log_sum } else { (x - log_sum).exp() }).collect()
+}
+
+pub fn backward<T: Float>(data: &mut Data, shape: &[usize], log: bool) -> Result<Workload> {
+    let mut y = data.input::<T>(shape)?;
+    let forward = if log { log_softmax_into } else { softmax_into };
+    forward(data.stream, InPlace, 1, &mut y)?;
+    workload(
+        (data.input::<T>(shape)?, y, data.output::<T>(shape)?),
+        move |stream, (dy, y, dx)| {
+            let backward = if log { log_softmax_backward_into } else { softmax_backward_into };
+            backward(stream, &*dy, &*y, 1, dx)
+        },
+        move |checker, (dy, y, dx)| {
+            samples(y.shape()[0]).into_iter().try_for_each(|row| {
+                let (dy, y) = (checker.row(dy, row)?, checker.row(y, row)?);
+                let sum = if log { dy.iter().sum() } else { dot(&dy, &y) };
+                let expected =
+                    zip_with(&dy, &y, |dy, y| if log { dy - y.exp() * sum } else { y * (dy - sum) });
+                checker.expect_row("dx", dx, row, &expected)
+            })
+        },
+    )
+}
