@@ -1,4 +1,4 @@
-"""The benchmark's PyTorch worker: `peer.py DEVICE`. It answers the requests of src/protocol.rs, line by line."""
+"""The benchmark's PyTorch worker: `peer.py DEVICE`. It answers the requests of src/protocol.rs."""
 
 import json
 import multiprocessing
@@ -62,7 +62,9 @@ class Peer:
         return f"PyTorch {torch.__version__}"
 
     def capture(self, contender: str, problem: dict[str, Any], calls: int, copies: int) -> None:
-        functions, operands = zip(*(build(Problem(**problem, device=self.device)) for _ in range(copies)), strict=True)
+        functions, operands = zip(
+            *(build(Problem(**problem, device=self.device)) for _ in range(copies)), strict=True
+        )
         function = compiled(functions[0]) if contender == "compiled" else functions[0]
         # Outputs live until their next turn, so that they rotate as the inputs do.
         outputs = [None] * copies

@@ -33,7 +33,7 @@ class Problem:
         return self.normal(self.shape[1])
 
 
-# Ops whose operands all have the problem's shape, by how many they take.
+# Ops that need nothing but random operands, by how many they take.
 UNARY: dict[str, Callable[[Any], Any]] = {
     "copy": lambda x: x.clone(),
     "transpose": lambda x: x.t().contiguous(),
@@ -41,8 +41,40 @@ UNARY: dict[str, Callable[[Any], Any]] = {
     "log_softmax": lambda x: torch.log_softmax(x, 1),
     "dropout": lambda x: F.dropout(x, DROPOUT),
     "dropout_mask": lambda x: aten.native_dropout(x, DROPOUT, True),
+    "sqrt": torch.sqrt,
+    "exp": torch.exp,
+    "log": torch.log,
+    "relu": torch.relu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "gelu": lambda x: F.gelu(x),
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+    "mul_scalar": lambda x: x * 1.5,
+    "pow_scalar": lambda x: x**1.5,
+    "cast_to_f32": lambda x: x.float(),
+    "cast_to_bf16": lambda x: x.bfloat16(),
+    "sum_axis0": lambda x: x.sum(0),
+    "sum_axis1": lambda x: x.sum(1),
+    "sum_all": lambda x: x.sum(),
+    "max_axis1": lambda x: x.amax(1),
+    "argmax_axis1": lambda x: x.argmax(1),
 }
-BINARY: dict[str, Callable[[Any, Any], Any]] = {}
+BINARY: dict[str, Callable[[Any, Any], Any]] = {
+    "add": torch.add,
+    "mul": torch.mul,
+    "div": torch.div,
+    "add_bias": torch.add,
+    "tanh_bias": lambda x, bias: torch.tanh(x + bias),
+    "gelu_backward": aten.gelu_backward,
+    "gelu_tanh_backward": lambda dy, x: aten.gelu_backward(dy, x, approximate="tanh"),
+    "silu_backward": aten.silu_backward,
+    "gated_gelu": lambda value, gate: value * F.gelu(gate),
+    "gated_gelu_tanh": lambda value, gate: value * F.gelu(gate, approximate="tanh"),
+    "gated_silu": lambda value, gate: value * F.silu(gate),
+}
+# Their last operand is positive.
+POSITIVE = {"sqrt", "log", "pow_scalar", "div"}
 
 
 def rms_norm(p: Problem) -> Call:
@@ -113,8 +145,18 @@ def dropout_backward(p: Problem) -> Call:
     return lambda dy, mask: aten.native_dropout_backward(dy, mask, 1 / (1 - DROPOUT)), [p.normal(), mask]
 
 
+def gated_backward(p: Problem) -> Call:
+    name = p.op.removeprefix("gated_")
+    activation, backward = UNARY[name.removesuffix("_backward")], BINARY[name]
+
+    def call(dy: Any, value: Any, gate: Any) -> Any:
+        return dy * activation(gate), backward(dy * value, gate)
+
+    return call, [p.normal(), p.normal(), p.normal()]
+
+
 def matmul(p: Problem) -> Call:
-    """The name is `matmul_`, how A and B are laid out, and perhaps `_tf32`, `_sm80` or `_bias_` and an activation."""
+    """The name says how A and B are laid out, and perhaps more: `matmul_nn`, `matmul_nt_bias_gelu`."""
     _, layout, *extras = p.op.split("_")
     *batch, m, n, k = p.shape
     torch.set_float32_matmul_precision("high" if "tf32" in extras else "highest")
@@ -139,12 +181,14 @@ OTHERS: dict[str, Callable[[Problem], Call]] = {
     "log_softmax_backward": log_softmax_backward,
     "dropout_backward": dropout_backward,
     "dropout_mask_backward": dropout_backward,
+    "gated_gelu_backward": gated_backward,
+    "gated_silu_backward": gated_backward,
 }
 
 
 def build(p: Problem) -> Call:
-    if p.op in UNARY:
-        return UNARY[p.op], [p.normal()]
-    if p.op in BINARY:
-        return BINARY[p.op], [p.normal(), p.normal()]
+    if p.op in UNARY or p.op in BINARY:
+        last = p.parameter() if p.op.endswith("_bias") else p.normal()
+        last = last.uniform_(0.25, 4) if p.op in POSITIVE else last
+        return (UNARY[p.op], [last]) if p.op in UNARY else (BINARY[p.op], [p.normal(), last])
     return matmul(p) if p.op.startswith("matmul") else OTHERS[p.op](p)

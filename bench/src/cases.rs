@@ -29,6 +29,7 @@ pub struct Case {
 
 /// 256 MiB of bf16.
 const USUAL: &[usize] = &[32768, 4096];
+const CUBE: &[usize] = &[4096, 4096, 4096];
 const IMAGES: &[usize] = &[32, 320, 64, 64];
 
 const ROW_OPS: [&str; 4] = ["rms_norm", "layer_norm", "softmax", "log_softmax"];
@@ -48,12 +49,21 @@ const AGAINST_PYTORCH: &[Group] = &[
     (THREE_WIDTHS, "bf16", &[2048, 65536]),
     (&["log_softmax"], "bf16", &[8192, 50257]),
     (&["group_norm"], "bf16", IMAGES),
-    (&["softmax_backward", "dropout_mask", "transpose"], "bf16", USUAL),
+    (&["softmax_backward", "dropout_mask", "gelu", "transpose", "sum_axis0"], "bf16", USUAL),
 ];
 
 const STREAMING: &[Group] = &[
     (&["dropout", "dropout_backward", "dropout_mask", "dropout_mask_backward", "transpose"], "bf16", USUAL),
-    (&["dropout", "transpose"], "f32", &[16384, 4096]),
+    (&["sqrt", "exp", "log", "relu", "sigmoid", "tanh", "gelu", "gelu_tanh", "silu"], "bf16", USUAL),
+    (&["gelu_backward", "gelu_tanh_backward", "silu_backward", "cast_to_f32"], "bf16", USUAL),
+    (&["add", "mul", "div", "mul_scalar", "pow_scalar", "add_bias", "tanh_bias"], "bf16", USUAL),
+    (
+        &["gated_gelu", "gated_gelu_tanh", "gated_silu", "gated_gelu_backward", "gated_silu_backward"],
+        "bf16",
+        USUAL,
+    ),
+    (&["sum_axis0", "sum_axis1", "sum_all", "max_axis1", "argmax_axis1"], "bf16", USUAL),
+    (&["dropout", "gelu", "add", "cast_to_bf16", "sum_axis0", "transpose"], "f32", &[16384, 4096]),
 ];
 
 const GATHERING: &[Group] = &[(&["group_norm", "group_norm_backward"], "bf16", IMAGES)];
@@ -62,8 +72,35 @@ const SMALL_OPS: &[&str] = &["rms_norm", "layer_norm", "softmax"];
 const SMALL: &[Group] =
     &[(SMALL_OPS, "bf16", &[1, 4096]), (SMALL_OPS, "bf16", &[8, 4096]), (SMALL_OPS, "bf16", &[64, 4096])];
 
-const HOST_TIME: &[Group] =
-    &[(&["copy", "rms_norm", "layer_norm", "softmax", "dropout"], "bf16", &[8, 4096])];
+const MATMUL_SHAPES: &[&[usize]] = &[
+    &[1024, 1024, 1024],
+    &[2048, 2048, 2048],
+    CUBE,
+    &[8192, 8192, 8192],
+    &[8192, 3072, 768],
+    &[4096, 14336, 4096],
+    &[16, 14336, 4096],
+    &[1, 14336, 4096],
+    &[768, 768, 16384],
+    &[192, 1024, 1024, 64],
+];
+/// With the cubes above, these make the plot.
+const PLOTTED_CUBES: [usize; 5] = [512, 768, 1536, 3072, 6144];
+
+const FUSED: &[&str] = &["matmul_nt_bias_relu", "matmul_nt_bias_gelu", "matmul_nt_bias_silu"];
+const OTHER_MATMULS: &[(Group, &Target)] = &[
+    ((&["matmul_nt"], "bf16", &[8192, 50257, 768]), targets::ODD_MATMUL),
+    ((&["matmul_nn", "matmul_nt_tf32"], "f32", CUBE), targets::SINGLE_MATMUL),
+    ((&["matmul_nn"], "f64", CUBE), targets::DOUBLE_MATMUL),
+    ((&["matmul_nt_sm80"], "bf16", CUBE), targets::PORTABLE_MATMUL),
+    ((FUSED, "bf16", CUBE), targets::FUSED_MATMUL),
+    ((FUSED, "bf16", &[8192, 3072, 768]), targets::FUSED_MATMUL),
+];
+
+const HOST_TIME: &[Group] = &[
+    (&["copy", "add", "rms_norm", "layer_norm", "softmax", "dropout", "sum_axis1"], "bf16", &[8, 4096]),
+    (&["matmul_nt"], "bf16", &[128, 128, 128]),
+];
 
 /// The case whose speed is the ceiling of all bandwidths.
 pub fn ceiling() -> Case {
@@ -78,6 +115,7 @@ pub fn all() -> Vec<Case> {
     cases.add_groups(SMALL, Method::Latency, Peers::All, targets::SMALL);
     cases.add_groups(HOST_TIME, Method::HostTime, Peers::None, targets::HOST_TIME);
     cases.add_widths();
+    cases.add_matmuls();
     cases.add_first_calls();
     cases.0
 }
@@ -148,10 +186,30 @@ impl Cases {
         }
     }
 
+    fn add_matmuls(&mut self) {
+        for dtype in ["bf16", "f16"] {
+            for shape in MATMUL_SHAPES {
+                let layouts: Group = (&["matmul_nt", "matmul_nn", "matmul_tn"], dtype, shape);
+                self.add_groups(&[layouts], Method::Arithmetic, Peers::Eager, targets::MATMUL);
+            }
+        }
+        for size in PLOTTED_CUBES {
+            self.add(Case::new(
+                problem("matmul_nt", "bf16", &[size; 3]),
+                Method::Arithmetic,
+                Peers::Eager,
+                None,
+            ));
+        }
+        for (group, target) in OTHER_MATMULS {
+            self.add_groups(&[*group], Method::Arithmetic, Peers::Eager, target);
+        }
+    }
+
     /// One for each op, on the first problem that it has above.
     fn add_first_calls(&mut self) {
         let mut problems: Vec<Problem> = Vec::new();
-        for Case { problem, .. } in &self.0 {
+        for Case { problem, .. } in self.0.iter().filter(|case| case.method != Method::HostTime) {
             if problems.iter().all(|known| known.op != problem.op) {
                 problems.push(problem.clone());
             }

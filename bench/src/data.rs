@@ -1,41 +1,12 @@
 //! Operands, made on the device, and the count of their bytes.
 
-use anyhow::{Context, Result};
-use rand::rngs::SmallRng;
-use rand::{Rng, SeedableRng};
-use rand_distr::StandardNormal;
-use std::any::Any;
-use warpsmith::{Element, Float, Stream, Tensor, bf16, copy_into, f16, fill};
-
-/// Room for each input to start at another place in the noise.
-const STARTS: usize = 1024;
-
-/// Normal random numbers of each float type, which inputs repeat with a prime period.
-pub struct Noise {
-    period: usize,
-    tensors: [Box<dyn Any + Sync>; 4],
-}
-
-impl Noise {
-    pub fn new(stream: &Stream) -> Result<Self> {
-        fn upload<T: Float>(stream: &Stream, values: &[f64]) -> Result<Box<dyn Any + Sync>> {
-            let values: Vec<T> = values.iter().map(|value| T::from_f64(*value)).collect();
-            Ok(Box::new(stream.upload(&values, [values.len()])?))
-        }
-        let period = if stream.device().is_gpu() { 1_048_573 } else { 1009 };
-        let values: Vec<f64> =
-            SmallRng::seed_from_u64(0).sample_iter(StandardNormal).take(period + STARTS).collect();
-        let [a, b, c, d] =
-            [upload::<f16>, upload::<bf16>, upload::<f32>, upload::<f64>].map(|of| of(stream, &values));
-        Ok(Self { period, tensors: [a?, b?, c?, d?] })
-    }
-}
+use anyhow::Result;
+use warpsmith::{Element, Float, Philox, Stream, Tensor, fill, fill_normal};
 
 /// Makes the operands of one call.
 pub struct Data<'a> {
     pub stream: &'a Stream,
-    noise: &'a Noise,
-    start: usize,
+    inputs: u64,
     pub bytes_read: usize,
     pub bytes_written: usize,
 }
@@ -45,23 +16,17 @@ pub fn bytes<T: Element>(tensor: &Tensor<T>) -> usize {
 }
 
 impl<'a> Data<'a> {
-    pub fn new(stream: &'a Stream, noise: &'a Noise) -> Self {
-        Self { stream, noise, start: 0, bytes_read: 0, bytes_written: 0 }
+    pub fn new(stream: &'a Stream) -> Self {
+        Self { stream, inputs: 0, bytes_read: 0, bytes_written: 0 }
     }
 
     /// Normal random numbers, which the call reads.
     pub fn input<T: Float>(&mut self, shape: &[usize]) -> Result<Tensor<T>> {
-        let (len, period) = (shape.iter().product::<usize>(), self.noise.period);
-        let noise =
-            self.noise.tensors.iter().find_map(|noise| (&**noise as &dyn Any).downcast_ref::<Tensor<T>>());
-        self.start = (self.start + 101) % STARTS;
-        let noise = noise.context("no noise of this type")?.slice(0, self.start..self.start + period)?;
-        let mut tensor = self.stream.zeros([len])?;
-        let (whole, rest) = tensor.view_mut().split_at(0, len - len % period)?;
-        copy_into(self.stream, noise, whole.reshape([len / period, period])?)?;
-        copy_into(self.stream, noise.slice(0, ..len % period)?, rest)?;
+        let mut tensor = self.stream.zeros(shape)?;
+        fill_normal(self.stream, 0.0, 1.0, &Philox::new(0, self.inputs), &mut tensor)?;
+        self.inputs += 1;
         self.bytes_read += bytes(&tensor);
-        Ok(tensor.into_shape(shape)?)
+        Ok(tensor)
     }
 
     /// A tensor that the call writes. It starts as NaN, so that what the call misses fails the check.

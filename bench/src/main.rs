@@ -26,9 +26,6 @@ use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 use std::time::Instant;
 
-/// Each first call needs a new process. Timing several at once can only make them look slower.
-const FIRST_CALLS_AT_ONCE: usize = 4;
-
 fn main() -> ExitCode {
     let outcome = Options::parse().and_then(|options| match &options {
         Options { help: true, .. } => Ok(io::stdout().write_all(USAGE.as_bytes())?),
@@ -87,11 +84,9 @@ fn run(options: &Options) -> Result<()> {
         report.add(case, bench.measure(case))?;
     }
     drop(bench);
-    for group in first_calls.chunks(FIRST_CALLS_AT_ONCE) {
-        for (case, measurement) in group.iter().zip(measure::first_calls(options, group)) {
-            progress(report.len(), case);
-            report.add(case, measurement)?;
-        }
+    eprintln!("Timing {} first calls", first_calls.len());
+    for (case, measurement) in first_calls.iter().zip(measure::first_calls(options, &first_calls)?) {
+        report.add(case, measurement)?;
     }
     report.finish(start.elapsed())
 }

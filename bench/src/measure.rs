@@ -15,6 +15,8 @@ const MIB: usize = 1 << 20;
 const ROTATE_BELOW: usize = 200 * MIB;
 /// An op that has cost this many workers is not tried again.
 const MOST_LOSSES: usize = 2;
+/// Timing several first calls at once can only make them look slower.
+const FIRST_CALLS_AT_ONCE: usize = 4;
 
 struct Effort {
     calls: usize,
@@ -181,23 +183,29 @@ fn copies(bytes_read: usize, calls: usize) -> usize {
         .unwrap_or(calls)
 }
 
-/// Times each case's first call, in a process of its own.
-pub fn first_calls(options: &Options, cases: &[&Case]) -> Vec<Measurement> {
-    let first_call = |case: &Case| {
-        let mut found = Measurement::default();
-        let timed = Worker::ours(options).context("cannot start a worker").and_then(|worker| {
-            let mut worker = worker.without_driver_cache();
-            Ok((worker.ask(&Request::FirstCall { problem: case.problem.clone() })?, worker))
+/// Times each case's first call, in a process that has compiled none of its kernels.
+pub fn first_calls(options: &Options, cases: &[&Case]) -> Result<Vec<Measurement>> {
+    let measure = |worker: &mut Worker, case: &Case| {
+        let (mut found, request) =
+            (Measurement::default(), Request::FirstCall { problem: case.problem.clone() });
+        let seconds = worker.ask::<Option<f64>>(&request).transpose().unwrap_or_else(|| {
+            worker.stop();
+            worker.ask::<Option<f64>>(&request)?.context("making the operands compiles the op's own kernel")
         });
-        if let Some((seconds, mut worker)) = found.attempt(Contender::Ours, timed) {
-            found.seconds.insert(Contender::Ours, seconds);
-            found.check(&mut worker);
-        }
+        let seconds = found.attempt(Contender::Ours, seconds);
+        found.seconds.extend(seconds.map(|seconds| (Contender::Ours, seconds)));
+        found.check(worker);
         found
     };
     thread::scope(|scope| {
-        let threads: Vec<_> = cases.iter().map(|case| scope.spawn(|| first_call(case))).collect();
-        threads.into_iter().map(|thread| thread.join().expect("asking does not panic")).collect()
+        let mut threads = Vec::new();
+        for share in cases.chunks(cases.len().div_ceil(FIRST_CALLS_AT_ONCE).max(1)) {
+            let mut worker = Worker::ours(options)?.without_driver_cache();
+            threads.push(
+                scope.spawn(move || share.iter().map(|case| measure(&mut worker, case)).collect::<Vec<_>>()),
+            );
+        }
+        Ok(threads.into_iter().flat_map(|thread| thread.join().expect("asking does not panic")).collect())
     })
 }
 

@@ -59,7 +59,8 @@ pub enum Request {
     Capture { contender: Contender, problem: Problem, calls: usize, copies: usize },
     /// Replays a graph once to warm up, and answers with the seconds of `count` more replays.
     Replay { contender: Contender, count: usize },
-    /// Makes one call, and answers with the seconds until its result is there.
+    /// Makes one call, and answers with the seconds until its result is there, or with nothing if one of
+    /// its kernels was compiled before.
     FirstCall { problem: Problem },
     /// Answered with the host's seconds for a call, and on a GPU for a bare launch, in each of `batches`.
     HostTime { problem: Problem, calls: usize, batches: usize },

@@ -1,20 +1,21 @@
 //! Our worker: runs and times warpsmith's side of each case.
 
 use crate::check::Checker;
-use crate::data::{Data, Noise};
+use crate::data::Data;
 use crate::host_time;
 use crate::options::Options;
 use crate::protocol::{Contender, Footprint, Problem, Reply, Request};
 use crate::workloads::{self, Workload};
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
+use std::rc::Rc;
 use std::time::Instant;
 use std::{io, thread};
-use warpsmith::{Device, Graph, Plan, Stream, Tensor, fill};
+use warpsmith::{Device, Graph, Plan, Stream};
 
 /// Filling this much keeps a GPU busy while the host enqueues the replays, so that they run back to back.
-const BALLAST_BYTES: usize = 1 << 30;
+const BALLAST_WORDS: usize = 1 << 28;
 
 pub fn serve(options: &Options) -> Result<()> {
     let mut server = match Server::new(options.gpu) {
@@ -23,7 +24,7 @@ pub fn serve(options: &Options) -> Result<()> {
     };
     for line in io::stdin().lines() {
         let answer = server.answer(serde_json::from_str(&line?)?);
-        let waited = server.stations.iter().try_for_each(|station| station.stream.synchronize());
+        let waited = server.streams.iter().try_for_each(|stream| stream.synchronize());
         send(&match (answer, waited) {
             (_, Err(error)) => Reply::Lost(error.to_string()),
             (Err(error), _) => Reply::Failed(format!("{error:#}")),
@@ -38,66 +39,59 @@ fn send(reply: &Reply<Value>) -> Result<()> {
     Ok(())
 }
 
-struct Station {
-    stream: Stream,
-    noise: Noise,
-}
-
-impl Station {
-    fn new(device: &Device) -> Result<Self> {
-        let stream = device.stream()?;
-        Ok(Self { noise: Noise::new(&stream)?, stream })
-    }
-
-    fn workload(&self, problem: &Problem) -> Result<Workload> {
-        workloads::build(&mut Data::new(&self.stream, &self.noise), problem)
-    }
-}
-
 /// A contender's operands, and the graph of its calls if it has one.
 struct Entrant {
-    station: usize,
+    stream: Rc<Stream>,
     workloads: Vec<Workload>,
     graph: Option<Graph>,
 }
 
 struct Server {
     gpu: Option<usize>,
-    /// The device, and the same with only the portable kernels.
-    stations: [Station; 2],
-    ballast: Tensor<u8>,
+    /// On the device, and on the same with only the portable kernels.
+    streams: [Rc<Stream>; 2],
     entrants: BTreeMap<Contender, Entrant>,
+    /// The kernels that first calls have compiled so far.
+    compiled: HashSet<&'static str>,
 }
 
-fn station_of(problem: &Problem) -> usize {
-    problem.op.ends_with("_sm80").into()
+fn workload(stream: &Stream, problem: &Problem) -> Result<Workload> {
+    workloads::build(&mut Data::new(stream), problem)
+}
+
+/// The kernels that make a problem's operands.
+fn plan_operands(stream: &Stream, problem: &Problem) -> Result<Plan> {
+    let mut made = Ok(());
+    let plan = stream.plan(|| {
+        made = workload(stream, problem).map(drop);
+        Ok(())
+    })?;
+    made.map(|()| plan)
 }
 
 impl Server {
     fn new(gpu: Option<usize>) -> Result<Self> {
         let device = gpu.map_or(Ok(Device::cpu()), Device::cuda)?;
-        let stations = [Station::new(&device)?, Station::new(&device.portable())?];
-        let ballast = stations[0].stream.zeros([if device.is_gpu() { BALLAST_BYTES } else { 0 }])?;
-        Ok(Self { gpu, stations, ballast, entrants: BTreeMap::new() })
+        let streams = [device.stream()?, device.portable().stream()?].map(Rc::new);
+        Ok(Self { gpu, streams, entrants: BTreeMap::new(), compiled: HashSet::new() })
+    }
+
+    fn stream(&self, problem: &Problem) -> Rc<Stream> {
+        self.streams[usize::from(problem.op.ends_with("_sm80"))].clone()
     }
 
     fn answer(&mut self, request: Request) -> Result<Value> {
         Ok(match request {
             Request::Warm { problems } => {
                 self.warm(&problems);
-                json!(self.stations[0].stream.device().name())
+                json!(self.streams[0].device().name())
             }
             Request::Describe { problem } => json!(self.describe(&problem)?),
             Request::Capture { contender, problem, calls, copies } => {
                 json!(self.capture(contender, &problem, calls, copies)?)
             }
             Request::Replay { contender, count } => json!(self.replay(contender, count)?),
-            Request::FirstCall { problem } => json!(self.time_alone(&problem, |stream, workload| {
-                let start = Instant::now();
-                workload.call(stream)?;
-                stream.synchronize()?;
-                Ok(start.elapsed().as_secs_f64())
-            })?),
+            Request::FirstCall { problem } => json!(self.first_call(&problem)?),
             Request::HostTime { problem, calls, batches } => {
                 let gpu = self.gpu;
                 json!(self.time_alone(&problem, |stream, workload| {
@@ -111,31 +105,27 @@ impl Server {
 
     /// Compiles on every core. A problem that fails here fails again on its own row.
     fn warm(&self, problems: &[Problem]) {
-        let stations = self.stations.each_ref().map(|station| (station.stream.device(), &station.noise));
-        let compile = |problem: &Problem| -> Result<()> {
-            let (device, noise) = stations[station_of(problem)];
+        let compile = |device: &Device, problem: &Problem| -> Result<()> {
             let stream = device.stream()?;
-            let mut outcome = Ok(());
-            let plan = stream.plan(|| {
-                let workload = workloads::build(&mut Data::new(&stream, noise), problem);
-                outcome = workload.and_then(|mut workload| Ok(workload.call(&stream)?));
-                Ok(())
-            })?;
-            outcome.and_then(|()| Ok(plan.preload()?))
+            let plan =
+                stream.plan(|| workload(&stream, problem).map_or(Ok(()), |mut work| work.call(&stream)))?;
+            Ok(plan.preload()?)
         };
+        let jobs: Vec<_> =
+            problems.iter().map(|problem| (self.stream(problem).device().clone(), problem)).collect();
         let cores = thread::available_parallelism().map_or(1, usize::from);
         thread::scope(|scope| {
-            for share in problems.chunks(problems.len().div_ceil(cores).max(1)) {
-                scope.spawn(|| share.iter().for_each(|problem| _ = compile(problem)));
+            for share in jobs.chunks(jobs.len().div_ceil(cores).max(1)) {
+                scope.spawn(|| share.iter().for_each(|(device, problem)| _ = compile(device, problem)));
             }
         });
     }
 
     fn describe(&self, problem: &Problem) -> Result<Footprint> {
-        let Station { stream, noise } = &self.stations[station_of(problem)];
-        let mut data = Data::new(stream, noise);
+        let stream = self.stream(problem);
+        let mut data = Data::new(&stream);
         let mut workload = workloads::build(&mut data, problem)?;
-        let plan: Plan = stream.plan(|| workload.call(stream))?;
+        let plan = stream.plan(|| workload.call(&stream))?;
         Ok(Footprint {
             bytes_read: data.bytes_read,
             bytes_written: data.bytes_written,
@@ -151,26 +141,36 @@ impl Server {
         calls: usize,
         copies: usize,
     ) -> Result<()> {
-        let station = &self.stations[station_of(problem)];
-        let mut workloads = (0..copies).map(|_| station.workload(problem)).collect::<Result<Vec<_>>>()?;
-        let stream = &station.stream;
+        let stream = self.stream(problem);
+        let mut workloads = (0..copies).map(|_| workload(&stream, problem)).collect::<Result<Vec<_>>>()?;
         let (graph, ()) =
-            stream.capture(|| (0..calls).try_for_each(|turn| workloads[turn % copies].call(stream)))?;
-        self.entrants
-            .insert(contender, Entrant { station: station_of(problem), workloads, graph: Some(graph) });
+            stream.capture(|| (0..calls).try_for_each(|turn| workloads[turn % copies].call(&stream)))?;
+        self.entrants.insert(contender, Entrant { stream, workloads, graph: Some(graph) });
         Ok(())
     }
 
-    fn replay(&mut self, contender: Contender, count: usize) -> Result<Vec<f64>> {
-        let entrant = self.entrants.get(&contender).context("nothing was captured")?;
-        let graph = entrant.graph.as_ref().context("nothing was captured")?;
-        let (main, stream) = (&self.stations[0].stream, &self.stations[entrant.station].stream);
-        if entrant.station == 0 {
-            fill(main, 0, &mut self.ballast)?;
-        }
+    fn replay(&self, contender: Contender, count: usize) -> Result<Vec<f64>> {
+        let Some(Entrant { stream, graph: Some(graph), .. }) = self.entrants.get(&contender) else {
+            anyhow::bail!("nothing was captured");
+        };
+        let _ballast = self.gpu.map(|_| stream.zeros::<f32>([BALLAST_WORDS])).transpose()?;
         let replay = |_| graph.replay(stream).and_then(|()| stream.record());
         let ends = (0..=count).map(replay).collect::<Result<Vec<_>, _>>()?;
         ends.windows(2).map(|ends| Ok(ends[1].elapsed_since(&ends[0])?.as_secs_f64())).collect()
+    }
+
+    /// A plan may itself compile kernels, so only afterwards can it tell whether the call was a first.
+    fn first_call(&mut self, problem: &Problem) -> Result<Option<f64>> {
+        let (seconds, plan) = self.time_alone(problem, |stream, workload| {
+            let start = Instant::now();
+            workload.call(stream)?;
+            stream.synchronize()?;
+            Ok((start.elapsed().as_secs_f64(), stream.plan(|| workload.call(stream))?))
+        })?;
+        self.compiled.extend(plan_operands(&self.stream(problem), problem)?.kernels());
+        let is_first = plan.kernels().all(|kernel| !self.compiled.contains(kernel));
+        self.compiled.extend(plan.kernels());
+        Ok(is_first.then_some(seconds))
     }
 
     /// Has `time` make the calls, outside any graph, and keeps the operands for the check.
@@ -179,18 +179,17 @@ impl Server {
         problem: &Problem,
         time: impl FnOnce(&Stream, &mut Workload) -> Result<R>,
     ) -> Result<R> {
-        let station = &self.stations[station_of(problem)];
-        let mut workload = station.workload(problem)?;
-        station.stream.synchronize()?;
-        let times = time(&station.stream, &mut workload)?;
-        let entrant = Entrant { station: station_of(problem), workloads: vec![workload], graph: None };
-        self.entrants.insert(Contender::Ours, entrant);
+        let stream = self.stream(problem);
+        let mut workload = workload(&stream, problem)?;
+        stream.synchronize()?;
+        let times = time(&stream, &mut workload)?;
+        self.entrants.insert(Contender::Ours, Entrant { stream, workloads: vec![workload], graph: None });
         Ok(times)
     }
 
     fn check(&self) -> Result<f64> {
         let entrant = self.entrants.get(&Contender::Ours).context("nothing was timed")?;
-        let mut checker = Checker::new(&self.stations[entrant.station].stream);
+        let mut checker = Checker::new(&entrant.stream);
         entrant.workloads.iter().try_for_each(|workload| workload.check(&mut checker))?;
         Ok(checker.worst())
     }

@@ -53,6 +53,11 @@ impl Worker {
         self
     }
 
+    /// The next request starts a new process.
+    pub fn stop(&mut self) {
+        self.process = None;
+    }
+
     pub fn is_running(&self) -> bool {
         self.process.is_some()
     }

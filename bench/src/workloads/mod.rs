@@ -1,8 +1,11 @@
 //! For each op: its operands, the call that is timed, and the reference that checks it.
 
 mod dropout;
+mod elementwise;
+mod matmul;
 mod movement;
 mod norm;
+mod reduce;
 mod softmax;
 
 use crate::check::Checker;
@@ -70,6 +73,12 @@ fn build_typed<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Result<W
         "dropout_backward" => dropout::unmasked::<T>(data, shape, true),
         "dropout_mask" => dropout::saving_mask::<T>(data, shape),
         "dropout_mask_backward" => dropout::from_mask::<T>(data, shape),
-        _ => bail!("there is no op {op}"),
+        "sum_axis0" => reduce::sum::<T>(data, shape, 0),
+        "sum_axis1" => reduce::sum::<T>(data, shape, 1),
+        "sum_all" => reduce::sum_all::<T>(data, shape),
+        "max_axis1" => reduce::max::<T>(data, shape),
+        "argmax_axis1" => reduce::argmax::<T>(data, shape),
+        _ if op.starts_with("matmul") => matmul::build::<T>(data, op, shape),
+        _ => elementwise::build::<T>(data, op, shape),
     }
 }

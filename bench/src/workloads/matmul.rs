@@ -1,0 +1,82 @@
+//! Matmul. Its name says how A and B are laid out, and perhaps more: `matmul_nn`, `matmul_nt_bias_gelu`.
+
+use super::elementwise::{gelu, silu};
+use super::{Workload, workload};
+use crate::check::{Checker, Tolerance, dot, samples};
+use crate::data::Data;
+use anyhow::{Result, bail};
+use warpsmith::{Activation, Float, Matmul, Tensor, View};
+
+/// Factors that keep 10 bits put an error of about 2^-11 of the typical size on each result.
+const TF32_ERROR: f64 = 3e-3;
+
+struct Factor<T> {
+    stored: Tensor<T>,
+    transposed: bool,
+}
+
+impl<T: Float> Factor<T> {
+    fn new(data: &mut Data, batch: &[usize], [rows, columns]: [usize; 2], transposed: bool) -> Result<Self> {
+        let matrix = if transposed { [columns, rows] } else { [rows, columns] };
+        Ok(Self { stored: data.input(&[batch, &matrix].concat())?, transposed })
+    }
+
+    fn view(&self) -> View<'_, T> {
+        if self.transposed { self.stored.t() } else { self.stored.view() }
+    }
+}
+
+/// One matrix of a batch, or the only one.
+fn matrix<T: Float>(view: View<T>, index: usize) -> Result<View<T>> {
+    Ok(if view.shape().len() > 2 { view.select(0, index)? } else { view })
+}
+
+fn sampled_rows<T: Float>(checker: &Checker, matrix: View<T>) -> Result<Vec<Vec<f64>>> {
+    samples(matrix.shape()[0]).into_iter().map(|row| checker.read(matrix.select(0, row)?)).collect()
+}
+
+pub fn build<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Result<Workload> {
+    let [ref batch @ .., m, n, k] = *shape else { bail!("a matmul has m, n and k") };
+    let (activation, activate): (_, fn(f64) -> f64) = match op.split_once("_bias_") {
+        None => (None, |x| x),
+        Some((_, "relu")) => (Some(Activation::Relu), |x| x.max(0.0)),
+        Some((_, "gelu")) => (Some(Activation::Gelu), gelu),
+        Some((_, "silu")) => (Some(Activation::Silu), silu),
+        Some((_, other)) => bail!("there is no activation {other}"),
+    };
+    let (tf32, batches) = (op.ends_with("_tf32"), batch.iter().product());
+    let mut tolerance = Tolerance::of::<T>();
+    if tf32 {
+        tolerance.of_largest = TF32_ERROR;
+    }
+    let a = Factor::<T>::new(data, batch, [m, k], op.starts_with("matmul_tn"))?;
+    let b = Factor::<T>::new(data, batch, [k, n], op.starts_with("matmul_nt"))?;
+    let bias = activation.map(|_| data.input::<T>(&[n])).transpose()?;
+    workload(
+        (a, b, bias, data.output::<T>(&[batch, &[m, n]].concat())?),
+        move |stream, (a, b, bias, out)| {
+            let matmul = bias.iter().fold(Matmul::new().tf32(tf32), Matmul::bias);
+            activation.into_iter().fold(matmul, Matmul::activation).forward_into(
+                stream,
+                a.view(),
+                b.view(),
+                out,
+            )
+        },
+        move |checker, (a, b, bias, out)| {
+            let bias = bias.as_ref().map_or(Ok(vec![0.0; n]), |bias| checker.read(bias.view()))?;
+            let (mut found, mut expected) = (Vec::new(), Vec::new());
+            for index in samples(batches) {
+                let rows = sampled_rows(checker, matrix(a.view(), index)?)?;
+                let columns = sampled_rows(checker, matrix(b.view(), index)?.t())?;
+                for (row, results) in rows.iter().zip(sampled_rows(checker, matrix(out.view(), index)?)?) {
+                    for (column, place) in columns.iter().zip(samples(n)) {
+                        found.push(results[place]);
+                        expected.push(activate(dot(row, column) + bias[place]));
+                    }
+                }
+            }
+            checker.compare("the samples of out", &found, &expected, tolerance)
+        },
+    )
+}
