@@ -2,7 +2,6 @@
 
 use crate::backend::cpu::Executor;
 use crate::backend::{Backend, Properties};
-use crate::memory::Pools;
 use crate::{Result, Stream, lock};
 use std::sync::{Mutex, RwLock};
 use std::{fmt, thread};
@@ -15,7 +14,6 @@ pub struct Device(&'static Shared);
 pub(crate) struct Shared {
     pub backend: Box<dyn Backend>,
     pub properties: Properties,
-    pub pools: Pools,
     /// A graph writes tensors that it does not borrow, so a replay excludes all other calls as it is enqueued.
     pub enqueuing: RwLock<()>,
 }
@@ -115,12 +113,7 @@ impl Device {
         {
             return Self(shared);
         }
-        let shared = Shared {
-            backend: Box::new(backend),
-            properties,
-            pools: Pools::default(),
-            enqueuing: RwLock::new(()),
-        };
+        let shared = Shared { backend: Box::new(backend), properties, enqueuing: RwLock::new(()) };
         let shared = Box::leak(Box::new(shared));
         open.push(shared);
         Self(shared)

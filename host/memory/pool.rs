@@ -15,6 +15,8 @@ const SEGMENT_BYTES: usize = 2 << 20;
 static UNPOOLED: LazyLock<bool> =
     LazyLock::new(|| std::env::var_os("WARPSMITH_NO_POOL").is_some_and(|v| v == "1"));
 
+static STREAM_POOLS: Mutex<Vec<Weak<Pool>>> = Mutex::new(Vec::new());
+
 /// What a request takes from a pool.
 pub fn rounded_size(bytes: usize) -> usize {
     bytes.next_multiple_of(ALIGNMENT)
@@ -62,7 +64,9 @@ impl Pool {
     pub fn allocate(&self, bytes: usize) -> Result<u64> {
         let size = rounded_size(bytes);
         let mut state = lock(&self.state);
-        let address = match state.free.take(size) {
+        // Even a graph's temporaries are not reused then: the driver's allocation may be short of `size`.
+        let reused = if *UNPOOLED { None } else { state.free.take(size) };
+        let address = match reused {
             Some(address) => address,
             None => {
                 // Growing may empty this pool and others, which takes their locks.
@@ -121,7 +125,9 @@ impl Pool {
             return Err(Error::OutOfMemory { bytes });
         }
         let address = queue.allocate(bytes).or_else(|error| match error {
-            Error::OutOfMemory { .. } => device.pools.release_spare().and_then(|()| queue.allocate(bytes)),
+            Error::OutOfMemory { .. } => {
+                release_spare(device.properties.ordinal).and_then(|()| queue.allocate(bytes))
+            }
             _ => Err(error),
         })?;
         let (mut state, bytes) = (lock(&self.state), rounded_size(bytes));
@@ -156,7 +162,7 @@ impl PoolOwner {
     pub fn for_stream(timeline: &Arc<Timeline>) -> Self {
         let owner = Self::for_graph(timeline);
         lock(&owner.0.state).draining = *UNPOOLED;
-        let mut pools = lock(&timeline.device.shared().pools.0);
+        let mut pools = lock(&STREAM_POOLS);
         pools.retain(|pool| pool.strong_count() > 0);
         pools.push(Arc::downgrade(&owner.0));
         owner
@@ -175,20 +181,15 @@ impl Drop for PoolOwner {
     }
 }
 
-/// The pools of a device's streams.
-#[derive(Default)]
-pub struct Pools(Mutex<Vec<Weak<Pool>>>);
-
-impl Pools {
-    fn release_spare(&self) -> Result<()> {
-        let pools: Vec<_> = lock(&self.0).iter().filter_map(Weak::upgrade).collect();
-        for pool in pools {
-            let released = pool.release_empty(&mut lock(&pool.state), false);
-            if released {
-                // The driver has the memory back only once the stream reaches the free.
-                pool.timeline.queue.synchronize()?;
-            }
+/// Frees what the streams of one GPU, or of the executor, do not use. A portable device shares its memory.
+fn release_spare(ordinal: Option<usize>) -> Result<()> {
+    let pools: Vec<_> = lock(&STREAM_POOLS).iter().filter_map(Weak::upgrade).collect();
+    for pool in pools.iter().filter(|pool| pool.timeline.device.shared().properties.ordinal == ordinal) {
+        let released = pool.release_empty(&mut lock(&pool.state), false);
+        if released {
+            // The driver has the memory back only once the stream reaches the free.
+            pool.timeline.queue.synchronize()?;
         }
-        Ok(())
     }
+    Ok(())
 }
