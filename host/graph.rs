@@ -143,6 +143,7 @@ impl Drop for Graph {
     fn drop(&mut self) {
         // This fails only with a context that is lost, and runs nothing more.
         _ = self.replays.hand_over(&self.pool.0.timeline);
+        self.mailbox.close();
     }
 }
 

@@ -3,7 +3,7 @@
 use crate::backend::MappedWords;
 use crate::memory::Timeline;
 use crate::{Error, Result, lock};
-use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 /// More than there are ops that take ids.
@@ -14,12 +14,23 @@ pub struct Mailbox {
     timeline: Arc<Timeline>,
     memory: OnceLock<Box<dyn MappedWords>>,
     ops: Mutex<Vec<&'static str>>,
+    closed: AtomicBool,
 }
 
 impl Mailbox {
     /// Every kernel that writes here must be ordered before the end of `timeline` when this is dropped.
     pub fn new(timeline: &Arc<Timeline>) -> Arc<Self> {
-        Arc::new(Self { timeline: timeline.clone(), memory: OnceLock::new(), ops: Mutex::default() })
+        Arc::new(Self {
+            timeline: timeline.clone(),
+            memory: OnceLock::new(),
+            ops: Mutex::default(),
+            closed: false.into(),
+        })
+    }
+
+    /// No more kernels that write here will be enqueued.
+    pub fn close(&self) {
+        self.closed.store(true, Ordering::Release);
     }
 
     pub fn slot(&self, op: &'static str) -> Result<&[AtomicI64]> {
@@ -83,6 +94,26 @@ impl Inbox {
 
     /// Forgets the mailboxes of graphs that are gone. The stream is idle, so they get no more mail.
     pub fn prune(&self) {
-        lock(&self.0).retain(|mailbox| Arc::strong_count(mailbox) > 1);
+        lock(&self.0).retain(|mailbox| !mailbox.closed.load(Ordering::Acquire));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Device;
+
+    #[test]
+    fn a_graph_s_mailbox_goes_with_it_however_many_streams_watch() -> Result<()> {
+        let streams = [Device::cpu().stream()?, Device::cpu().stream()?];
+        let (graph, ()) = streams[0].capture(|| streams[0].call("op", |call| call.id_mailbox().map(drop)))?;
+        streams.iter().try_for_each(|stream| graph.replay(stream))?;
+        drop(graph);
+        for stream in &streams {
+            assert_eq!(lock(&stream.inbox.0).len(), 2);
+            stream.synchronize()?;
+            assert_eq!(lock(&stream.inbox.0).len(), 1);
+        }
+        Ok(())
     }
 }
