@@ -2,7 +2,7 @@ use crate::norm::case::Case;
 use crate::norm::check_all;
 use crate::norm::reference::Kind;
 use crate::support::{
-    Array, Coverage, Placement, bits, boundary_widths, for_each_float, huge, streams,
+    Array, Coverage, Placement, bits, boundary_widths, cover_on_each_device, for_each_float, huge, streams,
     widths_around_powers_of_two,
 };
 use warpsmith::*;
@@ -23,11 +23,7 @@ fn both_sides_of_every_dispatch_boundary() {
             case(channels, &[1, channels, width]).check::<T, T>(coverage);
         }
     }
-    for stream in streams() {
-        let coverage = Coverage::new(&stream);
-        for_each_float!(check(&coverage));
-        coverage.assert_launched_all(FAMILIES);
-    }
+    cover_on_each_device(FAMILIES, |coverage| for_each_float!(check(coverage)));
 }
 
 #[test]

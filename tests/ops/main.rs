@@ -8,6 +8,7 @@ mod matmul;
 mod norm;
 mod random;
 mod reduce;
+mod runtime;
 mod softmax;
 mod support;
 

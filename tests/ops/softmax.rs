@@ -1,9 +1,12 @@
-use crate::support::{Array, Coverage, Placed, Placement, Tolerance, for_each_float, streams};
+use crate::support::{
+    Array, Coverage, Placed, Placement, Tolerance, assert_refused, bits, boundary_widths,
+    cover_on_each_device, few_rows, for_each_float, huge, streams, widths_around_powers_of_two,
+};
 use warpsmith::*;
 
 pub const FAMILIES: &[&str] = &["softmax", "softmax_backward", "log_softmax", "log_softmax_backward"];
 
-fn log_softmax_reference(x: &Array, axis: usize) -> Array {
+pub fn log_softmax_reference(x: &Array, axis: usize) -> Array {
     let mut y = x.clone();
     for line in x.lines(axis) {
         let max = line.iter().map(|&i| x.values[i]).fold(f64::NEG_INFINITY, f64::max);
@@ -14,7 +17,7 @@ fn log_softmax_reference(x: &Array, axis: usize) -> Array {
 }
 
 /// Each element's line along `axis`, summed.
-fn line_sums(values: &Array, axis: usize) -> Array {
+pub fn line_sums(values: &Array, axis: usize) -> Array {
     let mut sums = values.clone();
     for line in values.lines(axis) {
         let sum = line.iter().map(|&i| values.values[i]).sum();
@@ -52,15 +55,35 @@ fn check<T: Float>(coverage: &Coverage, shape: &[usize], axis: usize, placement:
     out.read(stream).assert_close(&dx, Tolerance::of::<T>(1.0), &format!("log_softmax_backward {context}"));
 }
 
+/// Both ops, forward and backward, along the last axis of a matrix.
+fn all_four<T: Float>(stream: &Stream, x: View<T>, dy: View<T>) -> Result<[Tensor<T>; 4]> {
+    let (y, log_y) = (softmax(stream, x, 1)?, log_softmax(stream, x, 1)?);
+    Ok([softmax_backward(stream, dy, &y, 1)?, log_softmax_backward(stream, dy, &log_y, 1)?, y, log_y])
+}
+
 #[test]
-fn every_kernel_matches_the_reference() {
-    for stream in streams() {
-        let coverage = Coverage::new(&stream);
-        for width in [1, 21, 128, 1001, 4096, 20001, 20008, 270_001, 270_008] {
-            let rows = if width > 5000 { 1 } else { 5 };
-            for_each_float!(check(&coverage, &[rows, width], 1, Placement::Dense));
+fn both_sides_of_every_dispatch_boundary() {
+    fn check_type<T: Float>(coverage: &Coverage) {
+        let stream = coverage.stream;
+        let calls = |width| stream.zeros::<T>([1, width]).and_then(|x| all_four(stream, x.view(), x.view()));
+        for width in boundary_widths::<T, _>(stream, calls) {
+            check::<T>(coverage, &[few_rows(stream, width), width], 1, Placement::Dense);
         }
-        coverage.assert_launched_all(FAMILIES);
+    }
+    cover_on_each_device(FAMILIES, |coverage| for_each_float!(check_type(coverage)));
+}
+
+#[test]
+fn widths_around_the_powers_of_two() {
+    for stream in streams() {
+        for width in widths_around_powers_of_two(&stream) {
+            for_each_float!(check(
+                &Coverage::new(&stream),
+                &[few_rows(&stream, width), width],
+                1,
+                Placement::Dense
+            ));
+        }
     }
 }
 
@@ -71,4 +94,143 @@ fn any_axis_of_any_view() {
             for_each_float!(check(&Coverage::new(&stream), &[3, 5, 8], axis, placement));
         }
     }
+}
+
+#[test]
+fn rank_8_and_empty_tensors() {
+    for stream in streams() {
+        for (shape, axis) in [(&[2, 1, 3, 1, 2, 2, 1, 2][..], 2), (&[3, 0, 8], 2), (&[3, 0, 8], 1)] {
+            for_each_float!(check(&Coverage::new(&stream), shape, axis, Placement::Padded));
+        }
+    }
+}
+
+#[test]
+fn in_place_and_accumulating() {
+    fn check<T: Float>(stream: &Stream, placement: Placement) {
+        let [x, dy] = [1, 2].map(|seed| Array::random::<T>(&[3, 40], seed));
+        let place = |array| Placed::<T>::new(stream, array, placement);
+        let [dx, log_dx, y, log_y] = all_four(stream, place(&x).view(), place(&dy).view()).unwrap();
+        let expect = |old, want: &Tensor<T>, added: bool, call: &dyn Fn(ViewMut<T>) -> Result<()>| {
+            let (mut out, want) = (place(old), Array::download(stream, want));
+            call(out.view_mut()).unwrap();
+            // `want` has been rounded once before it is added here.
+            let absolute = if added { Tolerance::of::<T>(0.0).relative * 8.0 } else { 0.0 };
+            let want = if added { want.zip(old, |new, old| new + old) } else { want };
+            out.read(stream).assert_close(
+                &want,
+                Tolerance { relative: 0.0, absolute },
+                &format!("{placement:?}"),
+            );
+        };
+        expect(&x, &y, false, &|y| softmax_into(stream, InPlace, 1, y));
+        expect(&x, &log_y, false, &|y| log_softmax_into(stream, InPlace, 1, y));
+        expect(&dy, &dx, false, &|dx| softmax_backward_into(stream, InPlace, &y, 1, dx));
+        expect(&dy, &log_dx, false, &|dx| log_softmax_backward_into(stream, InPlace, &log_y, 1, dx));
+        expect(&dy, &dx, true, &|dx| softmax_backward_into(stream, InPlace, &y, 1, Accumulate(dx)));
+        expect(&x, &log_dx, true, &|dx| {
+            log_softmax_backward_into(stream, place(&dy).view(), &log_y, 1, Accumulate(dx))
+        });
+    }
+    for stream in streams() {
+        Placement::ALL.into_iter().for_each(|placement| for_each_float!(check(&stream, placement)));
+    }
+}
+
+#[test]
+fn a_view_or_a_row_alone_gives_the_bits_of_the_dense_batch() {
+    fn check<T: Float>(stream: &Stream, width: usize) {
+        let arrays = [1, 2].map(|seed| Array::random::<T>(&[3, width], seed));
+        let results = |placement, first: usize| {
+            let placed = arrays.each_ref().map(|array| Placed::<T>::new(stream, array, placement));
+            let [x, dy] = placed.each_ref().map(|placed| placed.view().slice(0, first..).unwrap());
+            all_four(stream, x, dy).unwrap().map(|result| bits(stream, &result))
+        };
+        let (dense, alone) = (results(Placement::Dense, 0), results(Placement::Dense, 2));
+        assert!(dense.iter().zip(&alone).all(|(dense, alone)| dense.ends_with(alone)), "width {width}");
+        for placement in &Placement::ALL[1..] {
+            assert!(results(*placement, 0) == dense, "width {width}, {placement:?}");
+        }
+    }
+    for stream in streams() {
+        let wide: &[usize] = if stream.device().is_gpu() { &[4096, 20_001, 40_000] } else { &[] };
+        [40, 203].iter().chain(wide).for_each(|&width| for_each_float!(check(&stream, width)));
+    }
+}
+
+#[test]
+fn large_offsets_infinities_and_nan() {
+    fn check<T: Float>(stream: &Stream, x: &[f64], log_y: &[f64]) {
+        let log_y = Array::new(&[1, x.len()], log_y.to_vec());
+        let x = Placed::<T>::new(stream, &Array::new(&log_y.shape, x.to_vec()), Placement::Dense);
+        let [.., y, log] = all_four(stream, x.view(), x.view()).unwrap();
+        Array::download(stream, &y).assert_close(&log_y.map(f64::exp), Tolerance::of::<T>(0.0), "softmax");
+        Array::download(stream, &log).assert_close(&log_y, Tolerance::of::<T>(0.0), "log_softmax");
+    }
+    let (inf, nan) = (f64::INFINITY, f64::NAN);
+    for stream in streams() {
+        check::<f32>(&stream, &[-1e7; 3], &[-1.098612; 3]);
+        check::<f16>(&stream, &[0.0; 4096], &[-4096f64.ln(); 4096]);
+        for x in [[-inf; 3], [1.0, nan, 2.0], [1.0, inf, 2.0]] {
+            for_each_float!(check(&stream, &x, &[nan; 3]));
+        }
+        // Whole threads, warps and blocks see nothing but -inf.
+        for width in [3000, 20_001] {
+            let one_hot =
+                |value| (0..width).map(|i| if i == width - 7 { value } else { -inf }).collect::<Vec<_>>();
+            check::<f32>(&stream, &one_hot(-5.0), &one_hot(0.0));
+        }
+    }
+}
+
+#[test]
+fn more_rows_than_a_grid_axis_holds() {
+    for stream in streams() {
+        check::<f32>(&Coverage::new(&stream), &[70_000, 2], 1, Placement::Dense);
+    }
+}
+
+#[test]
+fn a_refused_call_writes_nothing() -> Result<()> {
+    for stream in streams() {
+        let (x, mut out) = (stream.zeros::<f32>([2, 3])?, stream.upload(&[7.0f32; 6], [2, 3])?);
+        assert_refused(softmax_into(&stream, &x, 2, &mut out), "softmax", "axis");
+        assert_refused(softmax(&stream, &stream.zeros::<f32>([])?, 0), "softmax", "axis");
+        assert_refused(log_softmax_into(&stream, x.t(), 0, &mut out), "log_softmax", "y");
+        assert_refused(softmax_backward_into(&stream, x.t(), &x, 0, &mut out), "softmax_backward", "dy");
+        assert_refused(
+            log_softmax_backward_into(&stream, x.t(), x.t(), 0, &mut out),
+            "log_softmax_backward",
+            "dx",
+        );
+        assert_eq!(stream.download(&out)?, [7.0; 6]);
+    }
+    Ok(())
+}
+
+#[test]
+fn huge_batch_gives_its_last_row_as_that_row_alone() {
+    huge(|stream| {
+        let (rows, width) = (1_048_641, 4096);
+        let row = stream.upload(&Array::random::<f16>(&[width], 1).elements::<f16>(), [1, width]).unwrap();
+        let [want_dx, _, want_y, _] = all_four(stream, row.view(), row.view()).unwrap();
+        let mut x = stream.zeros::<f16>([rows, width]).unwrap();
+        copy_into(stream, &row, x.view_mut().slice(0, rows - 1..).unwrap()).unwrap();
+        let y = softmax(stream, &x, 1).unwrap();
+        softmax_backward_into(stream, InPlace, &y, 1, &mut x).unwrap();
+        for (got, want) in [(y, want_y), (x, want_dx)] {
+            assert!(bits(stream, got.select(0, rows - 1).unwrap()) == bits(stream, &want));
+        }
+    });
+}
+
+#[test]
+fn huge_row_reaches_its_last_element() {
+    huge(|stream| {
+        let width = (1 << 32) + 8;
+        let mut x = stream.zeros::<bf16>([width]).unwrap();
+        fill(stream, bf16::from_f32(1000.0), x.view_mut().slice(0, width - 2..).unwrap()).unwrap();
+        softmax_into(stream, InPlace, 0, &mut x).unwrap();
+        assert_eq!(Array::download(stream, x.slice(0, width - 3..).unwrap()).values, [0.0, 0.5, 0.5]);
+    });
 }

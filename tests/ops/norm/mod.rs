@@ -6,7 +6,8 @@ pub mod reference;
 mod refusals;
 
 use crate::support::{
-    Coverage, Placement, boundary_widths, few_rows, for_each_float, streams, widths_around_powers_of_two,
+    Coverage, Placement, boundary_widths, cover_on_each_device, few_rows, for_each_float, streams,
+    widths_around_powers_of_two,
 };
 use case::Case;
 use reference::{Kind, LAYER, RMS};
@@ -28,11 +29,7 @@ fn both_sides_of_every_dispatch_boundary() {
             }
         }
     }
-    for stream in streams() {
-        let coverage = Coverage::new(&stream);
-        for_each_float!(check(&coverage));
-        coverage.assert_launched_all(FAMILIES);
-    }
+    cover_on_each_device(FAMILIES, |coverage| for_each_float!(check(coverage)));
 }
 
 #[test]

@@ -36,3 +36,18 @@ impl<'a> Coverage<'a> {
         assert!(missed.is_empty(), "never launched on {device}: {missed:?}");
     }
 }
+
+/// Runs `test` on each device, and makes sure that it launches every entry of `families` there. The slow executor
+/// need not launch again as Hopper what it has launched as a portable device.
+pub fn cover_on_each_device(families: &[&str], test: impl Fn(&Coverage)) {
+    let mut on_the_executor = BTreeSet::new();
+    for stream in super::streams().iter().rev() {
+        let coverage = Coverage::new(stream);
+        test(&coverage);
+        if !stream.device().is_gpu() {
+            on_the_executor.extend(coverage.launched.take());
+            coverage.launched.replace(on_the_executor.clone());
+        }
+        coverage.assert_launched_all(families);
+    }
+}

@@ -7,14 +7,15 @@ mod placed;
 mod widths;
 
 pub use array::{Array, Tolerance};
-pub use coverage::{Coverage, family_of};
+pub use coverage::{Coverage, cover_on_each_device, family_of};
 pub use expect::{assert_refused, bits};
 pub use placed::{Placed, Placement};
 pub use widths::{boundary_widths, few_rows, widths_around_powers_of_two};
 
+use std::cell::RefCell;
 use std::io::Write;
-use std::sync::{LazyLock, Mutex, PoisonError};
-use warpsmith::{Device, Stream};
+use std::sync::{LazyLock, Mutex, PoisonError, RwLock, RwLockReadGuard};
+use warpsmith::{Device, Result, Stream};
 
 /// Calls a generic function once for each float type.
 macro_rules! for_each_float {
@@ -27,11 +28,22 @@ macro_rules! for_each_float {
 }
 pub(crate) use for_each_float;
 
+/// Shared by the running tests that use the GPU.
+static GPU_USERS: RwLock<()> = RwLock::new(());
+
+thread_local! {
+    /// Each test has a thread of its own, so this share lasts until the test ends.
+    static GPU_SHARE: RefCell<Option<RwLockReadGuard<'static, ()>>> = const { RefCell::new(None) };
+}
+
 /// The GPU, or `None` after saying that it was skipped. With `WARPSMITH_REQUIRE_GPU=1`, its absence fails.
 pub fn gpu() -> Option<Device> {
     static GPU: LazyLock<Option<Device>> =
         LazyLock::new(|| Device::cuda(0).inspect_err(|error| say_skipped("on the GPU", error)).ok());
     assert!(GPU.is_some() || !is_set("WARPSMITH_REQUIRE_GPU"), "these tests need a GPU");
+    GPU_SHARE.with_borrow_mut(|share| {
+        share.get_or_insert_with(|| GPU_USERS.read().unwrap_or_else(PoisonError::into_inner));
+    });
     GPU.clone()
 }
 
@@ -53,6 +65,19 @@ pub fn huge(test: impl FnOnce(&Stream)) {
     test(&device.stream().unwrap());
 }
 
+/// Runs a test on the GPU while no other test uses it, huge or not.
+pub fn alone_on_the_gpu(test: impl FnOnce(&Stream) -> Result<()>) {
+    let Some(device) = gpu() else { return skip("it needs a GPU") };
+    GPU_SHARE.take();
+    let _alone = GPU_USERS.write().unwrap_or_else(PoisonError::into_inner);
+    test(&device.stream().unwrap()).unwrap();
+}
+
+/// Whether the run is for a memory checker: tensors are not pooled, and kernels are slow.
+pub fn is_unpooled() -> bool {
+    is_set("WARPSMITH_NO_POOL")
+}
+
 /// Says that the running test was skipped.
 pub fn skip(reason: &str) {
     say_skipped(std::thread::current().name().unwrap_or("a test"), reason);
@@ -63,6 +88,6 @@ fn say_skipped(what: &str, reason: impl std::fmt::Display) {
     _ = writeln!(std::io::stderr(), "\nSKIPPED {what}: {reason}");
 }
 
-pub fn is_set(variable: &str) -> bool {
+fn is_set(variable: &str) -> bool {
     std::env::var_os(variable).is_some_and(|value| value == "1")
 }

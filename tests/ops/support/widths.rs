@@ -4,6 +4,8 @@ use warpsmith::{Float, Result, Stream};
 
 /// Far wider than any row that a GPU holds in registers.
 const WIDEST: usize = 1 << 22;
+/// Wider rows take the executor seconds each, and have no kernel that a portable device does not reach sooner.
+const WIDEST_ON_THE_EXECUTOR: usize = 40_000;
 
 /// The widths on both sides of each change in the kernels that `calls` launches, found by bisecting its plan.
 /// Rows of whole 16-byte packs have kernels of their own, so those and the others are searched apart.
@@ -25,6 +27,7 @@ pub fn boundary_widths<T: Float, R>(stream: &Stream, calls: impl Fn(usize) -> Re
     }
     widths.sort_unstable();
     widths.dedup();
+    widths.retain(|&width| stream.device().is_gpu() || width <= WIDEST_ON_THE_EXECUTOR);
     widths
 }
 

@@ -1,0 +1,58 @@
+use crate::support::{assert_refused, gpu, streams};
+use std::collections::BTreeSet;
+use warpsmith::*;
+
+#[test]
+fn a_missing_gpu_says_what_to_do() {
+    let error = Device::cuda(4096).unwrap_err();
+    let advice = match error {
+        Error::NoGpu { ordinal: 4096, .. } if cfg!(feature = "cuda") => "nvidia-smi",
+        Error::CudaNotBuilt if !cfg!(feature = "cuda") => "cargo feature `cuda`",
+        _ => panic!("{error:?}"),
+    };
+    assert!([advice, "Device::cpu()"].iter().all(|part| error.to_string().contains(part)), "{error}");
+}
+
+#[test]
+fn a_device_opened_twice_is_one_device() {
+    let cpu = Device::cpu();
+    assert_eq!([cpu.to_string(), cpu.portable().to_string()], ["cpu", "cpu-sm80"]);
+    assert!(cpu == Device::cpu() && cpu != cpu.portable() && cpu.portable() == cpu.portable().portable());
+    if let Some(gpu) = gpu() {
+        assert!(gpu == Device::cuda(0).unwrap() && gpu.is_gpu() && gpu.to_string().starts_with("cuda:0"));
+    }
+}
+
+#[test]
+fn every_kernel_loads_and_has_a_name_of_its_own() -> Result<()> {
+    for stream in streams() {
+        let device = stream.device();
+        device.preload()?;
+        let names: BTreeSet<_> = device.kernels().collect();
+        assert_eq!(names.len(), device.kernels().count());
+        assert!(device.portable().kernels().all(|name| names.contains(name)));
+    }
+    Ok(())
+}
+
+#[test]
+fn all_that_belongs_to_another_device_is_refused() -> Result<()> {
+    for stream in streams() {
+        let other = if *stream.device() == Device::cpu() { Device::cpu().portable() } else { Device::cpu() }
+            .stream()?;
+        let (mut foreign, mut own) = (other.upload(&[1.0f32], [1])?, stream.upload(&[7.0f32], [1])?);
+        assert_refused(softmax_into(&stream, &foreign, 0, &mut own), "softmax", "x");
+        assert_refused(copy_into(&stream, &own, &mut foreign), "copy", "y");
+        assert_refused(RmsNorm::new(0.0).weight(&foreign).forward(&stream, &own), "rms_norm", "weight");
+        assert_refused(stream.download(&foreign), "download", "from");
+        assert_refused(stream.upload_into(&[0.0], &mut foreign), "upload", "to");
+        assert_refused(stream.wait_for(&other.record()?), "wait_for", "event");
+        assert_refused(stream.record()?.elapsed_since(&other.record()?), "elapsed_since", "earlier");
+        assert_refused(other.capture(|| Ok(()))?.0.replay(&stream), "replay", "graph");
+        assert_refused(stream.plan(|| softmax(&stream, &foreign, 0)), "softmax", "x");
+        let dropout = Dropout::new(0.5, Generator::new(&other, 1)?.draw(&other)?);
+        assert_refused(dropout.forward_into(&stream, InPlace, &mut own), "dropout", "philox");
+        assert_eq!([other.download(&foreign)?, stream.download(&own)?], [[1.0], [7.0]]);
+    }
+    Ok(())
+}
