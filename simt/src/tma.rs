@@ -2,7 +2,7 @@
 
 #[cfg(not(target_arch = "nvptx64"))]
 use crate::cpu;
-use crate::{Plain, Shared, mbarrier::Mbarrier};
+use crate::{Plain, Shared, mbarrier::Mbarrier, warp};
 #[cfg(target_arch = "nvptx64")]
 use core::arch::asm;
 
@@ -97,26 +97,35 @@ impl TensorMap {
         }
     }
 
-    /// Starts storing a tile, as a group of its own. Every thread that wrote it has called [`fence_writes`].
+    /// Starts storing a tile, as a group of its own. A whole warp calls it, and it comes after the writes of every
+    /// lane that has called [`fence_writes`].
+    #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
     pub fn store<T: Plain>(&self, at: [u32; 4], from: Shared<T>) {
+        warp::sync_warp();
         forms! {
+            // After a branch on the lane, ptxas would take the caller's loop to diverge. It is always the same lane.
             ptx: asm!(
-                "cp.async.bulk.tensor.4d.global.shared::cta.tile.bulk_group [{}, {{{}, {}, {}, {}}}], [{}];",
-                "cp.async.bulk.commit_group;",
+                "{{ .reg .pred p; elect.sync _|p, 0xffffffff;",
+                "@p cp.async.bulk.tensor.4d.global.shared::cta.tile.bulk_group [{}, {{{}, {}, {}, {}}}], [{}];",
+                "cp.async.bulk.commit_group; }}",
                 in(reg64) self, in(reg32) at[0], in(reg32) at[1], in(reg32) at[2], in(reg32) at[3],
                 in(reg32) from.address(), options(nostack),
             ),
-            cpu: cpu::tma::store(self, at, from.address()),
+            cpu: if warp::lane_id() == 0 {
+                cpu::tma::store(self, at, from.address())
+            },
         }
     }
 }
 
-/// Waits until all of this thread's stores but the newest `PENDING` have read their shared memory.
+/// Waits until all of this warp's stores but the newest `PENDING` have read their shared memory.
+#[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
 pub fn wait_for_reads<const PENDING: u32>() {
     forms! {
         ptx: asm!("cp.async.bulk.wait_group.read {};", const PENDING, options(nostack)),
         cpu: cpu::wait_groups(cpu::Queue::Store, PENDING),
     }
+    warp::sync_warp();
 }
 
 /// Lets TMA and `wgmma` see this thread's writes to shared memory, after the next barrier.

@@ -198,9 +198,9 @@ impl Epilogue {
         let lanes_a_row = warp::WARP_SIZE.min(PATCH_COLUMNS / W as u32);
         let (down, across) = (warp::WARP_SIZE / lanes_a_row, lanes_a_row * W as u32);
         let (passes_a_row, pass_rows) = (PATCH_COLUMNS / across, down * N as u32);
+        let lane = warp::lane_id();
         let rows = (self.size[0] - top).min(PATCH_ROWS as usize) as u32;
         for pass in 0..thread::opaque(PATCH_ROWS / pass_rows * passes_a_row) {
-            let lane = thread::opaque(warp::lane_id());
             let row = pass / passes_a_row * pass_rows + lane / lanes_a_row;
             let column = pass % passes_a_row * across + lane % lanes_a_row * W as u32;
             let first = [outer, inner, top + row as usize, left + column as usize];

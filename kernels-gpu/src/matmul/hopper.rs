@@ -270,21 +270,18 @@ impl<T: Factor + Float<Real = f32>, const ROWS: u32, const COLUMNS: u32, const S
         mut cursor: Cursor,
         steps: u32,
     ) -> Cursor {
-        let pipeline = Self::pipeline();
-        let mut start = |cursor, accumulate| {
+        let (pipeline, mut last) = (Self::pipeline(), cursor);
+        for step in 0..steps {
             pipeline.wait(cursor);
             let (a, b) = (Tile::new(Self::line(cursor, first_line)), Tile::new(Self::line(cursor, ROWS)));
-            start_product::<T, A, B>(sums, Self::ACROSS as usize, a, b, accumulate);
-        };
-        start(cursor, false);
-        for _ in 0..steps - 1 {
-            // The next product is queued before the last is waited for, so the tensor cores never run dry.
-            let next = pipeline.next(cursor);
-            start(next, true);
+            start_product::<T, A, B>(sums, Self::ACROSS as usize, a, b, step > 0);
+            // This product is queued before the last is waited for, so the tensor cores never run dry.
             wgmma::wait::<1>();
-            pipeline.release(cursor);
-            cursor = next;
+            if step > 0 {
+                pipeline.release(last);
+            }
+            (last, cursor) = (cursor, pipeline.next(cursor));
         }
-        cursor
+        last
     }
 }

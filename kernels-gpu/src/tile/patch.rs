@@ -1,10 +1,10 @@
 //! A warp's sums, and the shared memory through which they leave its registers in whole rows.
 
-use super::swizzle::{ROW_BYTES, Tile};
+use super::swizzle::Tile;
 use crate::element::Float;
 use core::array::from_fn;
 use warpsmith_simt::tma::{self, TensorMap};
-use warpsmith_simt::{Plain, Shared, mma, thread, warp};
+use warpsmith_simt::{Plain, Shared, mma, warp};
 
 /// Rows in a [`Patch`].
 pub const PATCH_ROWS: u32 = 16;
@@ -36,7 +36,7 @@ impl<R: Plain> Staging<R> {
 
     /// Stores the patch with this `index` among those that tensor cores left.
     pub fn put(self, patches: &[Patch<R>], index: u32) {
-        let lane = thread::opaque(warp::lane_id());
+        let lane = warp::lane_id();
         // Registers have no run-time index.
         for (_, patch) in patches.iter().enumerate().filter(|&(i, _)| i as u32 == index) {
             for (i, pair) in (0..).zip(patch.as_chunks::<2>().0) {
@@ -55,9 +55,6 @@ pub struct TmaStaging<T> {
 }
 
 impl<T: Float<Real = f32>> TmaStaging<T> {
-    /// The shared memory that each slot takes.
-    pub const SLOT_BYTES: u32 = PATCH_ROWS * ROW_BYTES;
-
     /// A ring of 2 or 4 `slots`, whose `start` is aligned as a tile's.
     pub fn new(start: Shared<T>, slots: u32) -> Self {
         Self { start, slots, next: 0 }
@@ -65,7 +62,7 @@ impl<T: Float<Real = f32>> TmaStaging<T> {
 
     /// Rounds `patch`, and starts storing it `at` a place in a tensor whose tile is a patch.
     pub fn store(&mut self, patch: Patch<f32>, tensor: &TensorMap, at: [u32; 4]) {
-        let lane = thread::opaque(warp::lane_id());
+        let lane = warp::lane_id();
         let slot = self.start.offset(self.next * PATCH_ROWS * PATCH_COLUMNS);
         self.next = (self.next + 1) % self.slots;
         let rounded = T::round(patch);
@@ -74,16 +71,13 @@ impl<T: Float<Real = f32>> TmaStaging<T> {
         } else {
             tma::wait_for_reads::<3>()
         }
-        warp::sync_warp();
+
         for i in 0..4 {
             let row = Tile::<T, false>::new(slot).at([lane % 16, lane / 16 * 8], [0, 16 * i as u32]);
             mma::store_matrices(row, from_fn::<T, 8, _>(|j| rounded[8 * i + j]).cast());
         }
         tma::fence_writes();
-        warp::sync_warp();
-        if lane == 0 {
-            tensor.store(at, slot);
-        }
+        tensor.store(at, slot);
     }
 
     /// Waits until the ring has been read. Its block may not exit before.
