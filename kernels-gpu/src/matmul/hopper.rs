@@ -15,7 +15,7 @@ use warpsmith_simt::mma::Factor;
 use warpsmith_simt::tma::{self, TensorMap};
 use warpsmith_simt::warp::{self, WARP_SIZE};
 use warpsmith_simt::wgmma::{self, WARPGROUP_SIZE};
-use warpsmith_simt::{Arch, Bounds, Shared, cluster, mbarrier, thread};
+use warpsmith_simt::{Arch, Bounds, Plain, Shared, cluster, mbarrier, thread};
 
 /// The launch bounds: the producer's warpgroup, and two consumers.
 pub const BOUNDS: Bounds = Bounds { arch: Arch::Sm90, threads: 3 * WARPGROUP_SIZE, blocks_per_sm: 1 };
@@ -83,7 +83,7 @@ pub struct Reading {
     pub batch_steps: [u32; 2],
 }
 
-/// The arguments of [`matmul`].
+/// The kernel's arguments.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Args {
@@ -140,7 +140,7 @@ impl<T: Factor + Float<Real = f32>, const ROWS: u32, const COLUMNS: u32, const S
     const STAGING: u32 = Self::SHAPE.stages() * Self::SHAPE.stage_bytes();
     const TURNS: u32 = Self::STAGING + Self::SHAPE.staging_bytes();
 
-    fn shared<U: warpsmith_simt::Plain>(bytes: u32) -> Shared<U> {
+    fn shared<U: Plain>(bytes: u32) -> Shared<U> {
         Shared::<u8>::base().offset(bytes).cast()
     }
 

@@ -73,7 +73,7 @@ pub struct Factor {
     pub strides: [usize; 3],
 }
 
-/// The arguments of [`matmul`].
+/// The kernel's arguments.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Args {

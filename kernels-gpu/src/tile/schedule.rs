@@ -1,7 +1,5 @@
 //! The order in which the tiles of a batch of products are computed.
 
-use crate::divisor::Divisor;
-
 /// How a batch of products is cut into pieces of [`Work`].
 #[derive(Clone, Copy, Debug)]
 pub struct Tiling {
@@ -34,12 +32,12 @@ impl Tiling {
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Schedule {
-    inner_batch: Divisor,
-    splits: Divisor,
-    tiles_a_matrix: Divisor,
-    tiles_a_band: Divisor,
-    band: Divisor,
-    last_band: Divisor,
+    inner_batch: Reciprocal,
+    splits: Reciprocal,
+    tiles_a_matrix: Reciprocal,
+    tiles_a_band: Reciprocal,
+    band: Reciprocal,
+    last_band: Reciprocal,
     whole_bands: u32,
     steps: u32,
     steps_a_split: u32,
@@ -67,12 +65,12 @@ impl Schedule {
         let [down, across] = tiling.tiles;
         let band = tiling.band.min(down).max(1);
         Self {
-            inner_batch: Divisor::new(tiling.batch[1]),
-            splits: Divisor::new(tiling.splits()),
-            tiles_a_matrix: Divisor::new(down * across),
-            tiles_a_band: Divisor::new(band * across),
-            band: Divisor::new(band),
-            last_band: Divisor::new(down % band),
+            inner_batch: Reciprocal::of(tiling.batch[1]),
+            splits: Reciprocal::of(tiling.splits()),
+            tiles_a_matrix: Reciprocal::of(down * across),
+            tiles_a_band: Reciprocal::of(band * across),
+            band: Reciprocal::of(band),
+            last_band: Reciprocal::of(down % band),
             whole_bands: (down / band) as u32,
             steps: tiling.steps as u32,
             steps_a_split: tiling.steps_a_split as u32,
@@ -82,21 +80,17 @@ impl Schedule {
 
     /// The piece with this `index`.
     pub fn work(&self, index: u32) -> Work {
-        let divide = |n: u32, divisor: Divisor| {
-            let (quotient, remainder) = divisor.div_rem(n as usize);
-            (quotient as u32, remainder as u32)
-        };
-        let (result, tile) = divide(index, self.tiles_a_matrix);
-        let (matrix, split) = divide(result, self.splits);
-        let (outer, inner) = divide(matrix, self.inner_batch);
-        let (band, tile) = divide(tile, self.tiles_a_band);
+        let (result, tile) = self.tiles_a_matrix.div_rem(index);
+        let (matrix, split) = self.splits.div_rem(result);
+        let (outer, inner) = self.inner_batch.div_rem(matrix);
+        let (band, tile) = self.tiles_a_band.div_rem(tile);
         let (column, row) =
-            if band < self.whole_bands { divide(tile, self.band) } else { divide(tile, self.last_band) };
+            if band < self.whole_bands { self.band.div_rem(tile) } else { self.last_band.div_rem(tile) };
         let first_step = split * self.steps_a_split;
         Work {
             batch: [outer, inner],
-            result: [outer, inner * self.splits.get() as u32 + split],
-            tile: [band * self.band.get() as u32 + row, column],
+            result: [outer, inner * self.splits.divisor + split],
+            tile: [band * self.band.divisor + row, column],
             first_step,
             steps: self.steps_a_split.min(self.steps - first_step),
         }
@@ -110,5 +104,58 @@ impl Schedule {
             next += workers;
             (index < self.count).then(|| self.work(index))
         })
+    }
+}
+
+/// A [`Divisor`](crate::divisor::Divisor) for numbers below 2^31, in a third of the instructions. The tensor cores
+/// wait while a block finds its next tile.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+struct Reciprocal {
+    divisor: u32,
+    /// `2^shift / divisor`, rounded up.
+    multiplier: u32,
+    shift: u32,
+}
+
+impl Reciprocal {
+    fn of(divisor: usize) -> Self {
+        let divisor = divisor.max(1) as u64;
+        let shift = 31 + divisor.next_power_of_two().ilog2();
+        Self { divisor: divisor as u32, multiplier: (1u64 << shift).div_ceil(divisor) as u32, shift }
+    }
+
+    fn div_rem(self, n: u32) -> (u32, u32) {
+        let quotient = ((u64::from(n) * u64::from(self.multiplier)) >> self.shift) as u32;
+        (quotient, n - quotient * self.divisor)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reciprocals_agree_with_division() {
+        let numbers =
+            || (1..31).flat_map(|bits| [(1 << bits) - 1, 1 << bits, (1 << bits) + 1]).chain([u32::MAX / 2]);
+        for (n, divisor) in numbers().flat_map(|n| numbers().map(move |divisor| (n, divisor))) {
+            assert_eq!(Reciprocal::of(divisor as usize).div_rem(n), (n / divisor, n % divisor));
+        }
+    }
+
+    #[test]
+    fn every_step_of_every_tile_is_done_once() {
+        for (band, steps_a_split) in [(1, 7), (2, 3), (5, 1), (16, 4)] {
+            let tiling = Tiling { batch: [2, 3], tiles: [5, 4], steps: 7, steps_a_split, band };
+            let (schedule, mut done) = (Schedule::new(&tiling), [[[[[0; 7]; 4]; 5]; 3]; 2]);
+            for work in (0..3).flat_map(|worker| schedule.share(worker, 3)) {
+                let ([outer, inner], [row, column]) =
+                    (work.batch.map(|i| i as usize), work.tile.map(|i| i as usize));
+                let steps = &mut done[outer][inner][row][column][work.first_step as usize..];
+                steps[..work.steps as usize].iter_mut().for_each(|count| *count += 1);
+            }
+            assert_eq!(done, [[[[[1; 7]; 4]; 5]; 3]; 2]);
+        }
     }
 }

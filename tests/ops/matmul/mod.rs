@@ -212,10 +212,22 @@ fn batches_past_65535_and_offsets_past_32_bits() {
         let identity = stream.upload(&identity, [width, width]).unwrap();
         let zeros = stream.zeros::<f16>([width]).unwrap();
         for matmul in [Matmul::new(), Matmul::new().bias(&zeros)] {
-            let out = matmul.forward(stream, &a, &identity).unwrap();
+            let mut out = stream.zeros::<f16>([rows, width]).unwrap();
+            matmul.forward_into(stream, &a, &identity, &mut out).unwrap();
             assert_eq!(stream.download(out.select(0, rows - 1).unwrap()).unwrap(), last);
-            stream.upload_into(&[f16::NAN; 64], { out }.view_mut().select(0, rows - 1).unwrap()).unwrap();
         }
+    }
+}
+
+#[test]
+fn a_factor_may_repeat_its_rows_or_columns() {
+    for stream in streams() {
+        let ramp = stream.upload(&[1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0].map(f16::from_f32), [8]).unwrap();
+        let rows = ramp.broadcast([8, 8]).unwrap();
+        let product = |a, b| Array::download::<f16>(&stream, &matmul::<f16>(&stream, a, b).unwrap()).values;
+        assert_eq!(product(rows, rows.t()), [204.0; 64]);
+        let outer: Vec<_> = (1..=8).flat_map(|i| (1..=8).map(move |j| f64::from(8 * i * j))).collect();
+        assert_eq!(product(rows.t(), rows), outer);
     }
 }
 
