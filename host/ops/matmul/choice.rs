@@ -1,6 +1,6 @@
 //! Which kernel computes a product, and how its work is cut up: whatever a small model says is fastest.
 //!
-//! Times are in cycles of a Hopper multiprocessor. Only their ratios matter.
+//! Times are in cycles of a Hopper multiprocessor. They are estimates, and only their ratios matter.
 
 use warpsmith_kernels::element::Type;
 use warpsmith_kernels::matmul::hopper::Shape;
@@ -8,11 +8,13 @@ use warpsmith_kernels::matmul::portable::{self, Variant};
 use warpsmith_kernels::tile::{PATCH_ROWS, Tiling, depth};
 use warpsmith_simt::Arch;
 
-/// Hopper's tiles, each with the time of one step along k.
-const HOPPER_STEPS: [(Shape, f64); 4] =
-    [(Shape::WIDE, 1060.0), (Shape::SQUARE, 610.0), (Shape::SMALL, 410.0), (Shape::TINY, 290.0)];
-/// How much longer a step takes if no cluster shares its loads.
-const UNSHARED_LOADS: f64 = 1.04;
+/// Hopper's tiles, each with the time of one step along k: alone, and in a cluster of two that share their loads.
+const HOPPER_STEPS: [(Shape, [f64; 2]); 4] = [
+    (Shape::WIDE, [1110.0, 1060.0]),
+    (Shape::SQUARE, [660.0, 610.0]),
+    (Shape::SMALL, [460.0, 410.0]),
+    (Shape::TINY, [320.0, 290.0]),
+];
 const CLUSTER_START: f64 = 300.0;
 
 /// For each size of element: the time of a step of the portable square tile, and of the thin one.
@@ -88,8 +90,8 @@ impl Tile {
 
 impl Task {
     pub fn choose(&self) -> Choice {
-        let hopper = HOPPER_STEPS.into_iter().flat_map(|(shape, step)| {
-            [(Tile::Hopper(shape, 1), step * UNSHARED_LOADS), (Tile::Hopper(shape, 2), step)]
+        let hopper = HOPPER_STEPS.into_iter().flat_map(|(shape, [alone, paired])| {
+            [(Tile::Hopper(shape, 1), alone), (Tile::Hopper(shape, 2), paired)]
         });
         let portable = PORTABLE_STEPS.into_iter().filter(|(size, _)| *size == self.element.size());
         let portable = portable.flat_map(|(_, [square, thin])| [(Tile::Square, square), (Tile::Thin, thin)]);

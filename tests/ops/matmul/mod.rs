@@ -47,8 +47,8 @@ fn every_kernel_matches_the_reference() {
 fn many_tiles() {
     on_every_device(|coverage| {
         let sizes: &[_] = match coverage.stream.device().is_gpu() {
-            true => &[[4200, 2040, 1000], [2400, 3064, 72], [200, 9000, 200], [60, 30_000, 520]],
-            false => &[[630, 1016, 520], [2400, 120, 72], [60, 1500, 520]],
+            true => &[[2170, 3064, 1000], [2400, 3064, 72], [4470, 2040, 1000], [60, 30_000, 520]],
+            false => &[[890, 248, 520], [2400, 120, 200], [630, 760, 72], [60, 1504, 520]],
         };
         for &size in sizes {
             Case::plain(size).check::<bf16, bf16>(coverage);
