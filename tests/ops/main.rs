@@ -3,11 +3,14 @@
 mod cast;
 mod dropout;
 mod elementwise;
+mod embedding_norm;
 mod group_norm;
+mod masked_softmax;
 mod matmul;
 mod norm;
 mod random;
 mod reduce;
+mod residual_norm;
 mod runtime;
 mod softmax;
 mod support;
@@ -20,11 +23,14 @@ const COVERED: &[&[&str]] = &[
     cast::FAMILIES,
     dropout::FAMILIES,
     elementwise::FAMILIES,
+    embedding_norm::FAMILIES,
     group_norm::FAMILIES,
+    masked_softmax::FAMILIES,
     matmul::FAMILIES,
     norm::FAMILIES,
     random::FAMILIES,
     reduce::FAMILIES,
+    residual_norm::FAMILIES,
     softmax::FAMILIES,
 ];
 

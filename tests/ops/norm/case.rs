@@ -1,7 +1,10 @@
-//! One call of any norm, forward and backward, checked element by element.
+//! One call of any norm, forward and backward.
 
-use super::reference::{EPS, Kind, Reference};
-use crate::support::{Array, Coverage, Placed, Placement, Tolerance, bits};
+use super::checker::Checker;
+use super::reference::{EPS, Kind};
+use crate::dropout::SEQUENCE;
+use crate::dropout::reference::Sequence;
+use crate::support::{Array, Coverage, Placed, Placement, bits};
 use warpsmith::*;
 
 /// Evaluates `$body` with `$norm` bound to the builder of a [`Kind`], which has an optional weight and bias.
@@ -19,6 +22,7 @@ macro_rules! with_norm {
         $body
     }};
 }
+pub(super) use with_norm;
 
 #[derive(Clone, Debug)]
 pub struct Case {
@@ -31,6 +35,16 @@ pub struct Case {
     pub gradients: [bool; 3],
     pub accumulate: bool,
     pub in_place: bool,
+    pub residual: Option<Residual>,
+}
+
+/// How a norm is fused with a residual.
+#[derive(Clone, Copy, Debug)]
+pub struct Residual {
+    /// Dropout's probability.
+    pub p: Option<f64>,
+    pub dsum: bool,
+    pub dresidual: bool,
 }
 
 impl Case {
@@ -44,6 +58,7 @@ impl Case {
             gradients: [true; 3],
             accumulate: false,
             in_place: false,
+            residual: None,
         }
     }
 
@@ -74,140 +89,88 @@ impl Case {
 
     /// `W` is the type of the parameters and of their gradients.
     pub fn check<T: Float, W: Float>(&self, coverage: &Coverage) {
-        let stream = coverage.stream;
-        let context =
-            |name| format!("{name} on {} in {} and {}: {self:?}", stream.device(), T::DTYPE, W::DTYPE);
-        let parameter_shape = self.kind.parameter_shape(&self.shape);
-        // With a mean of 0, padding that was counted or centring that was missed would hardly show.
-        let x = Array::random::<T>(&self.shape, 1).map(|x| x + 0.5).rounded::<T>();
-        let weight = self.weight.then(|| Array::random::<W>(&parameter_shape, 2));
-        let bias = self.bias.then(|| Array::random::<W>(&parameter_shape, 3));
-        let reference = Reference::new(self.kind, &x);
+        Checker::<W>::new(self, coverage).check::<T>();
+    }
 
-        let placed_x = Placed::<T>::new(stream, &x, self.placement);
-        let placed =
-            [&weight, &bias].map(|array| Some(Placed::<W>::new(stream, array.as_ref()?, self.placement)));
-        let [weight_view, bias_view] = placed.each_ref().map(|placed| placed.as_ref().map(Placed::view));
-        let mut y = self.target::<T>(stream, &self.shape, self.in_place.then_some(&x));
-        let mut statistics = self.statistics::<T>(stream);
-        coverage.run(|| {
-            let (x, y) = (self.input(&placed_x), y.view_mut());
-            with_norm!(self.kind, weight_view, bias_view, |norm| norm.forward_saving_into(
-                stream,
-                x,
-                y,
-                &mut statistics
-            ))
-        });
-        let want = reference.y(weight.as_ref(), bias.as_ref());
-        y.read(stream).assert_close(&want, Tolerance::of::<T>(1.0), &context("y"));
-        let tolerance = Tolerance::of::<T::Accumulator>(1.0);
-        Array::download(stream, &statistics.rstd).assert_close(&reference.rstd, tolerance, &context("rstd"));
-        if let Some(mean) = &statistics.mean {
-            Array::download(stream, mean).assert_close(&reference.mean, tolerance, &context("mean"));
-        }
+    /// The words of a fused dropout, which start in the middle of a Philox block.
+    pub fn sequence() -> Sequence {
+        Sequence { offset: 5, ..SEQUENCE }
+    }
 
-        let dy = Array::random::<T>(&self.shape, 4).map(|dy| dy + 0.0625).rounded::<T>();
-        let placed_dy = Placed::<T>::new(stream, &dy, self.placement);
-        let old_dx = (self.in_place || self.accumulate).then_some(&dy);
-        let old_parameter = self.accumulate.then(|| Array::random::<W>(&parameter_shape, 5));
-        let mut dx = self.target::<T>(stream, &self.shape, old_dx);
-        let [mut dweight, mut dbias] =
-            [(); 2].map(|()| self.target::<W>(stream, &parameter_shape, old_parameter.as_ref()));
-        let [wants_dx, wants_dweight, wants_dbias] = self.gradients;
-        coverage.run(|| {
-            let mut gradients = NormGradientsMut::new();
-            gradients = if wants_dx { gradients.dx(self.gradient(&mut dx)) } else { gradients };
-            gradients =
-                if wants_dweight { gradients.dweight(self.gradient(&mut dweight)) } else { gradients };
-            gradients = if wants_dbias { gradients.dbias(self.gradient(&mut dbias)) } else { gradients };
-            let (dy, x) = (self.input(&placed_dy), placed_x.view());
-            with_norm!(self.kind, weight_view, bias_view, |norm| norm.backward_into(
-                stream,
-                dy,
-                x,
-                &statistics,
-                gradients
-            ))
-        });
-        let total = |new: Array, old: Option<&Array>| match old {
-            Some(old) if self.accumulate => new.zip(old, |new, old| new + old),
-            _ => new,
+    /// The fused norm, if this is one, for a shard that starts at element `first`.
+    pub fn fused<'a, W: Float>(
+        &self,
+        weight: Option<View<'a, W>>,
+        bias: Option<View<'a, W>>,
+        first: usize,
+    ) -> Option<ResidualNorm<'a>> {
+        let (Residual { p, .. }, sequence) = (self.residual?, Self::sequence());
+        let norm = match self.kind {
+            Kind::Rms { axes } => {
+                with_norm!(@ RmsNorm::new(EPS).axes(axes), weight, bias, norm, norm.residual())
+            }
+            Kind::Layer { axes } => {
+                with_norm!(@ LayerNorm::new(EPS).axes(axes), weight, bias, norm, norm.residual())
+            }
+            Kind::Group { .. } => panic!("GroupNorm adds no residual"),
         };
-        if wants_dx {
-            let want = total(reference.dx(&dy, weight.as_ref()), old_dx);
-            dx.read(stream).assert_close(&want, Tolerance::of::<T>(2.0), &context("dx"));
-        }
-        let terms = x.values.len() / parameter_shape.iter().product::<usize>().max(1);
-        let tolerance = Tolerance::of::<W>((terms as f64).sqrt());
-        if wants_dweight {
-            let want = total(reference.dweight(&dy), old_parameter.as_ref());
-            dweight.read(stream).assert_close(&want, tolerance, &context("dweight"));
-        }
-        if wants_dbias {
-            let want = total(reference.dbias(&dy), old_parameter.as_ref());
-            dbias.read(stream).assert_close(&want, tolerance, &context("dbias"));
-        }
+        let philox = sequence.philox().offset(sequence.offset + first as u64);
+        Some(p.into_iter().fold(norm, |norm, p| norm.dropout(Dropout::new(p, philox.clone()))))
     }
 
     /// Both passes on zeros, for a plan.
-    pub fn calls<T: Float>(&self, stream: &Stream) -> Result<NormGradients<T>> {
+    pub fn calls<T: Float>(&self, stream: &Stream) -> Result<[Tensor<T>; 5]> {
         let (x, parameter) =
             (stream.zeros::<T>(&self.shape)?, stream.zeros::<T>(self.kind.parameter_shape(&self.shape))?);
-        with_norm!(self.kind, Some(&parameter), Some(&parameter), |norm| {
-            let (y, statistics) = norm.forward_saving(stream, &x)?;
-            norm.backward(stream, &y, &x, &statistics)
-        })
+        self.allocating_forms(stream, [x.view(); 2], parameter.view(), 0)
     }
 
     /// Every placement gives the dense batch's bits, and so does its last sample alone.
     pub fn check_bits<T: Float>(&self, stream: &Stream) {
         let arrays = [1, 2].map(|seed| Array::random::<T>(&self.shape, seed));
-        let weight = Array::random::<T>(&self.kind.parameter_shape(&self.shape), 3);
-        let results = |placement, first: usize| {
+        let parameter = Array::random::<T>(&self.kind.parameter_shape(&self.shape), 3);
+        let results = |placement, sample: usize| {
             let placed = arrays.each_ref().map(|array| Placed::<T>::new(stream, array, placement));
-            let [x, dy] = placed.each_ref().map(|placed| placed.view().slice(0, first..).unwrap());
-            let weight = Placed::<T>::new(stream, &weight, placement);
-            with_norm!(self.kind, Some(weight.view()), Some(weight.view()), |norm| {
-                let (y, statistics) = norm.forward_saving(stream, x).unwrap();
-                assert!(bits(stream, &norm.forward(stream, x).unwrap()) == bits(stream, &y), "{self:?}");
-                let gradients = norm.backward(stream, dy, x, &statistics).unwrap();
-                [y, gradients.dx, gradients.dweight.unwrap(), gradients.dbias.unwrap()]
-                    .map(|result| bits(stream, &result))
-            })
+            let inputs = placed.each_ref().map(|placed| placed.view().slice(0, sample..).unwrap());
+            let parameter = Placed::<T>::new(stream, &parameter, placement);
+            let first = sample * self.shape[1..].iter().product::<usize>();
+            self.allocating_forms(stream, inputs, parameter.view(), first)
+                .unwrap()
+                .map(|result| bits(stream, &result))
         };
         let (dense, context) =
             (results(Placement::Dense, 0), format!("{} {} {self:?}", stream.device(), T::DTYPE));
+        assert!(dense[0] == dense[1], "saving changes the result: {context}");
         for placement in &Placement::ALL[1..] {
             assert!(results(*placement, 0) == dense, "{placement:?} differs: {context}");
         }
         let alone = results(Placement::Dense, self.shape[0] - 1);
         assert!(
-            dense[0].ends_with(&alone[0]) && dense[1].ends_with(&alone[1]),
+            (1..3).all(|result| dense[result].ends_with(&alone[result])),
             "a row alone differs: {context}"
         );
     }
 
-    fn statistics<T: Float>(&self, stream: &Stream) -> NormStatistics<T> {
-        let shape = self.kind.statistics_shape(&self.shape);
-        let nans = || {
-            stream.upload(&vec![T::Accumulator::from_f64(f64::NAN); shape.iter().product()], &shape).unwrap()
+    /// `y` without and with saving, `dx`, `dweight` and `dbias`. `dy` serves as the residual too.
+    fn allocating_forms<T: Float>(
+        &self,
+        stream: &Stream,
+        [x, dy]: [View<T>; 2],
+        parameter: View<T>,
+        first: usize,
+    ) -> Result<[Tensor<T>; 5]> {
+        let parameter = Some(parameter);
+        let (plain, y, gradients) = match self.fused(parameter, parameter, first) {
+            Some(norm) => {
+                let ResidualNormOutput { y, sum, statistics, .. } = norm.forward_saving(stream, x, dy)?;
+                (norm.forward(stream, x, dy)?, y, norm.backward(stream, dy, Some(x), &sum, &statistics)?)
+            }
+            None => with_norm!(self.kind, parameter, parameter, |norm| {
+                let (y, statistics) = norm.forward_saving(stream, x)?;
+                (norm.forward(stream, x)?, y, norm.backward(stream, dy, x, &statistics)?)
+            }),
         };
-        NormStatistics::new(self.kind.is_centred().then(nans), nans())
-    }
-
-    fn target<T: Float>(&self, stream: &Stream, shape: &[usize], contents: Option<&Array>) -> Placed<T> {
-        match contents {
-            Some(contents) => Placed::new(stream, contents, self.placement),
-            None => Placed::output(stream, shape, self.placement),
-        }
-    }
-
-    fn input<'a, T: Float>(&self, placed: &'a Placed<T>) -> Input<'a, T> {
-        if self.in_place { InPlace.into() } else { placed.view().into() }
-    }
-
-    fn gradient<'a, T: Float>(&self, placed: &'a mut Placed<T>) -> Gradient<'a, T> {
-        if self.accumulate { Accumulate(placed.view_mut()).into() } else { placed.view_mut().into() }
+        assert_eq!(gradients.dresidual.is_some(), self.residual.is_some());
+        Ok([plain, y, gradients.dx, gradients.dweight.unwrap(), gradients.dbias.unwrap()])
     }
 }

@@ -1,6 +1,7 @@
 //! RMSNorm and LayerNorm.
 
 pub mod case;
+mod checker;
 mod hard_inputs;
 pub mod reference;
 mod refusals;

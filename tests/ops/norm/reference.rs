@@ -64,6 +64,13 @@ impl Reference {
         Self { mean: Array::new(&shape, means), rstd: Array::new(&shape, rstds), kind, standard, width }
     }
 
+    /// The same statistics, applied to the `x` that a backward pass is given, which may have been rounded since.
+    pub fn restored(mut self, x: &Array) -> Self {
+        let row = |i: usize| (self.mean.values[i / self.width], self.rstd.values[i / self.width]);
+        self.standard.values = x.values.iter().enumerate().map(|(i, x)| (x - row(i).0) * row(i).1).collect();
+        self
+    }
+
     pub fn y(&self, weight: Option<&Array>, bias: Option<&Array>) -> Array {
         let scaled = self.by_parameter(self.standard.clone(), weight, |x, weight| x * weight);
         self.by_parameter(scaled, bias, |x, bias| x + bias)

@@ -19,3 +19,12 @@ pub fn assert_refused<R: Debug>(result: Result<R>, op: &str, operand: &str) {
 pub fn bits<'a, T: Element>(stream: &Stream, view: impl Into<View<'a, T>>) -> Vec<u8> {
     bytemuck::cast_slice(&stream.download(view).unwrap()).to_vec()
 }
+
+/// The next wait reports this id, once.
+#[track_caller]
+pub fn assert_out_of_range(stream: &Stream, op: &str, id: i64, limit: usize) {
+    let error = stream.synchronize().expect_err("the wait should have failed");
+    assert!(matches!(error, Error::IdOutOfRange { .. }), "{error:?}");
+    assert_eq!(error.to_string(), format!("{op}: id {id} is out of range: expected 0..{limit}"));
+    stream.synchronize().unwrap();
+}

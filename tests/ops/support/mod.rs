@@ -8,7 +8,7 @@ mod widths;
 
 pub use array::{Array, Tolerance};
 pub use coverage::{Coverage, cover_on_each_device, family_of};
-pub use expect::{assert_refused, bits};
+pub use expect::{assert_out_of_range, assert_refused, bits};
 pub use placed::{Placed, Placement};
 pub use widths::{boundary_widths, few_rows, widths_around_powers_of_two};
 
