@@ -19,8 +19,8 @@ pub fn build() -> Result<()> {
         jobs.map(|job| job.join().expect("the compiler's thread panicked"))
     });
     let mut modules = Vec::new();
-    for ptx in outputs {
-        modules.extend(split::modules(&ptx?)?);
+    for ptx in outputs.into_iter().collect::<Result<Vec<_>>>()?.concat() {
+        modules.extend(split::modules(&ptx)?);
     }
     modules.sort_by(|a, b| a.entry.cmp(&b.entry));
 

@@ -19,16 +19,17 @@ const FLAGS: &[&str] = &[
     "--edition=2024",
     "--target=nvptx64-nvidia-cuda",
     "-Copt-level=3",
-    "-Ccodegen-units=1",
+    "--crate-type=rlib",
     "-Zunstable-options",
     "-Cpanic=immediate-abort",
     // Jump threading copies a barrier into both arms of a branch, which is undefined on a GPU.
     "-Zmir-enable-passes=-JumpThreading",
+    // Each kernel gets its own copy of all that it calls, so nothing needs linking.
+    "-Zcross-crate-inline-threshold=always",
 ];
 
 const DEVICE_CRATE_FLAGS: &[&str] = &[
     // An array stays in registers only if every call is inlined and every counted loop unrolled.
-    "-Zcross-crate-inline-threshold=always",
     "-Cllvm-args=-inline-threshold=10000000",
     "-Cllvm-args=-unroll-threshold=100000",
     // A loop with a run-time count stays as it is written.
@@ -39,12 +40,11 @@ const DEVICE_CRATE_FLAGS: &[&str] = &[
 ];
 
 const ENTRY_ABI: &str = "-Zcrate-attr=feature(abi_ptx)";
-const LIBRARY_FLAGS: &[&str] = &["--crate-type=rlib", "--cap-lints=allow"];
-// Without `link`, rustc skips LTO and leaves calls into `core` unresolved.
-const KERNEL_FLAGS: &[&str] =
-    &["--crate-type=staticlib", "--cap-lints=allow", "-Clto=fat", "--emit=asm,link", ENTRY_ABI];
-const LINT_FLAGS: &[&str] =
-    &["--crate-type=rlib", "--emit=metadata", "-Dwarnings", "-Dclippy::undocumented_unsafe_blocks"];
+const LIBRARY_FLAGS: &[&str] = &["--cap-lints=allow"];
+const KERNEL_FLAGS: &[&str] = &["--cap-lints=allow", "-Clto=off", "--emit=asm", ENTRY_ABI];
+/// A unit for each op, so that ops compile on all cores, and an edit compiles again only the ops that it reaches.
+const UNIT_FLAGS: &[&str] = &["-Ccodegen-units=256", "-Cincremental=incremental", "--out-dir=units"];
+const LINT_FLAGS: &[&str] = &["--emit=metadata", "-Dwarnings", "-Dclippy::undocumented_unsafe_blocks"];
 
 pub struct Target {
     cpu: &'static str,
@@ -101,8 +101,8 @@ impl Compiler {
         })
     }
 
-    /// The PTX of all kernels, as one module. With a linter there is none: the crates are only checked.
-    pub fn compile(&self, target: &Target) -> Result<String> {
+    /// The PTX of each unit. With a linter there is none: the crates are only checked.
+    pub fn compile(&self, target: &Target) -> Result<Vec<String>> {
         let sysroot = self.work.join(target.cpu);
         let _lock = lock(&sysroot)?;
         let mut flags: Vec<String> = [FLAGS, target.flags].concat().into_iter().map(String::from).collect();
@@ -111,7 +111,7 @@ impl Compiler {
 
         flags.extend(DEVICE_CRATE_FLAGS.iter().copied().map(String::from));
         match &self.linter {
-            Some(linter) => self.lint(linter, &sysroot.join("lint"), &flags).map(|()| String::new()),
+            Some(linter) => self.lint(linter, &sysroot.join("lint"), &flags).map(|()| Vec::new()),
             None => self.build_kernels(&sysroot, &flags),
         }
     }
@@ -129,18 +129,21 @@ impl Compiler {
         })
     }
 
-    fn build_kernels(&self, folder: &Path, flags: &[String]) -> Result<String> {
+    fn build_kernels(&self, folder: &Path, flags: &[String]) -> Result<Vec<String>> {
         let simt = format!("--extern=warpsmith_simt={}", folder.join("libwarpsmith_simt.rlib").display());
         let arguments = [flags.join("\n"), KERNEL_FLAGS.join("\n"), simt].join("\n");
+        let units = folder.join("units");
         unless_built(folder, &format!("{} {:x} {arguments}", self.version, self.source_digest), || {
             run(command(&self.rustc, "warpsmith_simt", &self.simt, folder).args(flags).args(LIBRARY_FLAGS))?;
             // In a file, so that `cargo xtask test` can compile its fixture exactly as the kernels are.
             write(&folder.join("kernels.args"), arguments.as_bytes())?;
-            run(command(&self.rustc, "warpsmith_kernels", &self.kernels, folder).arg("@kernels.args"))
-                .map(drop)
+            _ = fs::remove_dir_all(&units);
+            let mut kernels = command(&self.rustc, "warpsmith_kernels", &self.kernels, folder);
+            run(kernels.arg("@kernels.args").args(UNIT_FLAGS)).map(drop)
         })?;
-        let ptx = folder.join("warpsmith_kernels.s");
-        fs::read_to_string(&ptx).map_err(|error| format!("cannot read {}: {error}", ptx.display()))
+        fs::read_dir(&units)
+            .and_then(|files| files.map(|file| fs::read_to_string(file?.path())).collect())
+            .map_err(|error| format!("cannot read {}: {error}", units.display()))
     }
 
     fn lint(&self, linter: &Path, folder: &Path, flags: &[String]) -> Result<()> {

@@ -23,7 +23,7 @@ pub fn modules(ptx: &str) -> Result<Vec<Module>> {
         let malformed = || format!("unexpected PTX: {ENTRY}{}", piece.lines().next().unwrap_or_default());
         let (entry, _) = piece.split_once('(').ok_or_else(malformed)?;
         let (signature, rest) = piece.split_once("\n{\n").ok_or_else(malformed)?;
-        let (body, _) = rest.rsplit_once("\n}").ok_or_else(malformed)?;
+        let (body, _) = rest.split_once("\n\n}\n").ok_or_else(malformed)?;
         // An entry with no bounds belongs to the other target.
         let Some((_, bounds)) = body.split_once(BOUNDS_MARKER) else { continue };
         let mut bounds = bounds.split_whitespace();
@@ -31,7 +31,7 @@ pub fn modules(ptx: &str) -> Result<Vec<Module>> {
 
         let mut body = instructions(body);
         if let Some(line) = body.lines().find(|line| line.starts_with("call") || line.contains("anon_")) {
-            return Err(format!("{entry} needs a function or a table that was not inlined: {line}"));
+            return Err(format!("{entry} needs a function or a table that was not inlined: {line}\n(Adapters over an array taken by value do this: iterate over a reference.)"));
         }
         let mut signature = signature.to_owned();
         if body.contains(PARAMETER_MARKER) {

@@ -32,14 +32,12 @@ pub struct Args {
 impl Args {
     /// How many keys the row's query sees, and where its row of the mask starts.
     fn visibility<S: Share>(&self, row: Row<S>) -> (usize, Option<usize>) {
-        if !row.exists() {
-            return (0, None);
-        }
-        let (head, query) = self.queries.div_rem(row.index());
+        // A row past the last stands in for the first, and stores nothing.
+        let (head, query) = self.queries.div_rem(if row.exists() { row.index() } else { 0 });
         let (batch, head) = self.heads.div_rem(head);
         let length = |lengths: &Ids, all| lengths.get_or(batch, all, row.is_leader()).unwrap_or(0);
-        let (queries, keys) =
-            (length(&self.query_lengths, self.queries.get()), length(&self.key_lengths, row.width()));
+        let queries = length(&self.query_lengths, self.queries.get());
+        let keys = length(&self.key_lengths, row.width());
         let visible = match queries.checked_sub(query + 1) {
             None => 0,
             Some(later_queries) if self.causal => keys.saturating_sub(later_queries),

@@ -18,6 +18,7 @@ pub fn check(workspace: &Workspace) -> Result<()> {
         let target = target?.path();
         let mut rustc = toolchain::rustc();
         rustc.env("RUSTC_BOOTSTRAP", "1").arg(format!("@{}", target.join("kernels.args").display()));
+        rustc.arg("-Ccodegen-units=1");
         rustc.arg(workspace.root.join("xtask/fixtures/convergence.rs")).arg("--out-dir").arg(&out).run()?;
         let ptx = fs::read_to_string(out.join("convergence.s"))?;
         let entries =

@@ -133,7 +133,7 @@ impl<'a> Worker<'a> {
                 at = at.offset(self.members as usize * stride);
                 pack
             });
-            for (slot, pack) in loaded.into_iter().enumerate() {
+            for (slot, &pack) in loaded.iter().enumerate() {
                 if place(slot) < end {
                     visit(place(slot), T::widen(pack));
                 }

@@ -68,7 +68,7 @@ impl Kind {
         let thread = thread::thread_idx_x();
         let values = Shared::<R>::base().offset(thread);
         let positions = Shared::<R>::base().offset(V as u32 * THREADS).cast::<u32>().offset(thread);
-        for (lane, own) in (0..).zip(own) {
+        for (lane, own) in (0..).zip(&own) {
             values.offset(lane * THREADS).store(own.value);
             if tracked {
                 positions.offset(lane * THREADS).store(own.position);
