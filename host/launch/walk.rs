@@ -131,6 +131,17 @@ impl<const I: usize, const O: usize> Operands<'_, I, O> {
     }
 }
 
+/// The merged axes of two operands of one shape, in the order of `to`'s memory: a size, and the stride in each.
+pub fn paired_axes(
+    from: &Operand,
+    to: &Operand,
+) -> impl Iterator<Item = (usize, [usize; 2])> + Clone + use<> {
+    let (sizes, axes) =
+        Operands { inputs: [from], outputs: [Some(to)], order: Order::Fastest }.merged_axes(to);
+    let strides = [from.layout.strides, to.layout.strides];
+    (0..sizes.len()).map(move |at| (sizes[at], strides.map(|strides| strides[axes[at]])))
+}
+
 struct Pass<const I: usize, const O: usize> {
     width: Width,
     blocks: usize,

@@ -1,6 +1,7 @@
 //! Copies and fills.
 
 use super::allocating;
+use super::transpose::Transposition;
 use crate::call::{Call, Operand};
 use crate::launch::walk::{Operands, Order};
 use crate::tensor::RawView;
@@ -8,6 +9,8 @@ use crate::{Element, Result, Stream, Tensor, View, ViewMut};
 use warpsmith_kernels::copy::{COPY, FILL, FillArgs};
 
 /// A dense copy of `x`. Given a transposed, permuted or broadcast view, this is what moves the data.
+///
+/// Where source and destination are contiguous along different axes, it goes in tiles through shared memory.
 ///
 /// ```
 /// # use warpsmith::*;
@@ -39,6 +42,9 @@ fn copy_views(stream: &Stream, x: RawView, y: RawView) -> Result<()> {
 
 /// Copies between operands of one shape and type.
 pub(crate) fn run(call: &mut Call, from: &Operand, to: &Operand) -> Result<()> {
+    if let Some(transposition) = Transposition::of(from, to) {
+        return transposition.launch(call);
+    }
     let operands = Operands { inputs: [from], outputs: [Some(to)], order: Order::Fastest };
     // SAFETY: the kernel moves elements of the operands' size.
     unsafe { operands.launch(call, &COPY, to.dtype.on_device().bits(), |walk| walk) }

@@ -10,13 +10,16 @@ pub mod divisor;
 pub mod dropout;
 pub mod element;
 pub mod elementwise;
+pub mod embedding;
 pub mod embedding_norm;
 pub mod fold;
 pub mod group_norm;
 pub mod ids;
+pub mod im2col;
 pub mod kernel;
 pub mod masked_softmax;
 pub mod matmul;
+pub mod nest;
 pub mod norm;
 pub mod output;
 pub mod philox;
@@ -27,6 +30,7 @@ pub mod residual_norm;
 pub mod row;
 pub mod softmax;
 pub mod tile;
+pub mod transpose;
 pub mod walk;
 
 /// The kernel families of each op.
@@ -36,16 +40,19 @@ static OPS: &[&[&dyn kernel::Listed]] = &[
     copy::FAMILIES,
     dropout::FAMILIES,
     elementwise::FAMILIES,
-    embedding_norm::FAMILIES,
+    embedding::FAMILIES,
     fold::FAMILIES,
     group_norm::FAMILIES,
-    masked_softmax::FAMILIES,
+    im2col::FAMILIES,
     matmul::FAMILIES,
     norm::FAMILIES,
     random::FAMILIES,
     reduce::FAMILIES,
+    embedding_norm::FAMILIES,
+    masked_softmax::FAMILIES,
     residual_norm::FAMILIES,
     softmax::FAMILIES,
+    transpose::FAMILIES,
 ];
 
 /// Every entry of every op.

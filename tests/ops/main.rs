@@ -1,10 +1,13 @@
 //! Every op, through the public API, against an f64 reference, on every back end that is present.
 
 mod cast;
+mod copy;
 mod dropout;
 mod elementwise;
+mod embedding;
 mod embedding_norm;
 mod group_norm;
+mod im2col;
 mod masked_softmax;
 mod matmul;
 mod norm;
@@ -21,11 +24,14 @@ use support::{family_of, streams};
 #[rustfmt::skip]
 const COVERED: &[&[&str]] = &[
     cast::FAMILIES,
+    copy::FAMILIES,
     dropout::FAMILIES,
     elementwise::FAMILIES,
     embedding_norm::FAMILIES,
     group_norm::FAMILIES,
     masked_softmax::FAMILIES,
+    embedding::FAMILIES,
+    im2col::FAMILIES,
     matmul::FAMILIES,
     norm::FAMILIES,
     random::FAMILIES,

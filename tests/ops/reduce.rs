@@ -1,4 +1,7 @@
-use crate::support::{Array, Coverage, Placed, Placement, Tolerance, for_each_float, gpu, streams};
+use crate::support::{Array, Coverage, Placed, Placement, Tolerance, for_each_float, huge, seeded, streams};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
 use warpsmith::*;
 
 pub const FAMILIES: &[&str] = &["reduce_rows", "reduce_columns"];
@@ -231,21 +234,73 @@ fn a_refused_call_writes_nothing() {
 }
 
 #[test]
-fn huge_reductions_stay_accurate_and_reach_the_last_element() -> Result<()> {
-    let Some(gpu) = gpu() else { return Ok(()) };
-    let (stream, rows, width) = (gpu.stream()?, (1 << 20) + 65, 4096);
-    let (len, term) = (rows * width, f16::from_f32(0.1));
-    let mut x = stream.zeros::<f16>([rows, width])?;
-    fill(&stream, term, &mut x)?;
-    let mut total = stream.zeros::<f32>([])?;
-    sum_into(&stream, &x, None, &mut total)?;
-    assert!((f64::from(stream.download(&total)?[0]) / (len as f64 * term.to_f64()) - 1.0).abs() < 1e-6);
-    assert_eq!(stream.download(&mean(&stream, &x, 0)?)?, vec![term; width]);
+fn broadcast_views() {
+    for stream in streams() {
+        let line = Array::random::<f32>(&[1, 12], 3);
+        let placed = Placed::<f32>::new(&stream, &line, Placement::Dense);
+        let (x, values) =
+            (placed.view().broadcast([5, 12]).unwrap(), Array::new(&[5, 12], line.values.repeat(5)));
+        for axis in [None, Some(0), Some(1)] {
+            check_view(&Coverage::new(&stream), (&values, x), axis, Placement::Dense);
+        }
+    }
+}
 
-    fill(&stream, f16::ONE, x.view_mut().select(0, rows - 1)?.slice(0, width - 2..)?)?;
-    assert_eq!(stream.download::<i64>(&argmax(&stream, &x, None)?)?, [len as i64 - 2]);
-    let (down, along): (Tensor<u32>, Tensor<u32>) = (argmax(&stream, &x, 0)?, argmax(&stream, &x, 1)?);
-    assert_eq!(stream.download(down.slice(0, width - 3..)?)?, [0, rows as u32 - 1, rows as u32 - 1]);
-    assert_eq!(stream.download(along.slice(0, rows - 2..)?)?, [0, width as u32 - 2]);
-    Ok(())
+#[test]
+fn more_results_than_a_grid_axis_holds() {
+    for stream in streams() {
+        let x = Array::random::<f32>(&[70_000, 2], 4);
+        let sums = sum(&stream, Placed::<f32>::new(&stream, &x, Placement::Dense).view(), 1).unwrap();
+        let want = reference(&x, Some(1), pairwise_sum).rounded::<f32>();
+        Array::download(&stream, &sums).assert_close(&want, EXACT, "pairs");
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(80))]
+
+    #[test]
+    fn any_axis_of_any_view(
+        mut shape in vec(1usize..4, 0..8),
+        (long, at) in (select(&[1usize, 7, 8, 16, 45, 130][..]), any::<Index>()),
+        axis in any::<Option<Index>>(),
+        placement in Placement::any(),
+        dtype in 0usize..4,
+    ) {
+        shape.insert(at.index(shape.len() + 1), long);
+        let (x, axis) = (Array::random::<bf16>(&shape, 5).rounded::<f16>(), axis.map(|axis| axis.index(shape.len())));
+        let check = [check_values::<f16>, check_values::<bf16>, check_values::<f32>, check_values::<f64>][dtype];
+        for stream in streams() {
+            let [view, dense] = [placement, Placement::Dense].map(|p| check(&Coverage::new(&stream), &x, axis, p));
+            view.assert_close(&dense, EXACT, "a view and its dense copy");
+        }
+    }
+}
+
+#[test]
+fn huge_reductions_stay_accurate_and_reach_the_last_element() {
+    huge(|stream| {
+        let (rows, width) = ((1 << 20) + 65, 4096);
+        let (len, term) = (rows * width, f16::from_f32(0.1));
+        let mut x = stream.zeros::<f16>([rows, width]).unwrap();
+        fill(stream, term, &mut x).unwrap();
+        let mut total = stream.zeros::<f32>([]).unwrap();
+        sum_into(stream, &x, None, &mut total).unwrap();
+        assert!(
+            (f64::from(stream.download(&total).unwrap()[0]) / (len as f64 * term.to_f64()) - 1.0).abs()
+                < 1e-6
+        );
+        assert_eq!(stream.download(&mean(stream, &x, 0).unwrap()).unwrap(), vec![term; width]);
+
+        fill(stream, f16::ONE, x.view_mut().select(0, rows - 1).unwrap().slice(0, width - 2..).unwrap())
+            .unwrap();
+        assert_eq!(stream.download::<i64>(&argmax(stream, &x, None).unwrap()).unwrap(), [len as i64 - 2]);
+        let (down, along): (Tensor<u32>, Tensor<u32>) =
+            (argmax(stream, &x, 0).unwrap(), argmax(stream, &x, 1).unwrap());
+        assert_eq!(
+            stream.download(down.slice(0, width - 3..).unwrap()).unwrap(),
+            [0, rows as u32 - 1, rows as u32 - 1]
+        );
+        assert_eq!(stream.download(along.slice(0, rows - 2..).unwrap()).unwrap(), [0, width as u32 - 2]);
+    });
 }

@@ -125,20 +125,25 @@ impl<'a> Worker<'a> {
         let first = self.part * self.args.teams.part_len;
         let end =
             if self.exists { packs.saturating_sub(first).min(self.args.teams.part_len) as u32 } else { 0 };
-        let (mut next, mut at) = (self.member, start.offset((first + self.member as usize) * stride));
-        while next < end {
-            let place = |slot: usize| next + slot as u32 * self.members;
-            let loaded: [[T; V]; SLOTS] = from_fn(|slot| {
-                let pack = if place(slot) < end { at.cast().load_constant() } else { Plain::ZEROED };
+        let place = |next: u32, slot: usize| next + slot as u32 * self.members;
+        let load = |next: u32| -> [[T; V]; SLOTS] {
+            let mut at = start.offset((first + next as usize) * stride);
+            from_fn(|slot| {
+                let pack = if place(next, slot) < end { at.cast().load_constant() } else { Plain::ZEROED };
                 at = at.offset(self.members as usize * stride);
                 pack
-            });
+            })
+        };
+        // With the loop's end between the loads and their uses, ptxas cannot wait for one before issuing the next.
+        let (mut next, mut loaded) = (self.member, load(self.member));
+        while next < end {
             for (slot, &pack) in loaded.iter().enumerate() {
-                if place(slot) < end {
-                    visit(place(slot), T::widen(pack));
+                if place(next, slot) < end {
+                    visit(place(next, slot), T::widen(pack));
                 }
             }
-            next = place(SLOTS);
+            next = place(next, SLOTS);
+            loaded = load(next);
         }
     }
 

@@ -68,10 +68,10 @@ impl Kind {
         let thread = thread::thread_idx_x();
         let values = Shared::<R>::base().offset(thread);
         let positions = Shared::<R>::base().offset(V as u32 * THREADS).cast::<u32>().offset(thread);
-        for (lane, own) in (0..).zip(&own) {
-            values.offset(lane * THREADS).store(own.value);
+        for (lane, own) in own.iter().enumerate() {
+            values.offset(lane as u32 * THREADS).store(own.value);
             if tracked {
-                positions.offset(lane * THREADS).store(own.position);
+                positions.offset(lane as u32 * THREADS).store(own.position);
             }
         }
         thread::sync_threads();

@@ -2,16 +2,20 @@
 
 mod array;
 mod coverage;
+mod elements;
 mod expect;
 mod placed;
 mod widths;
 
 pub use array::{Array, Tolerance};
 pub use coverage::{Coverage, cover_on_each_device, family_of};
+pub(crate) use elements::for_each_size;
+pub use elements::{assert_same_bits, random_bits};
 pub use expect::{assert_out_of_range, assert_refused, bits};
 pub use placed::{Placed, Placement};
 pub use widths::{boundary_widths, few_rows, widths_around_powers_of_two};
 
+use proptest::test_runner::{Config, RngSeed};
 use std::cell::RefCell;
 use std::io::Write;
 use std::sync::{LazyLock, Mutex, PoisonError, RwLock, RwLockReadGuard};
@@ -76,6 +80,11 @@ pub fn alone_on_the_gpu(test: impl FnOnce(&Stream) -> Result<()>) {
 /// Whether the run is for a memory checker: tensors are not pooled, and kernels are slow.
 pub fn is_unpooled() -> bool {
     is_set("WARPSMITH_NO_POOL")
+}
+
+/// A property test that tries the same `cases` in every run.
+pub fn seeded(cases: u32) -> Config {
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
 
 /// Says that the running test was skipped.

@@ -1,7 +1,10 @@
 //! Arrays on a device, as views in the middle of guard values.
 
 use super::Array;
-use warpsmith::{Float, Stream, Tensor, View, ViewMut};
+use proptest::array::uniform;
+use proptest::prelude::*;
+use proptest::sample::select;
+use warpsmith::{Element, Float, MAX_RANK, Stream, Tensor, View, ViewMut};
 
 /// Elements before and after every view: a multiple of 16 bytes.
 const MARGIN: usize = 64;
@@ -18,19 +21,48 @@ pub enum Placement {
     Transposed,
     /// With a gap after every element.
     Interleaved,
+    /// With the axes in the order of their `keys`, a gap before each from the inside out, and `shift`ed.
+    Arbitrary {
+        keys: [u8; MAX_RANK],
+        gaps: [u8; MAX_RANK],
+        shift: u8,
+    },
 }
 
 impl Placement {
     pub const ALL: [Self; 5] =
         [Self::Dense, Self::Shifted, Self::Padded, Self::Transposed, Self::Interleaved];
 
+    /// For property tests.
+    pub fn any() -> impl Strategy<Value = Self> {
+        let mostly_none = || select(&[0u8, 0, 0, 0, 1, 3, 8][..]);
+        let arbitrary = (uniform(0u8..4), uniform(mostly_none()), mostly_none())
+            .prop_map(|(keys, gaps, shift)| Self::Arbitrary { keys, gaps, shift });
+        prop_oneof![select(&Self::ALL[..]), arbitrary]
+    }
+
+    fn offset(self) -> usize {
+        match self {
+            Self::Shifted => MARGIN + 1,
+            Self::Arbitrary { shift, .. } => MARGIN + usize::from(shift),
+            _ => MARGIN,
+        }
+    }
+
     fn strides(self, shape: &[usize]) -> Vec<usize> {
         let mut axes: Vec<_> = (0..shape.len()).rev().collect();
-        if self == Self::Transposed {
-            axes.reverse();
+        let mut gaps = [0; MAX_RANK];
+        match self {
+            Self::Transposed => axes.reverse(),
+            Self::Arbitrary { keys, gaps: given, .. } => {
+                axes.sort_by_key(|&axis| keys[axis]);
+                gaps = given;
+            }
+            _ => {}
         }
         let (mut strides, mut stride) = (vec![0; shape.len()], if self == Self::Interleaved { 2 } else { 1 });
         for (depth, axis) in axes.into_iter().enumerate() {
+            stride += usize::from(gaps[depth]);
             strides[axis] = stride;
             stride *= if self == Self::Padded && depth == 0 {
                 (shape[axis] + 1).next_multiple_of(8)
@@ -42,7 +74,7 @@ impl Placement {
     }
 }
 
-/// The guards are NaN, so a stray read spoils a result, and [`Placed::read`] finds a stray write.
+/// The guards have every bit set. As floats they are NaN, so a stray read spoils a result, and [`Placed::read`] finds a stray write.
 pub struct Placed<T> {
     tensor: Tensor<T>,
     shape: Vec<usize>,
@@ -52,17 +84,28 @@ pub struct Placed<T> {
 
 impl<T: Float> Placed<T> {
     pub fn new(stream: &Stream, array: &Array, placement: Placement) -> Self {
-        let (shape, strides) = (array.shape.clone(), placement.strides(&array.shape));
-        let offset = MARGIN + usize::from(placement == Placement::Shifted);
+        Self::holding(stream, &array.shape, &array.elements(), placement)
+    }
+
+    /// As [`Placed::elements`], in f64.
+    #[track_caller]
+    pub fn read(&self, stream: &Stream) -> Array {
+        Array::new(&self.shape, self.elements(stream).into_iter().map(T::to_f64).collect())
+    }
+}
+
+impl<T: Element> Placed<T> {
+    pub fn holding(stream: &Stream, shape: &[usize], elements: &[T], placement: Placement) -> Self {
+        let (shape, strides, offset) = (shape.to_vec(), placement.strides(shape), placement.offset());
         let positions = positions(&shape, &strides, offset);
-        let mut memory = vec![T::from_f64(f64::NAN); positions.iter().max().unwrap_or(&offset) + 1 + MARGIN];
-        positions.into_iter().zip(array.elements()).for_each(|(position, value)| memory[position] = value);
+        let mut memory = vec![guard(); positions.iter().max().unwrap_or(&offset) + 1 + MARGIN];
+        positions.into_iter().zip(elements).for_each(|(position, &value)| memory[position] = value);
         Self { tensor: stream.upload(&memory, [memory.len()]).unwrap(), shape, strides, offset }
     }
 
-    /// An output, full of NaN so that a missed write shows.
+    /// An output, full of guards so that a missed write shows.
     pub fn output(stream: &Stream, shape: &[usize], placement: Placement) -> Self {
-        Self::new(stream, &Array::new(shape, vec![f64::NAN; shape.iter().product()]), placement)
+        Self::holding(stream, shape, &[], placement)
     }
 
     pub fn view(&self) -> View<'_, T> {
@@ -75,9 +118,9 @@ impl<T: Float> Placed<T> {
 
     /// The view's contents, after checking that all around it is untouched.
     #[track_caller]
-    pub fn read(&self, stream: &Stream) -> Array {
-        let (mut memory, guard) = (stream.download(&self.tensor).unwrap(), T::from_f64(f64::NAN));
-        let take = |position| std::mem::replace(&mut memory[position], guard).to_f64();
+    pub fn elements(&self, stream: &Stream) -> Vec<T> {
+        let (mut memory, guard) = (stream.download(&self.tensor).unwrap(), guard());
+        let take = |position| std::mem::replace(&mut memory[position], guard);
         let values = positions(&self.shape, &self.strides, self.offset).into_iter().map(take).collect();
         let stray = memory.iter().position(|value| bytemuck::bytes_of(value) != bytemuck::bytes_of(&guard));
         assert_eq!(
@@ -85,8 +128,12 @@ impl<T: Float> Placed<T> {
             "a write outside shape {:?} with strides {:?} at {}",
             self.shape, self.strides, self.offset
         );
-        Array::new(&self.shape, values)
+        values
     }
+}
+
+fn guard<T: Element>() -> T {
+    bytemuck::pod_read_unaligned(&[u8::MAX; 8][..size_of::<T>()])
 }
 
 fn positions(shape: &[usize], strides: &[usize], offset: usize) -> Vec<usize> {

@@ -1,0 +1,93 @@
+//! The gradient of an embedding's table.
+
+use super::expect_rows;
+use super::sort::sort;
+use crate::call::Operand;
+use crate::launch::output::output;
+use crate::ops::copy::fill_bits;
+use crate::tensor::{Dims, RawGradient, RawView};
+use crate::{Error, Result, Stream, launch};
+use warpsmith_kernels::divisor::Divisor;
+use warpsmith_kernels::embedding::backward::{Args, items};
+use warpsmith_kernels::embedding::{BACKWARD, THREADS};
+use warpsmith_kernels::output::Output;
+use warpsmith_kernels::row::Rows;
+use warpsmith_kernels::walk::Width;
+use warpsmith_simt::Geometry;
+
+pub const OP: &str = "embedding_backward";
+/// One thread may have to add up the whole top level.
+const MOST_ITEMS_AT_THE_TOP: usize = 64;
+
+pub fn table_shape(dy: &[usize], ids: &[usize], rows: usize) -> Result<Vec<usize>> {
+    let refusal = || Error::invalid(OP, "dy", format!("a shape that starts with {ids:?}"), Dims::from(dy));
+    Ok([&[rows], dy.strip_prefix(ids).ok_or_else(refusal)?].concat())
+}
+
+pub fn run(stream: &Stream, dy: RawView, ids: RawView, dtable: RawGradient) -> Result<()> {
+    stream.call(OP, |call| {
+        let (dy, ids, dtable) =
+            (call.input("dy", dy)?, call.input("ids", ids)?, call.gradient("dtable", dtable)?);
+        expect_rows(call, &dy, &dtable, &ids)?;
+        call.expect_type_or_wider(&dtable, dy.dtype)?;
+        let (len, limit) = (ids.len(), dtable.shape()[0]);
+        let checked = launch::ids::ids(call, &ids, limit)?;
+        if len == 0 {
+            return if dtable.accumulate { Ok(()) } else { fill_bits(call, 0, &dtable) };
+        }
+
+        let width = dy.len() / len;
+        let (dy, dy_stride) = match row_stride(&dy, ids.rank()) {
+            Some(stride) => (dy, stride),
+            None => (call.dense_copy(&dy)?, width),
+        };
+        let (dtable, dtable_stride) = match row_stride(&dtable, 1) {
+            Some(stride) => (dtable, stride),
+            None => (call.staged(&dtable, false)?, width),
+        };
+        let top = (1..).take_while(|level| items(len, level - 1) > MOST_ITEMS_AT_THE_TOP).count() as u32;
+        let first_row = |level: u32| (1..level).map(|below| items(len, below)).sum::<usize>();
+        let levels = call.scratch(dy.dtype.real(), &[first_row(top + 1), width])?;
+        let sorted = sort(call, checked, len)?;
+        if !dtable.accumulate {
+            fill_bits(call, 0, &dtable)?;
+        }
+
+        let element = dy.dtype.on_device();
+        let packs = [width, dy_stride, dtable_stride].iter().all(|n| n.is_multiple_of(element.lanes()));
+        let access =
+            if packs && dy.is_aligned() && dtable.is_aligned() { Width::Packed } else { Width::Single };
+        let accesses = width / access.lanes(element);
+        for making in (1..=top).chain([0]) {
+            let made = levels.pointer().offset(first_row(making) * width * levels.dtype.size());
+            let (output, output_stride) = match making {
+                0 => (output(&dtable), dtable_stride),
+                _ => (Output { base: made, ..output(&levels) }, width),
+            };
+            let args = Args {
+                sorted,
+                len,
+                limit,
+                dy: Rows { base: dy.pointer(), stride: dy_stride },
+                accesses: Divisor::new(accesses),
+                levels: levels.pointer(),
+                first_row: first_row(making.saturating_sub(1)),
+                top,
+                making,
+                output,
+                output_stride,
+            };
+            let blocks = call.blocks((items(len, making) * accesses).div_ceil(THREADS as usize))?;
+            // SAFETY: the rows have these strides and alignment, each level is made before it is read, and only
+            // the first entry of an id that is in range writes its row.
+            unsafe { call.launch(BACKWARD.get(element, access), Geometry::new(blocks, THREADS), &args)? };
+        }
+        Ok(())
+    })
+}
+
+/// The stride of the rows that the first `axes` count, if they are evenly spaced and each is dense.
+fn row_stride(operand: &Operand, axes: usize) -> Option<usize> {
+    let layout = &operand.layout;
+    layout.merged_stride(0..axes).filter(|_| layout.merged_stride(axes..layout.rank()) == Some(1))
+}

@@ -1,0 +1,54 @@
+//! Reading and writing the rows of a table at ids, and the gradient of reading them.
+
+pub mod backward;
+pub mod rows;
+pub mod sort;
+
+use crate::element::Element;
+use crate::kernels;
+use crate::walk::Width;
+use rows::{Access, Bytes};
+use sort::Step;
+use warpsmith_simt::{Arch, Bounds, thread};
+
+/// Threads in a block.
+pub const THREADS: u32 = 256;
+const BOUNDS: Bounds = Bounds { arch: Arch::Sm80, threads: THREADS, blocks_per_sm: 4 };
+
+fn thread_in_grid() -> usize {
+    thread::block_idx_x() as usize * THREADS as usize + thread::thread_idx_x() as usize
+}
+
+kernels! {
+    /// `rows[i] = table[ids[i]]`. A variant is the bytes in an access.
+    READ = "embedding": Family<rows::Args, usize> {
+        types: [u8],
+        variants: [by1 = 1, by2 = 2, by4 = 4, by8 = 8, by16 = 16],
+        bounds: BOUNDS,
+        body: rows::read::< <Bytes<VARIANT> as Access>::Value>,
+    }
+
+    /// `table[ids[i]] = rows[i]`, for the last `i` of each id.
+    WRITE = "write_rows": Family<rows::Args, usize> {
+        types: [u8],
+        variants: [by1 = 1, by2 = 2, by4 = 4, by8 = 8, by16 = 16],
+        bounds: BOUNDS,
+        body: rows::write::< <Bytes<VARIANT> as Access>::Value>,
+    }
+
+    /// Half of a pass that sorts ids by one digit.
+    SORT = "sort_ids": Family<sort::Args, Step> {
+        types: [u64],
+        variants: [count = Step::Count, place = Step::Place],
+        bounds: BOUNDS,
+        body: |args| sort::pass(args, VARIANT),
+    }
+
+    /// Sums the rows of `dy` that have the same id.
+    BACKWARD = "embedding_backward": Family<backward::Args, Width> {
+        types: [f16, bf16, f32, f64],
+        variants: [packed = Width::Packed, single = Width::Single],
+        bounds: BOUNDS,
+        body: backward::sum_runs::<T, { VARIANT.lanes(T::TYPE) }>,
+    }
+}

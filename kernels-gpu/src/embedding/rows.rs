@@ -1,0 +1,94 @@
+//! Moving whole rows out of a table and into it. Only bits move, so everything here counts bytes.
+
+use super::sort::Sorted;
+use super::thread_in_grid;
+use crate::divisor::Divisor;
+use crate::ids::Ids;
+use crate::nest::Nest;
+use core::array::from_fn;
+use warpsmith_simt::{Global, Plain};
+
+/// Accesses that a thread has in flight.
+pub const SLOTS: usize = 4;
+
+/// The arguments of a move. Pairs give the source, then the destination.
+#[repr(C)]
+pub struct Args {
+    /// Which row of the table each of the other operand's rows is.
+    pub ids: Ids,
+    /// The number of ids.
+    pub len: usize,
+    /// For a write, the ids in order. If it is absent they are few, and each is compared with those after it.
+    pub sorted: Sorted,
+    /// The operands.
+    pub bases: [Global<u8>; 2],
+    /// From one row to the next.
+    pub strides: [usize; 2],
+    /// Where a row's accesses are.
+    pub row: Nest<2>,
+    /// Their number.
+    pub accesses: usize,
+    /// Threads that share a row.
+    pub threads: Divisor,
+}
+
+pub(super) struct Bytes<const N: usize>;
+
+/// The value that an access of some [`Bytes`] moves. Words stay whole, where an array of bytes would be unpacked.
+pub(super) trait Access {
+    type Value: Plain;
+}
+
+macro_rules! accesses {
+    ($($type:ty),*) => {$(
+        impl Access for Bytes<{ size_of::<$type>() }> {
+            type Value = $type;
+        }
+    )*};
+}
+accesses!(u8, u16, u32, [u32; 2], [u32; 4]);
+
+pub(super) fn read<X: Plain>(args: &Args) {
+    let (index, member) = args.threads.div_rem(thread_in_grid());
+    if index < args.len {
+        move_row::<X>(args, member, args.ids.get(index, member == 0), index);
+    }
+}
+
+pub(super) fn write<X: Plain>(args: &Args) {
+    let (index, member) = args.threads.div_rem(thread_in_grid());
+    if index < args.len
+        && let Some((from, id)) = last_of_its_id(args, index, member == 0)
+    {
+        move_row::<X>(args, member, Some(from), id);
+    }
+}
+
+/// The position and the id of entry `index`, if the id is in range and does not come again.
+fn last_of_its_id(args: &Args, index: usize, report: bool) -> Option<(usize, usize)> {
+    if args.sorted.0.is_null() {
+        let id = args.ids.get(index, report)?;
+        let repeats = (index + 1..args.len).filter(|&later| args.ids.get(later, false) == Some(id));
+        return (repeats.count() == 0).then_some((index, id));
+    }
+    let [id, position] = args.sorted.get(index);
+    let is_last = index + 1 == args.len || args.sorted.get(index + 1)[0] != id;
+    (is_last && id < args.ids.limit).then_some((position, id))
+}
+
+/// This thread's part of copying row `from`, or else zeros, to row `to`.
+fn move_row<X: Plain>(args: &Args, member: usize, from: Option<usize>, to: usize) {
+    let source = args.bases[0].offset(from.unwrap_or(0) * args.strides[0]);
+    let destination = args.bases[1].offset(to * args.strides[1]);
+    let access = |slot: usize| member + slot * args.threads.get();
+    let offsets: [_; SLOTS] = from_fn(|slot| args.row.offsets(access(slot)));
+    let values: [X; SLOTS] = from_fn(|slot| match from.is_some() & (access(slot) < args.accesses) {
+        true => source.offset(offsets[slot][0]).cast().load_constant(),
+        false => X::ZEROED,
+    });
+    for slot in 0..SLOTS {
+        if access(slot) < args.accesses {
+            destination.offset(offsets[slot][1]).cast().store(values[slot]);
+        }
+    }
+}
