@@ -7,6 +7,10 @@ const ENTRY: &str = ".visible .entry ";
 const BOUNDS_MARKER: &str = "// launch bounds ";
 /// Stands for the entry's own parameter in a kernel that takes the address of a tensor map.
 const PARAMETER_MARKER: &str = "entry_parameter";
+/// See `simt`'s `wait_for_previous_kernel`.
+const CHAIN: &str = "griddepcontrol.wait; griddepcontrol.launch_dependents;\n";
+/// Starts a line of a portable module that the host enables on sm_90 and later.
+const FROM_HOPPER: &str = "//sm_90 ";
 const SHARED_MEMORY: &str = ".extern .shared .align 1024 .b8 shared_memory[];\n";
 
 pub struct Module {
@@ -31,7 +35,13 @@ pub fn modules(ptx: &str) -> Result<Vec<Module>> {
 
         let mut body = instructions(body);
         if let Some(line) = body.lines().find(|line| line.starts_with("call") || line.contains("anon_")) {
-            return Err(format!("{entry} needs a function or a table that was not inlined: {line}\n(Adapters over an array taken by value do this: iterate over a reference.)"));
+            return Err(format!(
+                "{entry} needs a function or a table that was not inlined: {line}\n(Adapters over an array taken by value do this: iterate over a reference.)"
+            ));
+        }
+        if !body.contains(CHAIN) {
+            let prefix = if header.contains("sm_80") { FROM_HOPPER } else { "" };
+            body.insert_str(0, &format!("{prefix}{CHAIN}"));
         }
         let mut signature = signature.to_owned();
         if body.contains(PARAMETER_MARKER) {

@@ -86,3 +86,14 @@ pub fn opaque(value: u32) -> u32 {
         cpu: value,
     }
 }
+
+/// Waits until the stream's previous kernel has finished, and lets the next one start setting up. Hopper only.
+///
+/// From Hopper on, a launch overlaps the end of the one before it. The build starts every entry with this wait,
+/// unless its body has one: such a body may prepare shared memory first, but touches no global memory before it.
+pub fn wait_for_previous_kernel() {
+    forms! {
+        ptx: core::arch::asm!("griddepcontrol.wait; griddepcontrol.launch_dependents;", options(nostack)),
+        cpu: (),
+    }
+}

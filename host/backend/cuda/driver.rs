@@ -19,6 +19,9 @@ const HOST_PORTABLE_AND_MAPPED: u32 = 3;
 const FUNCTION_MAX_DYNAMIC_SHARED: c_int = 8;
 const FUNCTION_LARGE_CLUSTERS: c_int = 14;
 const LAUNCH_CLUSTER_DIMENSION: u32 = 4;
+const LAUNCH_OVERLAPS_PREVIOUS: u32 = 6;
+/// `CUgraphEdgeData` for a programmatic edge from a kernel's trigger.
+const OVERLAPPING_EDGE: [u8; 8] = [1, 0, 1, 0, 0, 0, 0, 0];
 
 /// Calls a function that `cust` links, and checks its status.
 macro_rules! checked {
@@ -84,38 +87,43 @@ struct LaunchAttribute {
 struct AttributeValue([u32; 16]);
 
 impl LaunchAttribute {
-    fn cluster(blocks: u32) -> Self {
+    fn new(id: u32, words: &[u32]) -> Self {
         let mut value = AttributeValue([0; 16]);
-        value.0[..3].copy_from_slice(&[blocks, 1, 1]);
-        Self { id: LAUNCH_CLUSTER_DIMENSION, value }
+        value.0[..words.len()].copy_from_slice(words);
+        Self { id, value }
+    }
+
+    fn cluster(blocks: u32) -> Self {
+        Self::new(LAUNCH_CLUSTER_DIMENSION, &[blocks, 1, 1])
     }
 }
 
 /// `CUlaunchConfig`.
 #[repr(C)]
-struct LaunchConfig<'a> {
+struct LaunchConfig {
     grid: [u32; 3],
     block: [u32; 3],
     shared_bytes: u32,
     stream: sys::CUstream,
-    attributes: &'a LaunchAttribute,
+    attributes: *const LaunchAttribute,
     attribute_count: u32,
 }
 
-impl<'a> LaunchConfig<'a> {
-    fn new(geometry: Geometry, cluster: &'a LaunchAttribute, stream: sys::CUstream) -> Self {
-        let Geometry { blocks, threads, shared_bytes, .. } = geometry;
-        let attribute_count = (geometry.cluster > 1).into();
-        Self {
-            grid: [blocks, 1, 1],
-            block: [threads, 1, 1],
-            shared_bytes,
-            stream,
-            attributes: cluster,
-            attribute_count,
-        }
+impl LaunchConfig {
+    fn new(geometry: Geometry, attributes: &[LaunchAttribute], stream: sys::CUstream) -> Self {
+        let (grid, block) = ([geometry.blocks, 1, 1], [geometry.threads, 1, 1]);
+        let (attributes, attribute_count) = (attributes.as_ptr(), attributes.len() as u32);
+        Self { grid, block, shared_bytes: geometry.shared_bytes, stream, attributes, attribute_count }
     }
 }
+
+type AddEdges = unsafe extern "C" fn(
+    sys::CUgraph,
+    *const sys::CUgraphNode,
+    *const sys::CUgraphNode,
+    *const [u8; 8],
+    usize,
+) -> u32;
 
 #[rustfmt::skip]
 type EncodeTiled = unsafe extern "C" fn(
@@ -131,16 +139,20 @@ pub struct Context {
     set_node_attribute: unsafe extern "C" fn(sys::CUgraphNode, u32, *const AttributeValue) -> u32,
     resident_clusters: unsafe extern "C" fn(*mut c_int, sys::CUfunction, *const LaunchConfig) -> u32,
     encode_tiled: EncodeTiled,
+    /// Whether a kernel starts before the previous one ends, and waits for it on the device.
+    pub overlaps_launches: bool,
+    /// Where graphs can do the same.
+    add_overlapping_edges: Option<AddEdges>,
 }
 
 /// # Safety
 ///
-/// `F` is the type that the function has in CUDA 12.0.
-unsafe fn look_up<F>(name: &CStr) -> Result<F> {
+/// `F` is the type that the function has in CUDA `version`.
+unsafe fn look_up<F>(name: &CStr, version: u32) -> Result<F> {
     let mut function = null_mut();
     // SAFETY: the driver writes a function pointer, whose type the caller vouches for.
     unsafe {
-        checked!(cuGetProcAddress(name.as_ptr(), &mut function, 12000, 0))?;
+        checked!(cuGetProcAddress(name.as_ptr(), &mut function, version as c_int, 0))?;
         Ok(std::mem::transmute_copy(&function))
     }
 }
@@ -150,16 +162,21 @@ unsafe fn look_up<F>(name: &CStr) -> Result<F> {
 pub struct Function(pub sys::CUfunction);
 
 impl Context {
-    pub fn new(primary: PrimaryContext) -> Result<Self> {
+    pub fn new(primary: PrimaryContext, version: u32, overlaps_launches: bool) -> Result<Self> {
+        const EDGE_DATA: u32 = 12030;
         // SAFETY: the fields' types follow `cuda.h`.
         unsafe {
             Ok(Self {
                 primary,
-                launch: look_up(c"cuLaunchKernelEx")?,
-                set_function_attribute: look_up(c"cuFuncSetAttribute")?,
-                set_node_attribute: look_up(c"cuGraphKernelNodeSetAttribute")?,
-                resident_clusters: look_up(c"cuOccupancyMaxActiveClusters")?,
-                encode_tiled: look_up(c"cuTensorMapEncodeTiled")?,
+                launch: look_up(c"cuLaunchKernelEx", 12000)?,
+                set_function_attribute: look_up(c"cuFuncSetAttribute", 12000)?,
+                set_node_attribute: look_up(c"cuGraphKernelNodeSetAttribute", 12000)?,
+                resident_clusters: look_up(c"cuOccupancyMaxActiveClusters", 12000)?,
+                encode_tiled: look_up(c"cuTensorMapEncodeTiled", 12000)?,
+                overlaps_launches,
+                add_overlapping_edges: (overlaps_launches && version >= EDGE_DATA)
+                    .then(|| look_up(c"cuGraphAddDependencies", EDGE_DATA))
+                    .transpose()?,
             })
         }
     }
@@ -186,7 +203,7 @@ impl Context {
         multiprocessors: u32,
     ) -> Result<u32> {
         self.bind();
-        let (mut count, cluster) = (0, LaunchAttribute::cluster(geometry.cluster));
+        let (mut count, cluster) = (0, [LaunchAttribute::cluster(geometry.cluster)]);
         // SAFETY: the function is loaded, and each call writes one integer.
         unsafe {
             if geometry.cluster > 1 {
@@ -316,8 +333,13 @@ impl Stream {
     ///
     /// `args` is the function's argument struct, and the addresses in it stay valid while it runs.
     pub unsafe fn launch(&self, function: Function, geometry: Geometry, mut args: *const ()) -> Result<()> {
-        let cluster = LaunchAttribute::cluster(geometry.cluster);
-        let config = LaunchConfig::new(geometry, &cluster, self.bound());
+        let attributes = [
+            LaunchAttribute::new(LAUNCH_OVERLAPS_PREVIOUS, &[1]),
+            LaunchAttribute::cluster(geometry.cluster),
+        ];
+        // Every GPU that has clusters overlaps launches.
+        let count = usize::from(self.context.overlaps_launches) + usize::from(geometry.cluster > 1);
+        let config = LaunchConfig::new(geometry, &attributes[..count], self.bound());
         // SAFETY: the caller's promise.
         check("cuLaunchKernelEx", unsafe {
             (self.context.launch)(&config, function.0, &mut args, null_mut())
@@ -427,8 +449,15 @@ impl Graph {
                     extra: null_mut(),
                 };
                 let before = last;
-                let (after, count) = if before.is_null() { (ptr::null(), 0) } else { (&raw const before, 1) };
-                checked!(cuGraphAddKernelNode(&mut last, graph.handle, after, count, &kernel))?;
+                checked!(cuGraphAddKernelNode(&mut last, graph.handle, ptr::null(), 0, &kernel))?;
+                match context.add_overlapping_edges {
+                    _ if before.is_null() => {}
+                    Some(add) => check(
+                        "cuGraphAddDependencies",
+                        add(graph.handle, &before, &last, &OVERLAPPING_EDGE, 1),
+                    )?,
+                    None => checked!(cuGraphAddDependencies(graph.handle, &before, &last, 1))?,
+                }
                 if geometry.cluster > 1 {
                     let LaunchAttribute { id, value } = LaunchAttribute::cluster(geometry.cluster);
                     check("cuGraphKernelNodeSetAttribute", (context.set_node_attribute)(last, id, &value))?;

@@ -37,7 +37,8 @@ impl Gpu {
     }
 
     fn new(ordinal: usize) -> Result<Self> {
-        check_driver(driver::start().map_err(|error| Error::NoGpu { ordinal, reason: error.to_string() })?)?;
+        let version = driver::start().map_err(|error| Error::NoGpu { ordinal, reason: error.to_string() })?;
+        check_driver(version)?;
         let count = named("cuDeviceGetCount", Device::num_devices())?;
         if ordinal >= count as usize {
             return Err(Error::NoGpu { ordinal, reason: format!("the driver sees {count}") });
@@ -53,8 +54,8 @@ impl Gpu {
             multiprocessors: attribute(DeviceAttribute::MultiprocessorCount)?,
             memory_bytes: named("cuDeviceTotalMem", device.total_memory())?,
         };
-        let context =
-            driver::Context::new(named("cuDevicePrimaryCtxRetain", cust::context::Context::new(device))?)?;
+        let primary = named("cuDevicePrimaryCtxRetain", cust::context::Context::new(device))?;
+        let context = driver::Context::new(primary, version, major >= 9)?;
         Ok(Self { properties, context, modules: Modules::new(driver::shared_memory_limit(device)?) })
     }
 

@@ -31,7 +31,8 @@ impl Modules {
         }
         // Compiling holds no lock, so other threads keep launching.
         context.bind();
-        let module = named("cuModuleLoadData", Module::from_ptx(ptx(entry), &[]))?;
+        let text = if context.overlaps_launches { for_overlap(&ptx(entry)) } else { ptx(entry) };
+        let module = named("cuModuleLoadData", Module::from_ptx(text, &[]))?;
         let function = Function(named("cuModuleGetFunction", module.get_function(entry.name))?.to_raw());
         context.lift_limits(function, self.shared_memory_limit, entry.bounds.arch == Arch::Sm90)?;
         let mut loaded = self.loaded.write().unwrap_or_else(PoisonError::into_inner);
@@ -49,6 +50,11 @@ fn ptx(entry: &Entry) -> String {
     String::from_utf8(text.expect("the build deflated it")).expect("PTX is ASCII")
 }
 
+/// Enables a portable module's wait for the previous kernel, which sm_80 has no instruction for.
+fn for_overlap(ptx: &str) -> String {
+    ptx.replacen(".target sm_80", ".target sm_90", 1).replacen("//sm_90 ", "", 1)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -58,6 +64,15 @@ mod tests {
         let mut listed: Vec<_> = warpsmith_kernels::entries().map(|entry| entry.name).collect();
         listed.sort_unstable();
         assert_eq!(listed, TABLE.iter().map(|(name, _)| *name).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn every_kernel_that_overlaps_another_waits_for_it() {
+        for entry in warpsmith_kernels::entries() {
+            let ptx = for_overlap(&ptx(entry));
+            assert!(ptx.lines().any(|line| line.starts_with("griddepcontrol.wait;")), "{}", entry.name);
+            assert!(ptx.contains(".target sm_90"), "{}", entry.name);
+        }
     }
 
     #[test]
