@@ -18,6 +18,10 @@ BALLAST_BYTES = 1 << 30
 MOST_COMPILERS = 12
 
 
+class BrokenCapture(Exception):
+    """It leaves PyTorch's allocator and generator unusable."""
+
+
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiles for one shape. It fails rather than fall back to eager."""
     import torch._inductor.config as inductor
@@ -58,6 +62,7 @@ class Peer:
             with ProcessPoolExecutor(compilers, multiprocessing.get_context("spawn")) as pool:
                 for problem in problems:
                     pool.submit(fill_compiler_cache, Problem(**problem, device=self.device))
+                # Meanwhile this process imports the compiler too.
                 compiled(abs)
         return f"PyTorch {torch.__version__}"
 
@@ -108,7 +113,7 @@ class Peer:
         try:
             reply = {"done": getattr(self, command)(**arguments)}
         except Exception as error:
-            reply = {"failed": describe(error)}
+            reply = {"lost" if isinstance(error, BrokenCapture) else "failed": describe(error)}
         try:
             self.wait()
         except Exception as error:
@@ -124,7 +129,10 @@ def record(run: Callable[[], None]) -> Any:
     try:
         run()
     finally:
-        graph.capture_end()
+        try:
+            graph.capture_end()
+        except RuntimeError as error:
+            raise BrokenCapture(error) from error
     return graph
 
 

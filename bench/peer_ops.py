@@ -12,6 +12,7 @@ aten = torch.ops.aten
 EPS = 1e-5
 DROPOUT = 0.1
 GROUPS = 32
+SEQUENCE = 512
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64}
 
 # A function, and the tensors to call it with.
@@ -32,6 +33,9 @@ class Problem:
     def parameter(self) -> Any:
         return self.normal(self.shape[1])
 
+    def ids(self) -> Any:
+        return torch.randint(self.shape[1], self.shape[:1], device=self.device)
+
 
 # Ops that need nothing but random operands, by how many they take.
 UNARY: dict[str, Callable[[Any], Any]] = {
@@ -39,6 +43,7 @@ UNARY: dict[str, Callable[[Any], Any]] = {
     "transpose": lambda x: x.t().contiguous(),
     "softmax": lambda x: torch.softmax(x, 1),
     "log_softmax": lambda x: torch.log_softmax(x, 1),
+    "im2col": lambda x: F.unfold(x, 3, padding=1),
     "dropout": lambda x: F.dropout(x, DROPOUT),
     "dropout_mask": lambda x: aten.native_dropout(x, DROPOUT, True),
     "sqrt": torch.sqrt,
@@ -145,6 +150,65 @@ def dropout_backward(p: Problem) -> Call:
     return lambda dy, mask: aten.native_dropout_backward(dy, mask, 1 / (1 - DROPOUT)), [p.normal(), mask]
 
 
+def residual(p: Problem) -> Call:
+    """Either pass of a norm, with the addition and any dropout beside it."""
+    drops, backward = "dropout" in p.op, p.op.endswith("_backward")
+    name = ("rms_norm" if "rms" in p.op else "layer_norm") + ("_backward" if backward else "")
+    norm, operands = OTHERS[name](p)
+    undrop, (dsum, mask) = dropout_backward(p)
+
+    def forward(residual: Any, x: Any, *parameters: Any) -> Any:
+        total = (F.dropout(x, DROPOUT) if drops else x) + residual
+        return norm(total, *parameters), total
+
+    def gradients(dsum: Any, mask: Any, *operands: Any) -> Any:
+        through_norm, *others = norm(*operands)
+        total = through_norm + dsum
+        return undrop(total, mask) if drops else None, total, others
+
+    return (gradients, [dsum, mask, *operands]) if backward else (forward, [p.normal(), *operands])
+
+
+def masked_softmax(p: Problem) -> Call:
+    return lambda x, mask: torch.add(mask, x, alpha=0.125).softmax(1), [p.normal(), p.parameter()]
+
+
+def embedding(p: Problem) -> Call:
+    return F.embedding, [p.ids(), p.normal(*p.shape[1:])]
+
+
+def embedding_backward(p: Problem) -> Call:
+    tokens, rows, width = p.shape
+    return lambda dy, ids: aten.embedding_dense_backward(dy, ids, rows, -1, False), [
+        p.normal(tokens, width),
+        p.ids(),
+    ]
+
+
+def embedding_norm(p: Problem) -> Call:
+    tokens, rows, width = p.shape
+    sequence = min(SEQUENCE, tokens)
+
+    def call(ids: Any, words: Any, positions: Any, weight: Any, bias: Any) -> Any:
+        return F.layer_norm(F.embedding(ids, words) + positions, [width], weight, bias, EPS)
+
+    tables = [p.normal(rows, width), p.normal(sequence, width)]
+    return call, [p.ids().view(-1, sequence), *tables, p.normal(width), p.normal(width)]
+
+
+def write_rows(p: Problem) -> Call:
+    tokens, rows, width = p.shape
+    return lambda table, ids, new: table.index_copy_(0, ids, new), [
+        p.normal(rows, width),
+        p.ids(),
+        p.normal(tokens, width),
+    ]
+
+
+def col2im(p: Problem) -> Call:
+    return lambda x: F.fold(x, p.shape[2:], 3, padding=1), [UNARY["im2col"](p.normal())]
+
+
 def gated_backward(p: Problem) -> Call:
     name = p.op.removeprefix("gated_")
     activation, backward = UNARY[name.removesuffix("_backward")], BINARY[name]
@@ -181,6 +245,12 @@ OTHERS: dict[str, Callable[[Problem], Call]] = {
     "log_softmax_backward": log_softmax_backward,
     "dropout_backward": dropout_backward,
     "dropout_mask_backward": dropout_backward,
+    "masked_softmax": masked_softmax,
+    "embedding": embedding,
+    "embedding_backward": embedding_backward,
+    "embedding_norm": embedding_norm,
+    "write_rows": write_rows,
+    "col2im": col2im,
     "gated_gelu_backward": gated_backward,
     "gated_silu_backward": gated_backward,
 }
@@ -191,4 +261,6 @@ def build(p: Problem) -> Call:
         last = p.parameter() if p.op.endswith("_bias") else p.normal()
         last = last.uniform_(0.25, 4) if p.op in POSITIVE else last
         return (UNARY[p.op], [last]) if p.op in UNARY else (BINARY[p.op], [p.normal(), last])
+    if p.op.startswith("residual"):
+        return residual(p)
     return matmul(p) if p.op.startswith("matmul") else OTHERS[p.op](p)

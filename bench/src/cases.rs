@@ -31,6 +31,7 @@ pub struct Case {
 const USUAL: &[usize] = &[32768, 4096];
 const CUBE: &[usize] = &[4096, 4096, 4096];
 const IMAGES: &[usize] = &[32, 320, 64, 64];
+const CONVOLVED: &[usize] = &[64, 64, 56, 56];
 
 const ROW_OPS: [&str; 4] = ["rms_norm", "layer_norm", "softmax", "log_softmax"];
 const ROW_BYTES: usize = 256 << 20;
@@ -49,10 +50,22 @@ const AGAINST_PYTORCH: &[Group] = &[
     (THREE_WIDTHS, "bf16", &[2048, 65536]),
     (&["log_softmax"], "bf16", &[8192, 50257]),
     (&["group_norm"], "bf16", IMAGES),
+    (&["im2col"], "f32", CONVOLVED),
     (&["softmax_backward", "dropout_mask", "gelu", "transpose", "sum_axis0"], "bf16", USUAL),
 ];
 
+const RESIDUAL: &[&str] = &[
+    "residual_rms_norm",
+    "residual_layer_norm",
+    "residual_dropout_norm",
+    "residual_rms_norm_backward",
+    "residual_layer_norm_backward",
+    "residual_dropout_norm_backward",
+];
 const STREAMING: &[Group] = &[
+    (RESIDUAL, "bf16", USUAL),
+    (RESIDUAL, "bf16", &[131072, 768]),
+    (&["masked_softmax"], "bf16", USUAL),
     (&["dropout", "dropout_backward", "dropout_mask", "dropout_mask_backward", "transpose"], "bf16", USUAL),
     (&["sqrt", "exp", "log", "relu", "sigmoid", "tanh", "gelu", "gelu_tanh", "silu"], "bf16", USUAL),
     (&["gelu_backward", "gelu_tanh_backward", "silu_backward", "cast_to_f32"], "bf16", USUAL),
@@ -66,7 +79,13 @@ const STREAMING: &[Group] = &[
     (&["dropout", "gelu", "add", "cast_to_bf16", "sum_axis0", "transpose"], "f32", &[16384, 4096]),
 ];
 
-const GATHERING: &[Group] = &[(&["group_norm", "group_norm_backward"], "bf16", IMAGES)];
+const GATHERING: &[Group] = &[
+    (&["group_norm", "group_norm_backward"], "bf16", IMAGES),
+    (&["embedding", "embedding_backward", "write_rows"], "bf16", &[32768, 50257, 4096]),
+    (&["embedding", "embedding_backward", "embedding_norm"], "bf16", &[131072, 50257, 768]),
+    (&["im2col", "col2im"], "f32", CONVOLVED),
+    (&["im2col", "col2im"], "bf16", CONVOLVED),
+];
 
 const SMALL_OPS: &[&str] = &["rms_norm", "layer_norm", "softmax"];
 const SMALL: &[Group] =

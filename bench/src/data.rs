@@ -1,7 +1,7 @@
 //! Operands, made on the device, and the count of their bytes.
 
 use anyhow::Result;
-use warpsmith::{Element, Float, Philox, Stream, Tensor, fill, fill_normal};
+use warpsmith::{Element, Error, Float, Philox, Stream, Tensor, fill, fill_normal};
 
 /// Makes the operands of one call.
 pub struct Data<'a> {
@@ -27,6 +27,16 @@ impl<'a> Data<'a> {
         self.inputs += 1;
         self.bytes_read += bytes(&tensor);
         Ok(tensor)
+    }
+
+    /// Values of the host's, which the call reads.
+    pub fn upload<T: Element>(&mut self, values: &[T]) -> Result<Tensor<T>> {
+        self.bytes_read += size_of_val(values);
+        match self.stream.upload(values, [values.len()]) {
+            // A plan takes no uploads, and needs no contents.
+            Err(Error::NotCapturable { .. }) => Ok(self.stream.zeros([values.len()])?),
+            uploaded => Ok(uploaded?),
+        }
     }
 
     /// A tensor that the call writes. It starts as NaN, so that what the call misses fails the check.

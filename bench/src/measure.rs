@@ -190,7 +190,9 @@ pub fn first_calls(options: &Options, cases: &[&Case]) -> Result<Vec<Measurement
             (Measurement::default(), Request::FirstCall { problem: case.problem.clone() });
         let seconds = worker.ask::<Option<f64>>(&request).transpose().unwrap_or_else(|| {
             worker.stop();
-            worker.ask::<Option<f64>>(&request)?.context("making the operands compiles the op's own kernel")
+            worker
+                .ask::<Option<f64>>(&request)?
+                .context("making the operands compiles all of the op's kernels")
         });
         let seconds = found.attempt(Contender::Ours, seconds);
         found.seconds.extend(seconds.map(|seconds| (Contender::Ours, seconds)));

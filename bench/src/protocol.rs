@@ -9,7 +9,8 @@ use std::fmt;
 pub struct Problem {
     pub op: String,
     pub dtype: String,
-    /// That of the main input. For matmul, `[m, n, k]` or `[batch, m, n, k]`.
+    /// That of the main input. For matmul, `[m, n, k]` or `[batch, m, n, k]`; for ops on a table,
+    /// `[tokens, rows, width]`; for `col2im`, that of the images.
     pub shape: Vec<usize>,
 }
 

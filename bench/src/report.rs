@@ -17,7 +17,7 @@ use std::{env, fs};
 type Columns = [(&'static str, isize); 7];
 
 const ROW_COLUMNS: Columns =
-    [("case", -48), ("µs", 9), ("rate", 13), ("of copy", 7), ("of peer", 13), ("targets", -22), ("met", -3)];
+    [("case", -50), ("µs", 9), ("rate", 13), ("of copy", 7), ("of peer", 13), ("targets", -22), ("met", -3)];
 const SUMMARY_COLUMNS: Columns = [
     ("work", -50),
     ("target", -23),

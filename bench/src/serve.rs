@@ -167,9 +167,11 @@ impl Server {
             stream.synchronize()?;
             Ok((start.elapsed().as_secs_f64(), stream.plan(|| workload.call(stream))?))
         })?;
-        self.compiled.extend(plan_operands(&self.stream(problem), problem)?.kernels());
-        let is_first = plan.kernels().all(|kernel| !self.compiled.contains(kernel));
-        self.compiled.extend(plan.kernels());
+        // No process can time the fills that made the operands, which an op may use too.
+        let preparing: HashSet<_> = plan_operands(&self.stream(problem), problem)?.kernels().collect();
+        let own: HashSet<_> = plan.kernels().filter(|kernel| !preparing.contains(kernel)).collect();
+        let is_first = !own.is_empty() && own.is_disjoint(&self.compiled);
+        self.compiled.extend(own.union(&preparing));
         Ok(is_first.then_some(seconds))
     }
 

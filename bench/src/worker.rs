@@ -15,6 +15,8 @@ use std::{env, thread};
 const LONG_WAIT: Duration = Duration::from_secs(240);
 /// No case keeps a GPU busy for more than a second or two.
 const SHORT_WAIT: Duration = Duration::from_secs(15);
+/// The peer may also have to start again, and to compile one problem.
+const PEER_WAIT: Duration = Duration::from_secs(90);
 
 pub struct Worker {
     command: Command,
@@ -40,7 +42,7 @@ impl Worker {
     pub fn peer(options: &Options) -> Result<Self> {
         let mut command = Command::new(&options.python);
         command.arg("-B").arg(peer_script()?).arg(options.device());
-        Ok(Self::new(command, LONG_WAIT))
+        Ok(Self::new(command, if options.gpu.is_some() { PEER_WAIT } else { LONG_WAIT }))
     }
 
     fn new(mut command: Command, patience: Duration) -> Self {

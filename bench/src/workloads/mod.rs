@@ -2,6 +2,8 @@
 
 mod dropout;
 mod elementwise;
+mod embedding;
+mod im2col;
 mod matmul;
 mod movement;
 mod norm;
@@ -12,7 +14,7 @@ use crate::check::Checker;
 use crate::data::Data;
 use crate::protocol::Problem;
 use anyhow::{Result, bail};
-use norm::Kind;
+use norm::{Kind, fused};
 use warpsmith::{Float, Stream, bf16, f16};
 
 pub type Workload = Box<dyn Work>;
@@ -65,6 +67,19 @@ fn build_typed<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Result<W
         "rms_norm_backward" => norm::backward::<T>(data, shape, Kind::Rms),
         "layer_norm_backward" => norm::backward::<T>(data, shape, Kind::Layer),
         "group_norm_backward" => norm::backward::<T>(data, shape, Kind::Group),
+        "residual_rms_norm" => fused::residual::<T>(data, shape, Kind::Rms, false),
+        "residual_layer_norm" => fused::residual::<T>(data, shape, Kind::Layer, false),
+        "residual_dropout_norm" => fused::residual::<T>(data, shape, Kind::Layer, true),
+        "residual_rms_norm_backward" => fused::residual_backward::<T>(data, shape, Kind::Rms, false),
+        "residual_layer_norm_backward" => fused::residual_backward::<T>(data, shape, Kind::Layer, false),
+        "residual_dropout_norm_backward" => fused::residual_backward::<T>(data, shape, Kind::Layer, true),
+        "embedding_norm" => fused::embedding::<T>(data, shape),
+        "embedding" => embedding::forward::<T>(data, shape),
+        "embedding_backward" => embedding::backward::<T>(data, shape),
+        "write_rows" => embedding::write::<T>(data, shape),
+        "im2col" => im2col::unfold::<T>(data, shape),
+        "col2im" => im2col::fold::<T>(data, shape),
+        "masked_softmax" => softmax::masked::<T>(data, shape),
         "softmax" => softmax::forward::<T>(data, shape, false),
         "log_softmax" => softmax::forward::<T>(data, shape, true),
         "softmax_backward" => softmax::backward::<T>(data, shape, false),

@@ -5,7 +5,8 @@ use crate::check::{dot, samples, zip_with};
 use crate::data::Data;
 use anyhow::Result;
 use warpsmith::{
-    Float, InPlace, log_softmax_backward_into, log_softmax_into, softmax_backward_into, softmax_into,
+    Float, InPlace, MaskedSoftmax, log_softmax_backward_into, log_softmax_into, softmax_backward_into,
+    softmax_into,
 };
 
 pub fn forward<T: Float>(data: &mut Data, shape: &[usize], log: bool) -> Result<Workload> {
@@ -45,6 +46,22 @@ pub fn backward<T: Float>(data: &mut Data, shape: &[usize], log: bool) -> Result
                 let expected =
                     zip_with(&dy, &y, |dy, y| if log { dy - y.exp() * sum } else { y * (dy - sum) });
                 checker.expect_row("dx", dx, row, &expected)
+            })
+        },
+    )
+}
+
+/// Scaled, and with one mask for all rows.
+pub fn masked<T: Float>(data: &mut Data, shape: &[usize]) -> Result<Workload> {
+    const SCALE: f64 = 0.125;
+    workload(
+        (data.input::<T>(shape)?, data.input::<T>(&shape[1..])?, data.output::<T>(shape)?),
+        |stream, (x, mask, y)| MaskedSoftmax::new().scale(SCALE).mask(&*mask).forward_into(stream, &*x, y),
+        |checker, (x, mask, y)| {
+            samples(x.shape()[0]).into_iter().try_for_each(|row| {
+                let scores =
+                    zip_with(&checker.row(x, row)?, &checker.read(mask.view())?, |x, mask| x * SCALE + mask);
+                checker.expect_row("y", y, row, &reference(&scores, false))
             })
         },
     )

@@ -2,6 +2,8 @@
 //!
 //! The reference takes each as a GroupNorm of `[N, C, ...]`: the other two have one group and no further axes.
 
+pub mod fused;
+
 use super::{Workload, workload};
 use crate::check::{Checker, Tolerance, dot, samples, zip_with};
 use crate::data::{Data, bytes};
