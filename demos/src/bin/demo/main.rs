@@ -1,12 +1,12 @@
 //! Runs norms, dropout, softmax and matmul forward and backward, checks them, and on a GPU times them.
 
-mod layer;
+mod op;
 mod reference;
 mod speed;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use layer::{Inputs, Layer};
+use op::{Inputs, Op};
 use std::io::{self, Write};
 use std::process::ExitCode;
 use warpsmith::{Float, Stream, Tensor, bf16, f16};
@@ -51,15 +51,14 @@ fn check_all(stream: &Stream, out: &mut impl Write) -> Result<()> {
     writeln!(out, "\nLargest relative error against f64, at {rows} x {columns}")?;
     writeln!(out, "{:20}{:>10}{:>10}{:>10}", "", "f32", "f16", "bf16")?;
     let mut failures = 0;
-    for layer in Layer::ALL {
-        let by_type =
-            [errors::<f32>(stream, layer)?, errors::<f16>(stream, layer)?, errors::<bf16>(stream, layer)?];
+    for op in Op::ALL {
+        let by_type = [errors::<f32>(stream, op)?, errors::<f16>(stream, op)?, errors::<bf16>(stream, op)?];
         for (index, pass) in ["forward", "backward"].into_iter().enumerate() {
             let errors = by_type.map(|passes| passes[index]);
             let is_close = errors.iter().zip(LIMITS).all(|(&error, limit)| error <= limit);
             failures += usize::from(!is_close);
             let verdict = if is_close { "ok" } else { "TOO LARGE" };
-            writeln!(out, "{:12}{pass:8}{}  {verdict}", layer.name(), cells(errors))?;
+            writeln!(out, "{:12}{pass:8}{}  {verdict}", op.name(), cells(errors))?;
         }
     }
     writeln!(out, "{:20}{}", "limit", cells(LIMITS))?;
@@ -68,15 +67,15 @@ fn check_all(stream: &Stream, out: &mut impl Write) -> Result<()> {
 }
 
 /// Of the forward pass, and of the worst of the gradients.
-fn errors<T: Float>(stream: &Stream, layer: Layer) -> Result<[f64; 2]> {
+fn errors<T: Float>(stream: &Stream, op: Op) -> Result<[f64; 2]> {
     let download = |tensor: &Tensor<T>| -> Result<Vec<f64>> {
         Ok(stream.download(tensor)?.into_iter().map(T::to_f64).collect())
     };
     let inputs = Inputs::random(stream, CHECKED_SHAPE)?;
-    let saved = layer.forward(stream, &inputs)?;
-    let gradients = layer.backward(stream, &inputs, &saved)?;
+    let saved = op.forward(stream, &inputs)?;
+    let gradients = op.backward(stream, &inputs, &saved)?;
 
-    let (y, expected_gradients) = reference::run(layer, &inputs.try_map(download)?);
+    let (y, expected_gradients) = reference::run(op, &inputs.try_map(download)?);
     let mut worst = 0.0;
     for (index, expected) in expected_gradients.iter().enumerate() {
         worst = relative_error(&download(&gradients[index])?, expected).max(worst);

@@ -1,17 +1,17 @@
-//! The layers as plain loops in f64, with nothing from the library.
+//! The ops as plain loops in f64, with nothing from the library.
 
-use crate::layer::{DROPOUT_P, DROPOUT_SEED, EPS, Inputs, Layer};
+use crate::op::{DROPOUT_P, DROPOUT_SEED, EPS, Inputs, Op};
 
-/// The result, and the gradients in the order of [`Layer::backward`].
+/// The result, and the gradients in the order of [`Op::backward`].
 type Passes = (Vec<f64>, Vec<Vec<f64>>);
 
-pub fn run(layer: Layer, inputs: &Inputs<Vec<f64>>) -> Passes {
-    match layer {
-        Layer::RmsNorm => norm(inputs, false),
-        Layer::LayerNorm => norm(inputs, true),
-        Layer::Dropout => (dropout(&inputs.x), vec![dropout(&inputs.dy)]),
-        Layer::Softmax => softmax(inputs),
-        Layer::Matmul => matmul(inputs),
+pub fn run(op: Op, inputs: &Inputs<Vec<f64>>) -> Passes {
+    match op {
+        Op::RmsNorm => norm(inputs, false),
+        Op::LayerNorm => norm(inputs, true),
+        Op::Dropout => (dropout(&inputs.x), vec![dropout(&inputs.dy)]),
+        Op::Softmax => softmax(inputs),
+        Op::Matmul => matmul(inputs),
     }
 }
 

@@ -1,6 +1,6 @@
 //! Timing by graph replay, which leaves the host's share of a call out.
 
-use crate::layer::{Inputs, Layer};
+use crate::op::{Inputs, Op};
 use anyhow::Result;
 use std::io::Write;
 use warpsmith::{Stream, bf16};
@@ -13,21 +13,21 @@ pub fn time_all(stream: &Stream, [rows, columns]: [usize; 2], out: &mut impl Wri
     writeln!(out, "\nSpeed in bf16 at {rows} x {columns} (matmul: by {columns} x {columns})")?;
     let gigabytes = (rows * columns * size_of::<bf16>()) as f64 / 1e9;
     let teraflop = 2.0 * (rows * columns) as f64 * columns as f64 / 1e12;
-    for layer in Layer::ALL {
-        let saved = layer.forward::<bf16>(stream, &inputs)?;
-        let forward = seconds(stream, || layer.forward(stream, &inputs))?;
-        let backward = seconds(stream, || layer.backward(stream, &inputs, &saved))?;
+    for op in Op::ALL {
+        let saved = op.forward::<bf16>(stream, &inputs)?;
+        let forward = seconds(stream, || op.forward(stream, &inputs))?;
+        let backward = seconds(stream, || op.backward(stream, &inputs, &saved))?;
         // The products of each pass, or the large tensors that it must read or write.
-        let (work, unit) = match layer {
-            Layer::Matmul => ([teraflop, 2.0 * teraflop], "TFLOP/s"),
-            Layer::Dropout => ([2.0 * gigabytes; 2], "GB/s"),
+        let (work, unit) = match op {
+            Op::Matmul => ([teraflop, 2.0 * teraflop], "TFLOP/s"),
+            Op::Dropout => ([2.0 * gigabytes; 2], "GB/s"),
             _ => ([2.0 * gigabytes, 3.0 * gigabytes], "GB/s"),
         };
         for (pass, seconds, work) in [("forward", forward, work[0]), ("backward", backward, work[1])] {
             writeln!(
                 out,
                 "{:12}{pass:8}{:>10.1} us{:>10.1} {unit}",
-                layer.name(),
+                op.name(),
                 seconds * 1e6,
                 work / seconds
             )?;

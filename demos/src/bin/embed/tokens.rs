@@ -3,6 +3,7 @@
 use crate::config::read_json;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
+use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
 use tokenizers::{PostProcessor, TruncationParams};
 
@@ -30,8 +31,7 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     pub fn read(folder: &Path, limits: Limits) -> Result<Self> {
-        let mut tokenizer = tokenizers::Tokenizer::from_file(folder.join(FILE))
-            .map_err(|error| anyhow!("{FILE}: {error}"))?;
+        let mut tokenizer = guarded(|| tokenizers::Tokenizer::from_file(folder.join(FILE)))?;
         let settings: Settings = read_json(folder, SETTINGS_FILE)?.unwrap_or_default();
         let max_length = settings.max_seq_length.map(|length| length.min(limits.positions));
         let special = tokenizer.get_post_processor().map_or(0, |processor| processor.added_tokens(false));
@@ -56,7 +56,7 @@ impl Tokenizer {
 
     fn encode_one(&self, number: usize, sentence: &str) -> Result<Vec<u32>> {
         let text = if self.lower_case { sentence.to_lowercase() } else { sentence.to_owned() };
-        let encoding = self.tokenizer.encode(text, true).map_err(anyhow::Error::from_boxed)?;
+        let encoding = guarded(|| self.tokenizer.encode(text, true))?;
         let (length, Limits { words, positions }) = (encoding.len(), &self.limits);
         ensure!(encoding.get_special_tokens_mask().contains(&0), "it has no tokens");
         ensure!(length <= *positions, "it has {length} tokens, and the model takes at most {positions}");
@@ -68,4 +68,13 @@ impl Tokenizer {
         }
         Ok(encoding.get_ids().to_vec())
     }
+}
+
+/// The tokenizers crate panics on some corrupt files, as it reads them or later.
+fn guarded<R>(call: impl FnOnce() -> tokenizers::Result<R>) -> Result<R> {
+    let usual_hook = panic::take_hook();
+    panic::set_hook(Box::new(|_| {}));
+    let outcome = panic::catch_unwind(AssertUnwindSafe(call));
+    panic::set_hook(usual_hook);
+    outcome.map_err(|_| anyhow!("{FILE} is corrupt"))?.map_err(|error| anyhow!("{FILE}: {error}"))
 }

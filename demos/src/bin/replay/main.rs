@@ -2,6 +2,7 @@
 
 mod case;
 mod elementwise;
+mod movement;
 mod norms;
 mod ops;
 

@@ -1,7 +1,7 @@
 //! Which calls replay which op.
 
 use crate::case::Case;
-use crate::{elementwise, norms};
+use crate::{elementwise, movement, norms};
 use anyhow::{Result, ensure};
 use warpsmith::*;
 
@@ -34,6 +34,9 @@ pub fn run<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
         "max" => case.output("y", &max(stream, x()?, axis_or_all()?)?),
         "min" => case.output("y", &min(stream, x()?, axis_or_all()?)?),
         "argmax" => case.output::<u32>("y", &argmax(stream, x()?, axis_or_all()?)?),
+        "embedding" => movement::lookup(stream, case),
+        "im2col" => movement::unfold(stream, case),
+        "col2im" => movement::fold(stream, case),
         "contiguous" => case.output("y", &copy(stream, x()?)?),
         _ => elementwise::run(stream, case),
     }

@@ -8,7 +8,7 @@ pub const DROPOUT_SEED: u32 = 42;
 
 /// An op from `[rows, columns]` to the same shape.
 #[derive(Clone, Copy)]
-pub enum Layer {
+pub enum Op {
     RmsNorm,
     LayerNorm,
     Dropout,
@@ -16,7 +16,7 @@ pub enum Layer {
     Matmul,
 }
 
-/// All that any layer reads, on the device or on the host.
+/// All that any op reads, on the device or on the host.
 pub struct Inputs<Array> {
     pub x: Array,
     pub dy: Array,
@@ -65,7 +65,7 @@ impl<T: Float> Inputs<Tensor<T>> {
     }
 }
 
-impl Layer {
+impl Op {
     pub const ALL: [Self; 5] = [Self::RmsNorm, Self::LayerNorm, Self::Dropout, Self::Softmax, Self::Matmul];
 
     pub fn name(self) -> &'static str {
@@ -91,7 +91,7 @@ impl Layer {
         }
     }
 
-    /// The gradient of `x`, and then those of the layer's parameters.
+    /// The gradient of `x`, and then those of the op's parameters.
     pub fn backward<T: Float>(
         self,
         stream: &Stream,

@@ -1,0 +1,30 @@
+//! The ops that gather and scatter.
+
+use crate::case::Case;
+use anyhow::Result;
+use warpsmith::*;
+
+pub fn lookup<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
+    let (table, ids) = (case.input("table")?, case.indices("ids")?);
+    let y = embedding(stream, table, ids)?;
+    case.output("y", &y)?;
+    let Some(dy) = case.dy(&y)? else { return Ok(()) };
+    case.output("dtable", &embedding_backward(stream, dy, ids, table.shape()[0])?)
+}
+
+/// This and [`fold`] are each other's backward pass.
+pub fn unfold<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
+    let window = window(case)?;
+    let size = |images: View<T>| *images.shape().last_chunk().expect("im2col has taken these images");
+    case.with_gradient(|x| im2col(stream, x, window), |dy, x, _| col2im(stream, dy, size(x), window))
+}
+
+pub fn fold<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
+    let (window, size) = (window(case)?, case.arg("size")?);
+    case.with_gradient(|x| col2im(stream, x, size, window), |dy, _, _| im2col(stream, dy, window))
+}
+
+fn window<T: Float>(case: &Case<T>) -> Result<Window> {
+    let window = Window::new(case.arg("kernel")?).stride(case.arg("stride")?);
+    Ok(window.padding(case.arg("padding")?).dilation(case.arg("dilation")?))
+}

@@ -1,0 +1,7 @@
+//! Runs the programs as a user does, on files that the tests write.
+
+mod demo;
+#[cfg(feature = "embed")]
+mod embed;
+mod replay;
+mod support;
