@@ -2,6 +2,8 @@
 
 mod backend;
 mod call;
+#[cfg(doctest)]
+mod compile_fail;
 mod device;
 mod dtype;
 mod error;
