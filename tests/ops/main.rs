@@ -6,6 +6,7 @@ mod dropout;
 mod elementwise;
 mod embedding;
 mod embedding_norm;
+mod every_op;
 mod group_norm;
 mod im2col;
 mod masked_softmax;

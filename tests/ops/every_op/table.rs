@@ -1,0 +1,202 @@
+//! A call of every public op, on inputs that any number of streams can share.
+
+use crate::support::{Array, bits};
+use warpsmith::*;
+
+/// Whatever an op returns.
+pub trait Output {
+    fn bits(&self, stream: &Stream) -> Vec<u8>;
+}
+
+impl<T: Element> Output for Tensor<T> {
+    fn bits(&self, stream: &Stream) -> Vec<u8> {
+        bits(stream, self)
+    }
+}
+
+impl<O: Output> Output for Option<O> {
+    fn bits(&self, stream: &Stream) -> Vec<u8> {
+        self.as_ref().map_or(Vec::new(), |output| output.bits(stream))
+    }
+}
+
+impl<A: Output, B: Output> Output for (A, B) {
+    fn bits(&self, stream: &Stream) -> Vec<u8> {
+        [self.0.bits(stream), self.1.bits(stream)].concat()
+    }
+}
+
+macro_rules! struct_outputs {
+    ($($name:ident { $($field:ident),* })*) => {$(
+        impl<T: Float> Output for $name<T> {
+            fn bits(&self, stream: &Stream) -> Vec<u8> {
+                [$(self.$field.bits(stream)),*].concat()
+            }
+        }
+    )*};
+}
+struct_outputs! {
+    GatedGradients { dvalue, dgate }
+    NormGradients { dx, dresidual, dweight, dbias }
+    NormStatistics { mean, rstd }
+    ResidualNormOutput { y, sum, statistics }
+}
+
+type Run = dyn Fn(&Stream) -> Result<Box<dyn Output>> + Send + Sync;
+
+pub struct Call {
+    pub name: String,
+    pub run: Box<Run>,
+}
+
+struct Inputs<T: Float> {
+    /// `[rows, width]`, as is `dy`.
+    x: Tensor<T>,
+    dy: Tensor<T>,
+    weight: Tensor<T>,
+    /// One for every 8 elements of `x`, each below `rows`.
+    ids: Tensor<u32>,
+    mask: Tensor<u8>,
+    statistics: NormStatistics<T>,
+    philox: Philox,
+}
+
+impl<T: Float> Inputs<T> {
+    fn new(stream: &Stream, shape @ [rows, width]: [usize; 2]) -> Result<Self> {
+        let random =
+            |shape: &[usize], seed| stream.upload(&Array::random::<T>(shape, seed).elements(), shape);
+        let ids: Vec<_> = (0..rows * width / 8).map(|i| (i * i % rows) as u32).collect();
+        let (x, philox) = (random(&shape, 1)?, Generator::new(stream, 7)?.draw(stream)?);
+        Ok(Self {
+            dy: random(&shape, 2)?,
+            weight: random(&[width], 3)?,
+            ids: stream.upload(&ids, [ids.len()])?,
+            mask: Dropout::new(0.5, philox.clone()).forward_saving(stream, &x)?.1,
+            statistics: LayerNorm::new(1e-5).forward_saving(stream, &x)?.1,
+            x,
+            philox,
+        })
+    }
+
+    /// `x` as `rows` rows.
+    fn rows(&self, rows: usize) -> View<'_, T> {
+        self.x.reshape([rows, self.x.len() / rows]).unwrap()
+    }
+
+    /// `x` with a row for each id.
+    fn by_id(&self) -> View<'_, T> {
+        self.rows(self.ids.len())
+    }
+
+    /// `x` as `[N, C, H, W]`, with a channel for each element of the weight.
+    fn images(&self) -> View<'_, T> {
+        self.x.reshape([1, self.weight.len(), self.x.shape()[0] / 4, 4]).unwrap()
+    }
+
+    fn dropout(&self) -> Dropout {
+        Dropout::new(0.25, self.philox.clone())
+    }
+
+    fn layer_norm(&self) -> LayerNorm<'_> {
+        LayerNorm::new(1e-5).weight(&self.weight).bias(&self.weight)
+    }
+
+    /// What `write` makes of a copy of `dy`.
+    fn written(&self, stream: &Stream, write: impl Fn(&mut Tensor<T>) -> Result<()>) -> Result<Tensor<T>> {
+        copy(stream, &self.dy).and_then(|mut tensor| write(&mut tensor).map(|()| tensor))
+    }
+}
+
+/// Both passes of a norm.
+macro_rules! both_passes {
+    ($stream:expr, $norm:expr, $x:expr) => {
+        $norm
+            .forward_saving($stream, $x)
+            .and_then(|(y, statistics)| Ok(($norm.backward($stream, &y, $x, &statistics)?, y)))
+    };
+}
+
+/// The calls for each float type. `shape` is that of their main input: rows in fours, and a width in eights.
+pub fn tables(stream: &Stream, shape: [usize; 2]) -> [Vec<Call>; 4] {
+    [table::<f16>, table::<bf16>, table::<f32>, table::<f64>].map(|table| table(stream, shape))
+}
+
+fn table<T: Float>(stream: &Stream, shape: [usize; 2]) -> Vec<Call> {
+    let inputs = std::sync::Arc::new(Inputs::<T>::new(stream, shape).unwrap());
+    let window = Window::new([2, 2]).padding([1, 0]);
+    macro_rules! calls {
+        (|$stream:ident, $inputs:ident, $x:ident, $dy:ident| $($call:expr;)*) => {
+            vec![$({
+                let shared = inputs.clone();
+                let run = move |$stream: &Stream| {
+                    #[allow(unused_variables, reason = "each call picks its own")]
+                    let ($inputs, $x, $dy) = (&*shared, &shared.x, &shared.dy);
+                    Ok(Box::new($call?) as Box<dyn Output>)
+                };
+                Call { name: format!("{} in {}", stringify!($call), T::DTYPE), run: Box::new(run) }
+            }),*]
+        };
+    }
+    calls! { |s, inputs, x, dy|
+        both_passes!(s, RmsNorm::new(1e-5).weight(&inputs.weight), x);
+        both_passes!(s, inputs.layer_norm(), x);
+        both_passes!(s, LayerNorm::new(1e-5).bias(inputs.rows(4).select(0, 1)?), inputs.rows(4));
+        both_passes!(s, GroupNorm::new(2, 1e-5).weight(&inputs.weight).bias(&inputs.weight), inputs.images());
+        inputs.layer_norm().residual().dropout(inputs.dropout()).forward_saving(s, x, dy);
+        inputs.layer_norm().residual().dropout(inputs.dropout()).backward(s, dy, Some(x.view()), x, &inputs.statistics);
+        inputs.layer_norm().embedding(x).types(dy).forward(s, inputs.ids.slice(0, ..shape[0])?);
+
+        softmax(s, x, 1);
+        softmax(s, inputs.rows(4), 1);
+        log_softmax(s, x, 0);
+        log_softmax(s, inputs.rows(1), 1);
+        softmax_backward(s, dy, x, 1);
+        log_softmax_backward(s, dy, x, 1);
+        MaskedSoftmax::new().scale(0.5).causal(true).mask(&inputs.weight).forward(s, x);
+        MaskedSoftmax::new().scale(0.5).backward(s, dy, x);
+
+        inputs.dropout().forward_saving(s, x);
+        inputs.dropout().backward(s, dy);
+        inputs.dropout().backward_masked(s, dy, &inputs.mask);
+        inputs.written(s, |y| fill_uniform(s, -1.0, 1.0, &inputs.philox, y));
+        inputs.written(s, |y| fill_normal(s, 0.0, 1.0, &inputs.philox, y));
+
+        matmul(s, x, dy.t());
+        matmul(s, inputs.rows(8), inputs.rows(8).t());
+        matmul(s, inputs.rows(1), inputs.rows(1).t());
+        Matmul::new().bias(&inputs.weight).activation(Activation::Gelu).tf32(true).forward_saving(s, x.t(), dy);
+
+        sum(s, x, None);
+        sum(s, x, 0);
+        mean(s, x, 1);
+        max(s, inputs.by_id(), 0);
+        min(s, x, None);
+        argmax::<T, i64>(s, inputs.rows(2), 1);
+
+        copy(s, x.t());
+        cast::<T, f16>(s, x);
+        cast::<T, f64>(s, x);
+        inputs.written(s, |y| fill(s, T::from_f64(3.0), y.view_mut().slice(1, 1..)?));
+        embedding(s, inputs.by_id(), &inputs.ids);
+        embedding_backward(s, inputs.by_id(), &inputs.ids, shape[0]);
+        inputs.written(s, |y| write_rows(s, inputs.by_id(), &inputs.ids, y.view_mut().reshape(inputs.by_id().shape())?));
+        im2col(s, inputs.images(), window).and_then(|columns| Ok((col2im(s, &columns, [shape[0] / 4, 4], window)?, columns)));
+
+        neg(s, x); abs(s, x); sqrt(s, x); exp(s, x); log(s, x);
+        add(s, x, dy); sub(s, x, &inputs.weight); mul(s, x, dy); div(s, x, dy);
+        add_scalar(s, x, 2.0); mul_scalar(s, x, 2.0);
+        pow_scalar(s, x, 3.0); pow_scalar(s, x, -1.0); pow_scalar(s, x, -0.5); pow_scalar(s, x, 7.0);
+        add_bias(s, x, &inputs.weight); tanh_bias(s, x, &inputs.weight);
+        relu(s, x); relu_backward(s, dy, x);
+        leaky_relu(s, x, 0.1); leaky_relu_backward(s, dy, x, 0.1);
+        clamp(s, x, -1.0, 1.0); clamp_backward(s, dy, x, -1.0, 1.0);
+        sigmoid(s, x); sigmoid_backward(s, dy, x);
+        tanh(s, x); tanh_backward(s, dy, x);
+        gelu(s, x); gelu_backward(s, dy, x);
+        gelu_tanh(s, x); gelu_tanh_backward(s, dy, x);
+        silu(s, x); silu_backward(s, dy, x);
+        gated_gelu(s, dy, x); gated_gelu_backward(s, dy, dy, x);
+        gated_gelu_tanh(s, dy, x); gated_gelu_tanh_backward(s, dy, dy, x);
+        gated_silu(s, dy, x); gated_silu_backward(s, dy, dy, x);
+    }
+}
