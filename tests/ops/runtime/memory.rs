@@ -96,12 +96,13 @@ fn huge_demand_exhausts_the_gpu_which_then_recovers() {
         keep_busy(stream)?;
         stream.plan(|| softmax_into(stream, InPlace, 0, &mut y))?.preload()?;
 
-        let hoard = exhaust(stream);
+        let mut hoard = exhaust(stream);
         assert_out_of_memory(softmax_into(stream, InPlace, 0, &mut y));
         assert_eq!(stream.download(y.select(0, 0)?.slice(0, ..2)?)?, [7.0; 2]);
 
         // What one pool has spare goes to another, even while the first one's stream is busy.
         let gigabytes = hoard.len();
+        hoard.pop();
         keep_busy(stream)?;
         drop(hoard);
         assert!(exhaust(&portable).len() + 1 >= gigabytes);
