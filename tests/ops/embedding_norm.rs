@@ -1,8 +1,8 @@
 use crate::norm::reference::{EPS, LAYER, Reference};
 use crate::support::{
-    Array, Coverage, Placed, Placement, Tolerance, assert_out_of_range, assert_refused, bits,
-    boundary_widths, cover_on_each_device, few_rows, for_each_float, huge, streams,
-    widths_around_powers_of_two,
+    Array, Coverage, HUGE_BATCH, Placed, Placement, Tolerance, assert_out_of_range, assert_refused, bits,
+    boundary_widths, cover_on_each_device, few_rows, for_each_float, huge, huge_batch_ending_in, lone_sample,
+    streams, widths_around_powers_of_two,
 };
 use warpsmith::*;
 
@@ -219,14 +219,12 @@ fn a_refused_call_writes_nothing() -> Result<()> {
 #[test]
 fn huge_table_and_output_reach_their_last_rows() {
     huge(|stream| {
-        let (rows, width) = (1_048_641, 4096);
-        let row = stream.upload(&Array::random::<f16>(&[width], 1).elements::<f16>(), [1, width]).unwrap();
-        let mut words = stream.zeros::<f16>([rows, width]).unwrap();
-        copy_into(stream, &row, words.view_mut().slice(0, rows - 1..).unwrap()).unwrap();
-        let ids = stream.upload(&Vec::from_iter(0..rows as u32), [rows]).unwrap();
+        let row = lone_sample(stream, &[4096]);
+        let words = huge_batch_ending_in(stream, &row);
+        let ids = stream.upload(&Vec::from_iter(0..HUGE_BATCH as u32), [HUGE_BATCH]).unwrap();
         let y = LayerNorm::new(EPS).embedding(&words).positions(&words).forward(stream, &ids).unwrap();
         let want = Reference::new(LAYER, &Array::download(stream, &row).map(|x| 2.0 * x)).y(None, None);
-        Array::download(stream, y.slice(0, rows - 1..).unwrap()).assert_close(
+        Array::download(stream, y.slice(0, HUGE_BATCH - 1..).unwrap()).assert_close(
             &want,
             Tolerance::of::<f16>(1.0),
             "y",

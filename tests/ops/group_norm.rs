@@ -2,8 +2,8 @@ use crate::norm::case::Case;
 use crate::norm::check_all;
 use crate::norm::reference::Kind;
 use crate::support::{
-    Array, Coverage, Placement, bits, boundary_widths, cover_on_each_device, for_each_float, huge, streams,
-    widths_around_powers_of_two,
+    Array, Coverage, Placement, assert_ends_in, boundary_widths, cover_on_each_device, for_each_float, huge,
+    huge_batch_ending_in, lone_sample, streams, widths_around_powers_of_two,
 };
 use warpsmith::*;
 
@@ -94,23 +94,20 @@ fn a_view_or_a_sample_alone_gives_the_bits_of_the_dense_batch() {
 #[test]
 fn huge_batch_gives_its_last_sample_as_that_sample_alone() {
     huge(|stream| {
-        let (samples, shape) = (1_048_641, [1, 8, 512]);
-        let sample = stream.upload(&Array::random::<f16>(&shape, 1).elements::<f16>(), shape).unwrap();
+        let sample = lone_sample(stream, &[8, 512]);
         let weight = stream.upload(&Array::random::<f16>(&[8], 2).elements::<f16>(), [8]).unwrap();
-        let mut x = stream.zeros::<f16>([samples, 8, 512]).unwrap();
-        copy_into(stream, &sample, x.view_mut().slice(0, samples - 1..).unwrap()).unwrap();
-        let last = |tensor: &Tensor<f16>| bits(stream, tensor.select(0, tensor.shape()[0] - 1).unwrap());
+        let x = huge_batch_ending_in(stream, &sample);
 
         let norm = GroupNorm::new(2, 1e-5).weight(&weight);
         let (want_y, want_statistics) = norm.forward_saving(stream, &sample).unwrap();
         let want = norm.backward(stream, &want_y, &sample, &want_statistics).unwrap();
         let (mut y, statistics) = norm.forward_saving(stream, &x).unwrap();
-        assert!(last(&y) == last(&want_y));
+        assert_ends_in(stream, &y, &want_y);
 
         let mut dweight = stream.zeros::<f16>([8]).unwrap();
         let gradients = NormGradientsMut::new().dx(&mut y).dweight(&mut dweight);
         norm.backward_into(stream, InPlace, &x, &statistics, gradients).unwrap();
-        assert!(last(&y) == last(&want.dx));
+        assert_ends_in(stream, &y, &want.dx);
         assert_eq!(stream.download(&dweight).unwrap(), stream.download(&want.dweight.unwrap()).unwrap());
     });
 }

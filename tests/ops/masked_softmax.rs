@@ -1,7 +1,8 @@
 use crate::softmax::{line_sums, log_softmax_reference};
 use crate::support::{
-    Array, Coverage, Placed, Placement, Tolerance, assert_out_of_range, assert_refused, boundary_widths,
-    cover_on_each_device, few_rows, for_each_float, huge, streams, widths_around_powers_of_two,
+    Array, Coverage, HUGE_BATCH, Placed, Placement, Tolerance, assert_out_of_range, assert_refused,
+    boundary_widths, cover_on_each_device, few_rows, for_each_float, huge, streams,
+    widths_around_powers_of_two,
 };
 use warpsmith::*;
 
@@ -245,7 +246,7 @@ fn a_refused_call_writes_nothing() -> Result<()> {
 #[test]
 fn huge_scores_and_mask_reach_their_last_batch() {
     huge(|stream| {
-        let (batches, keys) = (1_048_641, 4096);
+        let (batches, keys) = (HUGE_BATCH, 4096);
         let [mut y, mut mask] = [(); 2].map(|()| stream.zeros::<f16>([batches, 1, keys]).unwrap());
         let hidden = mask.view_mut().select(0, batches - 1).unwrap().select(1, 1).unwrap();
         fill(stream, f16::NEG_INFINITY, hidden).unwrap();

@@ -4,8 +4,8 @@ use crate::norm::case::{Case, Residual};
 use crate::norm::check_all;
 use crate::norm::reference::{Kind, LAYER, RMS};
 use crate::support::{
-    Array, Coverage, Placement, Tolerance, assert_refused, bits, boundary_widths, cover_on_each_device,
-    few_rows, for_each_float, huge, streams, widths_around_powers_of_two,
+    Array, Coverage, HUGE_BATCH, Placement, Tolerance, assert_ends_in, assert_refused, boundary_widths,
+    cover_on_each_device, few_rows, for_each_float, huge, lone_sample, streams, widths_around_powers_of_two,
 };
 use warpsmith::*;
 
@@ -146,23 +146,22 @@ fn a_refused_call_writes_nothing() -> Result<()> {
 #[test]
 fn huge_batch_gives_its_last_row_as_that_row_alone() {
     huge(|stream| {
-        let (rows, width) = (1_048_641, 4096);
-        let row = stream.upload(&Array::random::<f16>(&[width], 1).elements::<f16>(), [1, width]).unwrap();
-        let batch = row.broadcast([rows, width]).unwrap();
+        let row = lone_sample(stream, &[4096]);
+        let batch = row.broadcast([HUGE_BATCH, 4096]).unwrap();
         let norm = |first: usize| {
             LayerNorm::new(1e-5).residual().dropout(Dropout::new(0.5, SEQUENCE.philox().offset(first as u64)))
         };
-        let last = |tensor: &Tensor<f16>| bits(stream, tensor.select(0, tensor.shape()[0] - 1).unwrap());
 
-        let alone = norm((rows - 1) * width);
+        let alone = norm((HUGE_BATCH - 1) * 4096);
         let want = alone.forward_saving(stream, &row, &row).unwrap();
         let want_dx =
             alone.backward(stream, &want.y, Some(row.view()), &want.sum, &want.statistics).unwrap().dx;
         let ResidualNormOutput { mut y, sum, statistics, .. } =
             norm(0).forward_saving(stream, batch, batch).unwrap();
-        assert!(last(&y) == last(&want.y) && last(&sum) == last(&want.sum));
+        assert_ends_in(stream, &y, &want.y);
+        assert_ends_in(stream, &sum, &want.sum);
         let gradients = NormGradientsMut::new().dx(&mut y);
         norm(0).backward_into(stream, InPlace, Some(batch.into()), &sum, &statistics, gradients).unwrap();
-        assert!(last(&y) == last(&want_dx));
+        assert_ends_in(stream, &y, &want_dx);
     });
 }

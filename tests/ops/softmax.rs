@@ -1,6 +1,7 @@
 use crate::support::{
-    Array, Coverage, Placed, Placement, Tolerance, assert_refused, bits, boundary_widths,
-    cover_on_each_device, few_rows, for_each_float, huge, streams, widths_around_powers_of_two,
+    Array, Coverage, Placed, Placement, Tolerance, assert_ends_in, assert_refused, bits, boundary_widths,
+    cover_on_each_device, few_rows, for_each_float, huge, huge_batch_ending_in, lone_sample, streams,
+    widths_around_powers_of_two,
 };
 use warpsmith::*;
 
@@ -211,16 +212,13 @@ fn a_refused_call_writes_nothing() -> Result<()> {
 #[test]
 fn huge_batch_gives_its_last_row_as_that_row_alone() {
     huge(|stream| {
-        let (rows, width) = (1_048_641, 4096);
-        let row = stream.upload(&Array::random::<f16>(&[width], 1).elements::<f16>(), [1, width]).unwrap();
+        let row = lone_sample(stream, &[4096]);
         let [want_dx, _, want_y, _] = all_four(stream, row.view(), row.view()).unwrap();
-        let mut x = stream.zeros::<f16>([rows, width]).unwrap();
-        copy_into(stream, &row, x.view_mut().slice(0, rows - 1..).unwrap()).unwrap();
+        let mut x = huge_batch_ending_in(stream, &row);
         let y = softmax(stream, &x, 1).unwrap();
         softmax_backward_into(stream, InPlace, &y, 1, &mut x).unwrap();
-        for (got, want) in [(y, want_y), (x, want_dx)] {
-            assert!(bits(stream, got.select(0, rows - 1).unwrap()) == bits(stream, &want));
-        }
+        assert_ends_in(stream, &y, &want_y);
+        assert_ends_in(stream, &x, &want_dx);
     });
 }
 

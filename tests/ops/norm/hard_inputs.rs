@@ -1,6 +1,6 @@
 //! Inputs that norms elsewhere have got wrong, each with its right answer.
 
-use crate::support::{Array, Tolerance, bits, huge, streams};
+use crate::support::{Array, Tolerance, assert_ends_in, huge, huge_batch_ending_in, lone_sample, streams};
 use warpsmith::*;
 
 /// For answers that are written to seven digits.
@@ -105,23 +105,20 @@ fn a_flat_weight_spans_several_axes() {
 #[test]
 fn huge_batch_gives_its_last_row_as_that_row_alone() {
     huge(|stream| {
-        let (rows, width) = (1_048_641, 4096);
-        let row = stream.upload(&Array::random::<f16>(&[width], 1).elements::<f16>(), [1, width]).unwrap();
-        let mut x = stream.zeros::<f16>([rows, width]).unwrap();
-        copy_into(stream, &row, x.view_mut().slice(0, rows - 1..).unwrap()).unwrap();
-        let last = |tensor: &Tensor<f16>| bits(stream, tensor.select(0, tensor.shape()[0] - 1).unwrap());
+        let row = lone_sample(stream, &[4096]);
+        let x = huge_batch_ending_in(stream, &row);
 
-        let norm = RmsNorm::new(1e-6).weight(row.reshape([width]).unwrap());
+        let norm = RmsNorm::new(1e-6).weight(row.select(0, 0).unwrap());
         let (want_y, want_statistics) = norm.forward_saving(stream, &row).unwrap();
         let want = norm.backward(stream, &want_y, &row, &want_statistics).unwrap();
         let (mut y, statistics) = norm.forward_saving(stream, &x).unwrap();
-        assert!(last(&y) == last(&want_y));
+        assert_ends_in(stream, &y, &want_y);
 
         // Every other row is zero, and adds nothing to the weight's gradient.
-        let mut dweight = stream.zeros::<f16>([width]).unwrap();
+        let mut dweight = stream.zeros::<f16>([4096]).unwrap();
         let gradients = NormGradientsMut::new().dx(&mut y).dweight(&mut dweight);
         norm.backward_into(stream, InPlace, &x, &statistics, gradients).unwrap();
-        assert!(last(&y) == last(&want.dx));
+        assert_ends_in(stream, &y, &want.dx);
         assert!(stream.download(&dweight).unwrap() == stream.download(&want.dweight.unwrap()).unwrap());
     });
 }

@@ -1,6 +1,7 @@
 //! What the tests share: devices, host arrays in f64, guarded placement on a device, and coverage.
 
 mod array;
+mod batch;
 mod coverage;
 mod elements;
 mod expect;
@@ -8,6 +9,7 @@ mod placed;
 mod widths;
 
 pub use array::{Array, Tolerance};
+pub use batch::{HUGE_BATCH, assert_ends_in, huge_batch_ending_in, lone_sample};
 pub use coverage::{Coverage, cover_on_each_device, family_of};
 pub(crate) use elements::for_each_size;
 pub use elements::{assert_same_bits, random_bits};
