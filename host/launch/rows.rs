@@ -8,8 +8,8 @@ use crate::{DType, Result};
 use warpsmith_kernels::element::Type;
 use warpsmith_kernels::kernel::{Family, Kernel};
 use warpsmith_kernels::row::{
-    Budget, GradientRows, MAX_CLUSTER, Mapping, Parameter, REDUCTION_SHARED_BYTES, Residence, Rows, RowsMut,
-    Teams, column_sums_shared_bytes,
+    Budget, CACHE_THREADS, Form, GradientRows, MAX_CLUSTER, Mapping, Parameter, Residence, Rows, RowsMut,
+    Teams, cache_bytes, column_sums_bytes,
 };
 use warpsmith_simt::warp::WARP_SIZE;
 use warpsmith_simt::{Arch, Geometry, Global};
@@ -81,10 +81,12 @@ impl RowShape {
 
     /// A weight or a bias, whose type has been checked.
     pub fn parameter(&self, call: &mut Call, parameter: Option<&Operand>) -> Result<Parameter> {
-        let Some(parameter) = parameter else { return Ok(Parameter { base: Global::NULL, wide: false }) };
+        let Some(parameter) = parameter.filter(|parameter| !parameter.is_empty()) else {
+            return Ok(Parameter { base: Global::NULL, form: Form::Absent });
+        };
         let usable = parameter.is_dense() && (parameter.is_aligned() || !self.packed);
         let dense = if usable { *parameter } else { call.dense_copy(parameter)? };
-        Ok(Parameter { base: dense.pointer(), wide: parameter.dtype != self.dtype })
+        Ok(dense_parameter(&dense, self.dtype))
     }
 
     /// The kernel of `family` for this shape, and its grid.
@@ -112,11 +114,15 @@ impl RowShape {
             blocks: 0,
             threads: threads * per_block,
             cluster: blocks,
-            shared_bytes: REDUCTION_SHARED_BYTES,
+            shared_bytes: mapping.reduction_bytes(),
         };
         let mut groups = self.rows.div_ceil(per_block as usize);
+        if mapping.is_cached() {
+            let slots = self.width.div_ceil((blocks * threads) as usize * element.lanes());
+            geometry.shared_bytes += cache_bytes(threads, slots as u32);
+        }
         if persistent {
-            geometry.shared_bytes = column_sums_shared_bytes(geometry.threads, element);
+            geometry.shared_bytes += column_sums_bytes(geometry.threads, element);
             let affordable = MOST_PARTIAL_BYTES / (self.width * element.real().size()).max(1);
             groups = groups
                 .min((call.resident_blocks(&kernel, geometry)? / blocks) as usize)
@@ -125,6 +131,14 @@ impl RowShape {
         geometry.blocks = call.blocks(groups * blocks as usize)?;
         let teams = Teams::new(self.rows, self.width, threads, per_block, groups as u32);
         Ok(RowGrid { kernel, geometry, teams, groups })
+    }
+}
+
+/// A dense `operand` beside `activations`, whose type has been checked.
+pub fn dense_parameter(operand: &Operand, activations: DType) -> Parameter {
+    Parameter {
+        base: operand.pointer(),
+        form: if operand.dtype == activations { Form::Narrow } else { Form::Wide },
     }
 }
 
@@ -164,6 +178,11 @@ impl Team {
         const CLUSTER_BLOCK_THREADS: usize = 256;
         /// Larger clusters fit a GPU less well.
         const USUAL_CLUSTER: usize = 8;
+        /// A block's part of a cached row. Several such blocks share a multiprocessor.
+        const USUAL_CACHED_BYTES: usize = 32 << 10;
+        const MOST_CACHED_BYTES: usize = 64 << 10;
+        /// Packs for each thread, over which its reductions are amortised.
+        const CACHED_SLOTS: usize = 8;
 
         let team = |residence, threads: usize, blocks: usize| {
             let threads = if threads < WARP_SIZE as usize {
@@ -180,6 +199,8 @@ impl Team {
         let (packs, most) = (width.div_ceil(element.lanes()), budget.threads as usize);
         let needed = packs.div_ceil(budget.slots(element));
         let persistent = budget == Budget::COLUMN_SUMS;
+        let (caches, bytes) =
+            (Mapping { packed, residence: Residence::Cluster, budget }.is_cached(), width * element.size());
         if !packed && width < NARROWEST_SPREAD_WARP && !persistent {
             team(Residence::Streamed, packs, 1)
         } else if needed <= most {
@@ -188,7 +209,16 @@ impl Team {
                 needed.max(if packed { packs.min(FEWEST_THREADS) } else { WARP_SIZE as usize }),
                 1,
             )
-        } else if arch == Arch::Sm90 && needed <= most * MAX_CLUSTER as usize {
+        } else if arch == Arch::Sm90 && caches && bytes <= MOST_CACHED_BYTES * MAX_CLUSTER as usize {
+            let wanted =
+                bytes.div_ceil(USUAL_CACHED_BYTES).min(USUAL_CLUSTER).max(bytes.div_ceil(MOST_CACHED_BYTES));
+            let blocks = wanted.next_power_of_two().max(2);
+            team(
+                Residence::Cluster,
+                packs.div_ceil(blocks * CACHED_SLOTS).min(CACHE_THREADS as usize),
+                blocks,
+            )
+        } else if arch == Arch::Sm90 && !caches && needed <= most * MAX_CLUSTER as usize {
             let preferred =
                 if persistent { 1 } else { needed.div_ceil(CLUSTER_BLOCK_THREADS).min(USUAL_CLUSTER) };
             let blocks = needed.div_ceil(most).max(preferred).next_power_of_two();
@@ -213,7 +243,7 @@ mod tests {
             for budget in [Budget::ONE_ROW, Budget::TWO_ROWS, Budget::FUSED, Budget::COLUMN_SUMS] {
                 let team = Team::choose(width, width % element.lanes() == 0, element, budget, Arch::Sm90);
                 let room = (team.threads * team.blocks) as usize * budget.slots(element) * element.lanes();
-                assert!(room >= width || team.mapping.residence == Residence::Streamed, "{width}: {team:?}");
+                assert!(room >= width || team.mapping.held_slots(element) == 0, "{width}: {team:?}");
                 assert!(team.threads <= budget.threads && team.blocks <= MAX_CLUSTER, "{width}: {team:?}");
             }
         }

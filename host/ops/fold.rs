@@ -1,9 +1,9 @@
 //! The last step of a weight's and a bias's gradients: adding up the partial sums that a kernel left.
 
 use crate::call::{Call, Operand};
+use crate::launch::rows::dense_parameter;
 use crate::{DType, Result};
 use warpsmith_kernels::fold::{Args, COLUMNS, FOLD, SHARED_BYTES, Sum, THREADS};
-use warpsmith_kernels::row::Parameter;
 use warpsmith_simt::{Geometry, Global};
 
 pub struct PartialSums {
@@ -26,7 +26,7 @@ impl PartialSums {
         let mut sum = |gradient: Operand| {
             let dense = if gradient.is_dense() { gradient } else { call.staged(&gradient, false)? };
             let partials = call.scratch(dtype.real(), &[rows, width])?.pointer();
-            let target = Parameter { base: dense.pointer(), wide: gradient.dtype != dtype };
+            let target = dense_parameter(&dense, dtype);
             Result::Ok(Sum { partials, gradient: target, accumulate: gradient.accumulate })
         };
         let sums = [gradients[0].map(&mut sum).transpose()?, gradients[1].map(&mut sum).transpose()?];

@@ -41,7 +41,7 @@ impl Philox {
             Subsequence::Given(subsequence) => (*subsequence, Global::NULL),
             Subsequence::Drawn(drawn) => (0, call.input("philox", drawn.view().raw)?.pointer()),
         };
-        Ok(Source { seed: self.seed, subsequence, drawn, offset: self.offset })
+        Ok(Source::new(self.seed, subsequence, drawn, self.offset))
     }
 }
 

@@ -26,7 +26,7 @@ pub struct Rule {
 impl Rule {
     /// No dropout.
     pub const KEEP_ALL: Self = Self {
-        random: Source { seed: 0, subsequence: 0, drawn: Global::NULL, offset: 0 },
+        random: Source::new(0, 0, Global::NULL, 0),
         scale: Scalar::new(1.0),
         threshold: 0,
         drops_all: false,

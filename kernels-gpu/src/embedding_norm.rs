@@ -32,7 +32,7 @@ fn embedding_norm<S: Share>(args: &Args) {
     let kind = row.gather(args.types, id(&args.type_ids).filter(|_| args.types.is_present()));
     let place = args.positions.is_present().then(|| args.sequence_len.div_rem(row.index()).1);
     let sum = row.hold(word + kind + row.gather(args.positions, place));
-    row.store(*y, norm.forward(row, sum));
+    row.store(*y, norm.affine(norm.standardise(row, sum)));
 }
 
 row_kernels! {

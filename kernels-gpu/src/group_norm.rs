@@ -62,7 +62,7 @@ fn group_norm_channel_sums<S: Share>(args: &Args<BackwardArgs>) {
     let group = if row.exists() { args.channels.div_rem(row.index()).0 } else { 0 };
     let [mean, rstd] =
         [norm.mean, norm.rstd].map(|saved| saved.cast::<S::Real>().offset(group).load_constant());
-    let [weight, bias] = row.sums(dy * (x - mean), dy);
+    let [weight, bias] = row.dot_and_sum(dy, x - mean);
     row.store_scalar(partials[0].cast(), weight * rstd);
     row.store_scalar(partials[1].cast(), bias);
 }

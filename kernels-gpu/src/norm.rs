@@ -3,7 +3,8 @@
 
 use crate::real::{Real, Scalar};
 use crate::row::{
-    Budget, ColumnSums, Expression, Fragment, GradientRows, Parameter, Row, Rows, RowsMut, Share, Team, Teams,
+    Budget, ColumnSums, Expression, Form, Fragment, GradientRows, Parameter, Row, Rows, RowsMut, Share, Team,
+    Teams,
 };
 use crate::row_kernels;
 use warpsmith_simt::Global;
@@ -36,19 +37,33 @@ impl Norm {
         let mean = if self.centred { row.mean(x) } else { S::Real::ZERO };
         // Centring first keeps a large mean from cancelling the variance's digits.
         let x = row.hold(x - mean);
-        let rstd = (row.per_column(row.sum(x * x)) + self.eps.get()).rsqrt();
+        let rstd = (row.per_column(row.dot(x, x)) + self.eps.get()).rsqrt();
         row.store_scalar(self.mean.cast(), mean);
         row.store_scalar(self.rstd.cast(), rstd);
         x * rstd
     }
 
-    /// The norm of `x`, with a weight and a bias for each column.
-    pub fn forward<S: Share, E: Expression<S>>(
+    /// `standard`, with a weight and a bias for each column.
+    pub fn affine<S: Share, E: Expression<S>>(
         &self,
-        row: Row<S>,
-        x: Fragment<S, E>,
+        standard: Fragment<S, E>,
     ) -> Fragment<S, impl Expression<S> + use<S, E>> {
-        self.standardise(row, x).fma(self.weight.or(S::Real::ONE), self.bias.or(-S::Real::ZERO))
+        standard.fma(self.weight.or(S::Real::ONE), self.bias.or(-S::Real::ZERO))
+    }
+
+    /// Runs `finish` on this norm. The usual forms of weight and bias get a copy of it that has no branches, in
+    /// which their loads overlap.
+    pub fn specialised(&self, finish: impl Fn(&Self)) {
+        let with = |bias| Self {
+            weight: Parameter { form: Form::Narrow, ..self.weight },
+            bias: Parameter { form: bias, ..self.bias },
+            ..*self
+        };
+        match (self.weight.form, self.bias.form) {
+            (Form::Narrow, Form::Narrow) => finish(&with(Form::Narrow)),
+            (Form::Narrow, Form::Absent) => finish(&with(Form::Absent)),
+            _ => finish(self),
+        }
     }
 
     /// The standardised `x` again, from the saved statistics, and its `rstd`.
@@ -69,7 +84,7 @@ impl Norm {
         gradient: G,
     ) -> Fragment<S, impl Expression<S> + use<S, X, G>> {
         let gradient = row.hold(gradient);
-        let [along, total] = row.sums(gradient * standard, gradient);
+        let [along, total] = row.dot_and_sum(gradient, standard);
         let shift = if self.centred { row.per_column(total) } else { S::Real::ZERO };
         standard.fma(-row.per_column(along), gradient - shift) * rstd
     }
@@ -91,7 +106,8 @@ pub struct ForwardArgs {
 fn norm<S: Share>(args: &ForwardArgs) {
     let team = Team::<S>::new(&args.teams);
     let row = team.row();
-    row.store(args.y, args.norm.forward(row, row.load(args.x)));
+    let standard = args.norm.standardise(row, row.load(args.x));
+    args.norm.specialised(|norm| row.store(args.y, norm.affine(standard)));
 }
 
 /// The arguments of a backward pass.
@@ -111,37 +127,52 @@ pub struct BackwardArgs {
     pub partials: [Global<u8>; 2],
 }
 
-/// The sums that become the gradients of a weight and a bias with one element for each column.
-pub struct AffineSums<'a, S: Share>([ColumnSums<'a, S>; 2]);
+/// The backward pass of a norm with a weight and a bias for each column, over the rows of a persistent team.
+pub struct Backward<'a, S: Share, W> {
+    args: &'a BackwardArgs,
+    weight: W,
+    dweight: ColumnSums<'a, S>,
+    dbias: ColumnSums<'a, S>,
+}
 
-impl<'a, S: Share> AffineSums<'a, S> {
-    /// Sums of no rows yet.
-    pub fn new(team: &'a Team<S>, args: &BackwardArgs) -> Self {
-        Self([ColumnSums::new(team, args.partials[0]), ColumnSums::new(team, args.partials[1])])
+impl BackwardArgs {
+    /// The pass, before its first row.
+    pub fn start<'a, S: Share>(&'a self, team: &'a Team<S>) -> Backward<'a, S, impl Expression<S>> {
+        let weight = team.columns().hold(self.norm.weight.or(S::Real::ONE));
+        let (dweight, dbias) =
+            (ColumnSums::new(team, self.partials[0]), ColumnSums::new(team, self.partials[1]));
+        Backward { args: self, weight, dweight, dbias }
     }
+}
 
-    /// Adds a row, and returns the gradient of its `x`.
-    pub fn backward(&mut self, row: Row<S>, args: &BackwardArgs) -> Fragment<S, impl Expression<S> + use<S>> {
-        let (x, dy) = (row.load(args.x), row.load(args.dy));
-        let (standard, rstd) = args.norm.restore(row, x);
-        self.0[0].add(row, dy * standard);
-        self.0[1].add(row, dy);
-        args.norm.input_gradient(row, (standard, rstd), dy * args.norm.weight.or(S::Real::ONE))
+impl<S: Share, W: Expression<S>> Backward<'_, S, W> {
+    /// Adds a row to the sums, and returns the gradient of its `x`.
+    pub fn step(&mut self, row: Row<S>) -> Fragment<S, impl Expression<S> + use<S, W>> {
+        let BackwardArgs { norm, x, dy, .. } = self.args;
+        let (x, dy) = (row.load(*x), row.load(*dy));
+        let (standard, rstd) = norm.restore(row, x);
+        self.dweight.add(row, dy, standard);
+        self.dbias.add(row, dy, S::Real::ONE);
+        norm.input_gradient(row, (standard, rstd), dy * self.weight)
     }
 
     /// Writes the partial sums.
     pub fn finish(self) {
-        let [weight, bias] = self.0;
-        weight.finish();
-        bias.finish();
+        self.dweight.finish();
+        self.dbias.finish();
     }
 }
 
 fn norm_backward<S: Share>(args: &BackwardArgs) {
     let team = Team::<S>::new(&args.teams);
-    let mut sums = AffineSums::new(&team, args);
-    team.for_each_row(|row| row.store(args.dx, sums.backward(row, args)));
-    sums.finish();
+    let mut pass = args.start(&team);
+    team.for_each_row(|row| {
+        let dx = pass.step(row);
+        if args.dx.rows.is_present() {
+            row.store(args.dx, dx);
+        }
+    });
+    pass.finish();
 }
 
 row_kernels! {

@@ -2,21 +2,35 @@
 
 use core::array::from_fn;
 use warpsmith_simt::Global;
+use warpsmith_simt::integer::mul_wide;
 
-const MULTIPLIERS: [u64; 2] = [0xD251_1F53, 0xCD9E_8D57];
+const MULTIPLIERS: [u32; 2] = [0xD251_1F53, 0xCD9E_8D57];
 const KEY_STEPS: [u32; 2] = [0x9E37_79B9, 0xBB67_AE85];
+const ROUNDS: usize = 10;
 
-fn philox(mut counter: [u32; 4], mut key: [u32; 2]) -> [u32; 4] {
-    for _ in 0..10 {
-        let [a_low, a_high] = halves(u64::from(counter[0]) * MULTIPLIERS[0]);
-        let [b_low, b_high] = halves(u64::from(counter[2]) * MULTIPLIERS[1]);
+/// The key of each round. From the host, they are operands that cost no instruction and no register.
+type Keys = [[u32; 2]; ROUNDS];
+
+const fn schedule(seed: u64) -> Keys {
+    let (mut keys, mut round) = ([halves(seed); ROUNDS], 1);
+    while round < ROUNDS {
+        let [low, high] = keys[round - 1];
+        keys[round] = [low.wrapping_add(KEY_STEPS[0]), high.wrapping_add(KEY_STEPS[1])];
+        round += 1;
+    }
+    keys
+}
+
+fn philox(mut counter: [u32; 4], keys: &Keys) -> [u32; 4] {
+    for key in keys {
+        let [a_low, a_high] = mul_wide(counter[0], MULTIPLIERS[0]);
+        let [b_low, b_high] = mul_wide(counter[2], MULTIPLIERS[1]);
         counter = [b_high ^ counter[1] ^ key[0], b_low, a_high ^ counter[3] ^ key[1], a_low];
-        key = [key[0].wrapping_add(KEY_STEPS[0]), key[1].wrapping_add(KEY_STEPS[1])];
     }
     counter
 }
 
-fn halves(value: u64) -> [u32; 2] {
+const fn halves(value: u64) -> [u32; 2] {
     [value as u32, (value >> 32) as u32]
 }
 
@@ -24,28 +38,36 @@ fn halves(value: u64) -> [u32; 2] {
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Source {
-    /// The key.
-    pub seed: u64,
-    /// The counter's high half, unless `drawn` holds it.
-    pub subsequence: u64,
-    /// The subsequence that a generator drew on the device, or null.
-    pub drawn: Global<u64>,
+    keys: Keys,
+    subsequence: u64,
+    drawn: Global<u64>,
     /// The position of word 0.
     pub offset: u64,
 }
 
 impl Source {
+    /// The words from position `offset` on. The subsequence is the one at `drawn`, unless that is null.
+    pub const fn new(seed: u64, subsequence: u64, drawn: Global<u64>, offset: u64) -> Self {
+        Self { keys: schedule(seed), subsequence, drawn, offset }
+    }
+
+    /// The same positions, under the seed with every bit flipped.
+    pub fn complement(&self) -> Self {
+        let [low, high] = self.keys[0].map(u64::from);
+        Self { keys: schedule(!(high << 32 | low)), ..*self }
+    }
+
     /// Reads the subsequence, if it is on the device.
     pub fn open(&self) -> Words {
         let subsequence = if self.drawn.is_null() { self.subsequence } else { self.drawn.load_constant() };
-        Words { key: halves(self.seed), subsequence: halves(subsequence), offset: self.offset }
+        Words { keys: self.keys, subsequence: halves(subsequence), offset: self.offset }
     }
 }
 
 /// A sequence of random words, with random access.
 #[derive(Clone, Copy)]
 pub struct Words {
-    key: [u32; 2],
+    keys: Keys,
     subsequence: [u32; 2],
     offset: u64,
 }
@@ -56,7 +78,7 @@ impl Words {
         let position = self.offset.wrapping_add(index as u64);
         let block = |number: usize| {
             let [low, high] = halves(position.wrapping_add(4 * number as u64) / 4);
-            philox([low, high, self.subsequence[0], self.subsequence[1]], self.key)
+            philox([low, high, self.subsequence[0], self.subsequence[1]], &self.keys)
         };
         let (whole, skipped) = (N.div_ceil(4), position as usize % 4);
         let mut blocks: [[u32; 4]; 3] = from_fn(|number| if number < whole { block(number) } else { [0; 4] });
@@ -83,16 +105,16 @@ mod tests {
 
     #[test]
     fn matches_the_published_vectors() {
-        assert_eq!(philox([0; 4], [0; 2]), [0x6627e8d5, 0xe169c58d, 0xbc57ac4c, 0x9b00dbd8]);
-        assert_eq!(philox([!0; 4], [!0; 2]), [0x408f276d, 0x41c83b0e, 0xa20bc7c6, 0x6d5451fd]);
+        assert_eq!(philox([0; 4], &schedule(0)), [0x6627e8d5, 0xe169c58d, 0xbc57ac4c, 0x9b00dbd8]);
+        assert_eq!(philox([!0; 4], &schedule(!0)), [0x408f276d, 0x41c83b0e, 0xa20bc7c6, 0x6d5451fd]);
         assert_eq!(
-            philox([0x243f6a88, 0x85a308d3, 0x13198a2e, 0x03707344], [0xa4093822, 0x299f31d0]),
+            philox([0x243f6a88, 0x85a308d3, 0x13198a2e, 0x03707344], &schedule(0x299f31d0_a4093822)),
             [0xd16cfe09, 0x94fdcceb, 0x5001e420, 0x24126ea1]
         );
     }
 
     fn words(seed: u64, subsequence: u64, offset: u64) -> Words {
-        Source { seed, subsequence, drawn: Global::NULL, offset }.open()
+        Source::new(seed, subsequence, Global::NULL, offset).open()
     }
 
     #[test]

@@ -55,7 +55,7 @@ impl<R: Real> Sampler<R> {
 
     fn new(source: &Source) -> Self {
         let words = source.open();
-        let low_words = if Self::IS_F64 { Source { seed: !source.seed, ..*source }.open() } else { words };
+        let low_words = if Self::IS_F64 { source.complement().open() } else { words };
         Self { words, low_words, real: PhantomData }
     }
 

@@ -1,7 +1,7 @@
 //! A norm of `dropout(x) + residual`, in one pass.
 
 use crate::dropout::Rule;
-use crate::norm::{self, AffineSums};
+use crate::norm;
 use crate::row::{Budget, GradientRows, Rows, RowsMut, Share, Team};
 use crate::row_kernels;
 
@@ -24,7 +24,7 @@ fn residual_norm<S: Share>(args: &ForwardArgs) {
     let row = team.row();
     let (x, residual) = (row.load(*x), row.load(args.residual));
     let sum = row.hold(args.dropout.on_row(row, x) + residual);
-    row.store_both((*y, norm.forward(row, sum)), (args.sum, sum));
+    row.store_both((*y, norm.affine(norm.standardise(row, sum))), (args.sum, sum));
 }
 
 /// The arguments of a backward pass.
@@ -42,12 +42,12 @@ pub struct BackwardArgs {
 
 fn residual_norm_backward<S: Share>(args: &BackwardArgs) {
     let team = Team::<S>::new(&args.norm.teams);
-    let mut sums = AffineSums::new(&team, &args.norm);
+    let mut pass = args.norm.start(&team);
     team.for_each_row(|row| {
-        let gradient = row.hold(sums.backward(row, &args.norm) + row.load_optional(args.dsum));
+        let gradient = row.hold(pass.step(row) + row.load_optional(args.dsum));
         row.store_both((args.dresidual, gradient), (args.norm.dx, args.dropout.on_row(row, gradient)));
     });
-    sums.finish();
+    pass.finish();
 }
 
 row_kernels! {

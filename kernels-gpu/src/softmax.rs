@@ -51,7 +51,7 @@ fn softmax_backward<S: Share>(args: &BackwardArgs) {
     let team = Team::<S>::new(&args.teams);
     let row = team.row();
     let (y, dy) = (row.load(args.y), row.load(args.dy));
-    row.store(args.dx, (dy - row.sum(dy * y)) * y * args.scale.get::<S::Real>());
+    row.store(args.dx, (dy - row.dot(dy, y)) * y * args.scale.get::<S::Real>());
 }
 
 fn log_softmax_backward<S: Share>(args: &BackwardArgs) {

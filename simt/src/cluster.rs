@@ -33,6 +33,11 @@ pub fn block_rank() -> u32 {
     }
 }
 
+/// This cluster's index in the grid.
+pub fn index() -> u32 {
+    forms!(ptx: compute!("mov.u32 {}, %clusterid.x;", reg32), cpu: crate::thread::block_idx_x() / size())
+}
+
 /// Blocks in a cluster.
 pub fn size() -> u32 {
     forms! {

@@ -90,11 +90,14 @@ impl<T: Plain> Global<T> {
         forms!(ptx: Self::at(compute!("mov.b64 {}, {};", reg64, reg64 self.address)), cpu: self)
     }
 
-    /// Starts moving the value into the L2 cache.
-    pub fn prefetch(self) {
+    /// Starts moving the value into the L2 cache if `condition` holds, with no branch.
+    pub fn prefetch_if(self, condition: bool) {
         forms! {
-            ptx: core::arch::asm!("prefetch.global.L2 [{}];", in(reg64) self.address, options(nostack)),
-            cpu: _ = cpu::load_global::<u8>(self.address),
+            ptx: core::arch::asm!(
+                concat!("{{ ", predicate!(), "prefetch.global.L2 [{at}]; }}"),
+                at = in(reg64) self.address, condition = in(reg32) u32::from(condition), options(nostack),
+            ),
+            cpu: _ = self.cast::<u8>().load_if(condition, 0),
         }
     }
 }

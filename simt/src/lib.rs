@@ -43,6 +43,7 @@ pub mod cpu;
 mod entry;
 pub mod float;
 mod global;
+pub mod integer;
 pub mod mbarrier;
 pub mod mma;
 mod shared;

@@ -1,5 +1,6 @@
 //! The operands of row kernels, and reading and writing them.
 
+use super::cache::Cached;
 use super::fragment::{Expression, Fragment};
 use super::share::{Array, Share, Slot};
 use super::team::Row;
@@ -42,10 +43,22 @@ impl From<RowsMut> for GradientRows {
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Parameter {
-    /// Null if the operand is absent.
+    /// Its first element.
     pub base: Global<u8>,
-    /// Whether it holds the type that the kernel computes in, rather than the element type.
-    pub wide: bool,
+    /// What it holds.
+    pub form: Form,
+}
+
+/// What a [`Parameter`] holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Form {
+    /// Nothing.
+    Absent,
+    /// The element type.
+    Narrow,
+    /// f32, beside 16-bit elements.
+    Wide,
 }
 
 impl Rows {
@@ -65,29 +78,31 @@ impl Rows {
 impl Parameter {
     /// Whether it holds `T::Real` and that is not `T`.
     pub fn is_wider_than<T: Float>(self) -> bool {
-        size_of::<T::Real>() > size_of::<T>() && self.wide
-    }
-
-    /// Whether it is present with `T`, and whether with `T::Real`.
-    fn forms<T: Float>(self) -> (bool, bool) {
-        (!self.base.is_null() && !self.is_wider_than::<T>(), self.is_wider_than::<T>())
+        size_of::<T::Real>() > size_of::<T>() && self.form == Form::Wide
     }
 
     /// One element if `wanted`, or `absent`, which `T` holds exactly.
     pub fn get<T: Float>(self, index: usize, wanted: bool, absent: T::Real) -> T::Real {
-        let (narrow, wide) = self.forms::<T>();
-        let stored = self.base.cast().offset(index).load_constant_if(wanted & narrow, T::round([absent])[0]);
-        let [value] = T::widen([stored]);
-        if wide { self.base.cast().offset(index).load_constant_if(wanted, value) } else { value }
+        if self.is_wider_than::<T>() {
+            return self.base.cast().offset(index).load_constant_if(wanted, absent);
+        }
+        let wanted = wanted && self.form == Form::Narrow;
+        T::widen([self.base.cast().offset(index).load_constant_if(wanted, T::round([absent])[0])])[0]
     }
 
     /// Its values as a row, or `absent` in each column. They are read where they are used, from the cache.
     pub fn or<S: Share>(self, absent: S::Real) -> Fragment<S, impl Expression<S>> {
-        let (narrow, wide) = self.forms::<S::Element>();
         Fragment::new(move |slot: Slot| {
-            let absent = S::round::<S::Element>(Array::from_fn(|_| absent));
-            let values = S::widen(S::load_over::<_, true>(absent, self.base.cast(), slot.only_if(narrow)));
-            if wide { S::load_over::<_, true>(values, self.base.cast(), slot) } else { values }
+            // Reading the first pack in place of one outside the row is cheaper than not reading.
+            let first = Slot { column: if slot.has(0) { slot.column } else { 0 }, whole: true, ..slot };
+            let slot = if S::PACKED { first } else { slot };
+            if self.form == Form::Absent {
+                Array::from_fn(|_| absent)
+            } else if self.is_wider_than::<S::Element>() {
+                S::read::<_, true>(self.base.cast(), slot)
+            } else {
+                S::widen(S::read::<S::Element, true>(self.base.cast(), slot))
+            }
         })
     }
 }
@@ -105,9 +120,9 @@ impl<S: Share> Row<'_, S> {
 
     fn load_if(self, rows: Rows, present: bool) -> Fragment<S, impl Expression<S> + use<S>> {
         let values = self.gather(rows, present.then_some(self.index));
-        if present && self.ahead > 0 && !S::STREAMED {
-            let next = rows.at::<S::Element>(self.index + self.ahead);
-            self.for_each(|slot| next.offset(self.prefetched_column(slot)).prefetch());
+        if let Some(ahead) = self.ahead.filter(|_| S::HELD) {
+            let (next, wanted) = (rows.at::<S::Element>(self.index + ahead), present && ahead > 0);
+            self.for_all(|slot| next.offset(self.prefetched_column(slot)).prefetch_if(wanted & slot.has(0)));
         }
         values
     }
@@ -118,22 +133,30 @@ impl<S: Share> Row<'_, S> {
         let read = move |slot: Slot| S::load(start, slot.only_if(present));
         // Nothing is widened until all loads are on their way.
         let held: S::Held<_> = Array::from_fn(|index| read(self.slot(index)));
-        Fragment::new(move |slot| S::widen(if S::STREAMED { read(slot) } else { held[slot.index] }))
+        let cached = S::CACHED.then(|| Cached::load(self, start));
+        Fragment::new(move |slot: Slot| {
+            S::widen(if S::HELD {
+                held[slot.index]
+            } else {
+                cached.map_or_else(|| read(slot), |row| row.pack(slot))
+            })
+        })
     }
 
-    /// Writes this row of `to`, if that is present.
+    /// Writes this row of `to`.
     pub fn store(self, to: impl Into<GradientRows>, values: impl Expression<S>) {
-        let write = self.writer(to.into());
+        let write = self.writer(to.into(), false);
         self.for_all(|slot| write(slot, values.pack(slot)));
     }
 
-    /// Writes two outputs in one pass, so that each may overwrite an input that the other is made from.
+    /// Writes those of two outputs that are present, in one pass: each may overwrite an input of the other.
     pub fn store_both<T: Into<GradientRows>>(
         self,
         first: (T, impl Expression<S>),
         second: (T, impl Expression<S>),
     ) {
-        let (write_first, write_second) = (self.writer(first.0.into()), self.writer(second.0.into()));
+        let (write_first, write_second) =
+            (self.writer(first.0.into(), true), self.writer(second.0.into(), true));
         self.for_all(|slot| {
             let packs = (first.1.pack(slot), second.1.pack(slot));
             write_first(slot, packs.0);
@@ -143,13 +166,11 @@ impl<S: Share> Row<'_, S> {
 
     /// This row's element of a vector with one for each row, or 0 if that is absent.
     pub fn load_scalar(self, vector: Global<S::Real>) -> S::Real {
-        if vector.is_null() || !self.exists() {
-            return S::Real::ZERO;
+        let present = !vector.is_null() & self.exists();
+        if let Some(ahead) = self.ahead {
+            vector.offset(self.index + ahead).prefetch_if(present & (ahead > 0));
         }
-        if self.ahead > 0 {
-            vector.offset(self.index + self.ahead).prefetch();
-        }
-        vector.offset(self.index).load_constant()
+        vector.offset(self.index).load_constant_if(present, S::Real::ZERO)
     }
 
     /// Writes this row's element of a vector with one for each row, if that is present.
@@ -164,20 +185,28 @@ impl<S: Share> Row<'_, S> {
         self.team.member == 0 && self.exists()
     }
 
-    fn writer(self, to: GradientRows) -> impl Fn(Slot, S::Pack<S::Real>) {
+    fn writer(self, to: GradientRows, optional: bool) -> impl Fn(Slot, S::Pack<S::Real>) {
         let start = to.rows.at::<S::Element>(self.index);
         move |slot, mut values| {
             if to.accumulate {
                 let old = S::widen(S::load(start, slot));
                 values = Array::from_fn(|lane| old[lane] + values[lane]);
             }
-            S::store(start, slot.only_if(to.rows.is_present()), S::round(values));
+            S::store(
+                start,
+                if optional { slot.only_if(to.rows.is_present()) } else { slot },
+                S::round(values),
+            );
         }
     }
 
     /// A column for this thread to prefetch, such that a warp covers all of its packs in `slot`.
     fn prefetched_column(self, slot: Slot) -> usize {
         let lane = (self.team.member & (slot.spacing - 1)) as usize;
-        if S::PACKED { slot.column } else { (slot.column + lane * (S::LANES - 1)).min(self.width() - 1) }
+        if S::PACKED {
+            slot.column
+        } else {
+            (slot.column + lane * (S::LANES - 1)).min(self.width().wrapping_sub(1))
+        }
     }
 }

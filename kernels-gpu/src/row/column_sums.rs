@@ -2,15 +2,16 @@
 //! [`FOLD`](crate::fold::FOLD) adds those in a fixed order.
 
 use super::fragment::Expression;
-use super::reduce::REDUCTION_SHARED_BYTES;
+use super::reduce::reduction_shared_bytes;
 use super::share::{Array, Share};
 use super::team::{Row, Team};
 use crate::element::Type;
+use crate::real::Real;
 use warpsmith_simt::{Global, Plain, Shared, thread};
 
-/// The shared memory of a block of `threads` that reduces rows and sums columns.
-pub const fn column_sums_shared_bytes(threads: u32, element: Type) -> u32 {
-    REDUCTION_SHARED_BYTES + threads * (element.lanes() * element.real().size()) as u32
+/// The shared memory in which a block of `threads` adds up its teams.
+pub const fn column_sums_bytes(threads: u32, element: Type) -> u32 {
+    threads * (element.lanes() * element.real().size()) as u32
 }
 
 /// A running sum for each of a thread's columns.
@@ -27,23 +28,24 @@ impl<'a, S: Share> ColumnSums<'a, S> {
     pub fn new(team: &'a Team<S>, partials: Global<u8>) -> Self {
         let (columns, all) = (team.columns(), partials.cast::<S::Real>());
         let partials = if all.is_null() { all } else { all.offset(columns.index * columns.width()) };
-        if S::STREAMED && !partials.is_null() {
+        if !S::HELD && !partials.is_null() {
             columns.for_each(|slot| S::store(partials, slot, Plain::ZEROED));
         }
         Self { team, partials, held: Plain::ZEROED }
     }
 
-    /// Adds a row.
-    pub fn add(&mut self, row: Row<S>, values: impl Expression<S>) {
-        if self.partials.is_null() {
-            return;
-        }
-        if S::STREAMED {
-            let sums = |slot| S::load(self.partials, slot);
-            row.for_each(|slot| S::store(self.partials, slot, add::<S>(sums(slot), values.pack(slot))));
-        } else if row.exists() {
-            // Sums outside the row are never written.
-            row.for_all(|slot| self.held[slot.index] = add::<S>(self.held[slot.index], values.pack(slot)));
+    /// Adds a row of `values * factors`.
+    pub fn add(&mut self, row: Row<S>, values: impl Expression<S>, factors: impl Expression<S>) {
+        let added = |slot, sums: S::Pack<S::Real>| {
+            let (values, factors) = (values.pack(slot), factors.pack(slot));
+            Array::from_fn(|lane| values[lane].fma(factors[lane], sums[lane]))
+        };
+        if S::HELD {
+            // Unwanted sums cost less than a branch around them. A row past the last is zeros, and sums outside
+            // the row are never written.
+            row.for_all(|slot| self.held[slot.index] = added(slot, self.held[slot.index]));
+        } else if !self.partials.is_null() {
+            row.for_each(|slot| S::store(self.partials, slot, added(slot, S::load(self.partials, slot))));
         }
     }
 
@@ -63,7 +65,7 @@ impl<'a, S: Share> ColumnSums<'a, S> {
     /// A tree, whose result the first team has.
     fn across_teams(&self, mut sums: S::Pack<S::Real>) -> S::Pack<S::Real> {
         let own = Shared::<u8>::base()
-            .offset(REDUCTION_SHARED_BYTES)
+            .offset(reduction_shared_bytes(S::MOST_WARPS))
             .cast::<S::Real>()
             .offset(thread::thread_idx_x());
         let lane_of = |teams_on: u32, lane: usize| {
@@ -77,15 +79,11 @@ impl<'a, S: Share> ColumnSums<'a, S> {
             }
             thread::sync_threads();
             if team + half < live {
-                sums = add::<S>(sums, Array::from_fn(|lane| lane_of(half, lane).load()));
+                sums = Array::from_fn(|lane| sums[lane] + lane_of(half, lane).load());
             }
             thread::sync_threads();
             live = half;
         }
         sums
     }
-}
-
-fn add<S: Share>(a: S::Pack<S::Real>, b: S::Pack<S::Real>) -> S::Pack<S::Real> {
-    Array::from_fn(|lane| a[lane] + b[lane])
 }

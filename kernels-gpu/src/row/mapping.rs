@@ -1,19 +1,28 @@
 //! The ways to lay a row over threads, as plain data that the host chooses among.
 
+use super::reduce::reduction_shared_bytes;
 use crate::element::Type;
+use warpsmith_simt::warp::WARP_SIZE;
 use warpsmith_simt::{Arch, Bounds};
 
-/// The most threads in a block.
-pub const MAX_THREADS: u32 = 512;
+const MAX_THREADS: u32 = 512;
+/// The most threads in a block that caches its row.
+pub const CACHE_THREADS: u32 = 256;
 /// The most blocks in a cluster.
 pub const MAX_CLUSTER: u32 = 16;
+
+/// The most warps in a team.
+pub(super) const fn most_warps(clustered: bool, cached: bool) -> u32 {
+    (if cached { CACHE_THREADS } else { MAX_THREADS }) / WARP_SIZE * if clustered { MAX_CLUSTER } else { 1 }
+}
 
 /// Where a row stays between the passes over it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Residence {
     /// In one block's registers.
     Block,
-    /// In the registers of a cluster of blocks, on Hopper.
+    /// In a cluster of blocks, on Hopper: in their shared memory if the kernel has only that row to hold, and
+    /// otherwise in their registers.
     Cluster,
     /// In memory, read again by each pass. This takes any width.
     Streamed,
@@ -36,6 +45,7 @@ pub struct Mapping {
 pub struct Budget {
     /// Registers that a thread has for the widened values of one row.
     registers_a_row: usize,
+    one_row: bool,
     /// The most threads in a block. With `blocks_per_sm`, this caps a thread's registers.
     pub threads: u32,
     blocks_per_sm: u32,
@@ -43,13 +53,15 @@ pub struct Budget {
 
 impl Budget {
     /// For a kernel that holds one row: 80 registers.
-    pub const ONE_ROW: Self = Self { registers_a_row: 32, threads: 384, blocks_per_sm: 2 };
+    pub const ONE_ROW: Self = Self { registers_a_row: 32, one_row: true, threads: 384, blocks_per_sm: 2 };
     /// For a kernel that holds two: 64 registers.
-    pub const TWO_ROWS: Self = Self { registers_a_row: 16, threads: MAX_THREADS, blocks_per_sm: 2 };
+    pub const TWO_ROWS: Self =
+        Self { registers_a_row: 16, one_row: false, threads: MAX_THREADS, blocks_per_sm: 2 };
     /// For a kernel that holds two, and has more to keep track of: 80 registers.
-    pub const FUSED: Self = Self { registers_a_row: 16, threads: 384, blocks_per_sm: 2 };
+    pub const FUSED: Self = Self { registers_a_row: 16, one_row: false, threads: 384, blocks_per_sm: 2 };
     /// For a persistent kernel that holds two rows and two of column sums: 128 registers.
-    pub const COLUMN_SUMS: Self = Self { registers_a_row: 16, threads: MAX_THREADS, blocks_per_sm: 1 };
+    pub const COLUMN_SUMS: Self =
+        Self { registers_a_row: 16, one_row: false, threads: MAX_THREADS, blocks_per_sm: 1 };
 
     /// How many packs of a row a thread can hold.
     pub const fn slots(self, element: Type) -> usize {
@@ -75,14 +87,31 @@ impl Mapping {
         matches!(self.residence, Residence::Cluster)
     }
 
-    /// How many packs of a row a thread holds.
+    /// Whether the row stays in shared memory.
+    pub const fn is_cached(self) -> bool {
+        self.is_clustered() && self.budget.one_row
+    }
+
+    /// How many packs of a row a thread holds in registers.
     pub const fn held_slots(self, element: Type) -> usize {
-        if matches!(self.residence, Residence::Streamed) { 0 } else { self.budget.slots(element) }
+        if matches!(self.residence, Residence::Streamed) || self.is_cached() {
+            0
+        } else {
+            self.budget.slots(element)
+        }
+    }
+
+    /// The shared memory that reductions use. A cached row, or column sums, come after it.
+    pub const fn reduction_bytes(self) -> u32 {
+        reduction_shared_bytes(most_warps(self.is_clustered(), self.is_cached()))
     }
 
     /// The launch bounds.
     pub const fn bounds(self) -> Bounds {
         let arch = if self.is_clustered() { Arch::Sm90 } else { Arch::Sm80 };
-        Bounds { arch, threads: self.budget.threads, blocks_per_sm: self.budget.blocks_per_sm }
+        match self.is_cached() {
+            true => Bounds { arch, threads: CACHE_THREADS, blocks_per_sm: if self.packed { 5 } else { 4 } },
+            false => Bounds { arch, threads: self.budget.threads, blocks_per_sm: self.budget.blocks_per_sm },
+        }
     }
 }

@@ -4,6 +4,7 @@
 //! holds its [`Share`] of the row as a [`Fragment`]. One body serves every [`Mapping`].
 
 mod access;
+mod cache;
 mod column_sums;
 mod fragment;
 mod mapping;
@@ -11,11 +12,11 @@ mod reduce;
 mod share;
 mod team;
 
-pub use access::{GradientRows, Parameter, Rows, RowsMut};
-pub use column_sums::{ColumnSums, column_sums_shared_bytes};
+pub use access::{Form, GradientRows, Parameter, Rows, RowsMut};
+pub use cache::cache_bytes;
+pub use column_sums::{ColumnSums, column_sums_bytes};
 pub use fragment::{Expression, Fragment};
-pub use mapping::{Budget, MAX_CLUSTER, MAX_THREADS, Mapping, Residence};
-pub use reduce::REDUCTION_SHARED_BYTES;
+pub use mapping::{Budget, CACHE_THREADS, MAX_CLUSTER, Mapping, Residence};
 pub use share::{Array, Share, ShareOf, Slot};
 pub use team::{Row, Team, Teams};
 

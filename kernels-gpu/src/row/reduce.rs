@@ -1,7 +1,6 @@
 //! Reductions over a row: within a thread, a warp, a block and a cluster, always in the same order.
 
 use super::fragment::Expression;
-use super::mapping::{MAX_CLUSTER, MAX_THREADS};
 use super::share::Share;
 use super::team::Row;
 use crate::real::Real;
@@ -13,9 +12,11 @@ use warpsmith_simt::{Plain, Shared, cluster, thread};
 
 /// The widest value that is reduced.
 const VALUE_BYTES: u32 = 16;
-const BUFFER_BYTES: u32 = MAX_CLUSTER * MAX_THREADS / WARP_SIZE * VALUE_BYTES;
-/// The shared memory that reductions use, from its start: two buffers, and a barrier for each.
-pub const REDUCTION_SHARED_BYTES: u32 = 2 * BUFFER_BYTES + 2 * size_of::<u64>() as u32;
+
+/// The shared memory, from its start, in which so many `warps` reduce: two buffers, and a barrier for each.
+pub(super) const fn reduction_shared_bytes(warps: u32) -> u32 {
+    2 * (warps * VALUE_BYTES + size_of::<u64>() as u32)
+}
 
 /// How the warps of a team trade their partial results.
 ///
@@ -31,11 +32,13 @@ pub(super) struct Exchange<S> {
 }
 
 impl<S: Share> Exchange<S> {
+    const BUFFER_BYTES: u32 = S::MOST_WARPS * VALUE_BYTES;
+
     pub fn new(threads: u32, team_in_block: u32) -> Self {
         if S::CLUSTERED {
             if thread::thread_idx_x() == 0 {
-                barrier(0).init(1);
-                barrier(1).init(1);
+                Self::barrier(0).init(1);
+                Self::barrier(1).init(1);
                 mbarrier::fence_init();
             }
             // The first reduction waits for this, by when the loads have hidden its latency.
@@ -56,13 +59,12 @@ impl<S: Share> Exchange<S> {
             return value;
         }
         let (partials, count) = self.publish(value);
-        let most = MAX_THREADS / WARP_SIZE * if S::CLUSTERED { MAX_CLUSTER } else { 1 };
-        let lanes = most.min(WARP_SIZE);
+        let lanes = S::MOST_WARPS.min(WARP_SIZE);
         let partial = |round: u32| {
             let index = round * lanes + warp::lane_id() % lanes;
             if index < count { partials.offset(index).load() } else { identity }
         };
-        let mut value = (1..most / lanes).map(partial).fold(partial(0), combine);
+        let mut value = (1..S::MOST_WARPS / lanes).map(partial).fold(partial(0), combine);
         for step in 0..lanes.ilog2() {
             value = combine(value, warp::shuffle_xor(value, 1 << step));
         }
@@ -72,7 +74,7 @@ impl<S: Share> Exchange<S> {
     /// Shares this warp's `value`, and returns those of all the team's warps, and their number.
     fn publish<X: Plain>(&self, value: X) -> (Shared<X>, u32) {
         let turn = self.done.replace(self.done.get() + 1);
-        let buffer = Shared::<u8>::base().offset(turn % 2 * BUFFER_BYTES).cast::<X>();
+        let buffer = Shared::<u8>::base().offset(turn % 2 * Self::BUFFER_BYTES).cast::<X>();
         let (lane, warp, warps) =
             (warp::lane_id(), thread::thread_idx_x() / WARP_SIZE, self.threads / WARP_SIZE);
         if !S::CLUSTERED {
@@ -86,7 +88,7 @@ impl<S: Share> Exchange<S> {
             cluster::wait();
         }
         // Messages, since a cluster-wide barrier would also wait for the last row's stores to land.
-        let (barrier, count) = (barrier(turn % 2), cluster::size() * warps);
+        let (barrier, count) = (Self::barrier(turn % 2), cluster::size() * warps);
         if thread::thread_idx_x() == 0 {
             barrier.arrive_expecting(count * size_of::<X>() as u32);
         }
@@ -96,10 +98,10 @@ impl<S: Share> Exchange<S> {
         barrier.wait(turn / 2 % 2);
         (buffer, count)
     }
-}
 
-fn barrier(buffer: u32) -> Mbarrier {
-    Mbarrier::at(Shared::<u8>::base().offset(2 * BUFFER_BYTES).cast().offset(buffer))
+    fn barrier(buffer: u32) -> Mbarrier {
+        Mbarrier::at(Shared::<u8>::base().offset(2 * Self::BUFFER_BYTES).cast().offset(buffer))
+    }
 }
 
 /// Combines each aligned group of `lanes` lanes, or the whole warp if there are more.
@@ -119,10 +121,15 @@ impl<S: Share> Row<'_, S> {
         self.team.exchange.reduce(self.own_sum(values), S::Real::ZERO, add)
     }
 
-    /// The sums of two rows of values, for the latency of one.
-    pub fn sums(self, a: impl Expression<S>, b: impl Expression<S>) -> [S::Real; 2] {
+    /// The sum of `a * b`.
+    pub fn dot(self, a: impl Expression<S>, b: impl Expression<S>) -> S::Real {
+        self.team.exchange.reduce(self.own_dot(a, b), S::Real::ZERO, add)
+    }
+
+    /// The sums of `a * b` and of `a`, for the latency of one reduction.
+    pub fn dot_and_sum(self, a: impl Expression<S>, b: impl Expression<S>) -> [S::Real; 2] {
         let add_both = |a: [S::Real; 2], b: [S::Real; 2]| [a[0] + b[0], a[1] + b[1]];
-        self.team.exchange.reduce([self.own_sum(a), self.own_sum(b)], [S::Real::ZERO; 2], add_both)
+        self.team.exchange.reduce([self.own_dot(a, b), self.own_sum(a)], [S::Real::ZERO; 2], add_both)
     }
 
     /// The mean of the row's `values`, as exact as a division would make it: a constant row minus its mean is 0.
@@ -147,6 +154,19 @@ impl<S: Share> Row<'_, S> {
 
     fn own_sum(self, values: impl Expression<S>) -> S::Real {
         self.fold(values, S::Real::ZERO, add)
+    }
+
+    fn own_dot(self, a: impl Expression<S>, b: impl Expression<S>) -> S::Real {
+        let mut total = S::Real::ZERO;
+        self.for_all(|slot| {
+            let (a, b) = (a.pack(slot), b.pack(slot));
+            let add_lane = |sum, lane| if S::also_has(slot, lane) { a[lane].fma(b[lane], sum) } else { sum };
+            let partial = (1..S::LANES).fold(a[0] * b[0], add_lane);
+            if slot.has(0) {
+                total = total + partial;
+            }
+        });
+        total
     }
 
     /// This thread's values, combined. Each pack has a chain of its own, so they overlap.

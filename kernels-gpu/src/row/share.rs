@@ -41,12 +41,14 @@ pub struct Slot {
     pub spacing: u32,
     /// Columns from the first element to the row's end, capped so as to fit.
     pub room: i32,
+    /// A constant that says, if set, that all of the pack is inside the row.
+    pub whole: bool,
 }
 
 impl Slot {
     /// Whether the pack's element `lane` is inside the row.
     pub fn has(self, lane: usize) -> bool {
-        ((lane as u32 * self.spacing) as i32) < self.room
+        self.whole || ((lane as u32 * self.spacing) as i32) < self.room
     }
 
     /// Columns from the pack's first element to its element `lane`.
@@ -56,7 +58,7 @@ impl Slot {
 
     /// The same pack, in a row that ends at column `end`.
     pub fn until(self, end: usize) -> Self {
-        Self { room: self.room.min(Self::room(self.column, end)), ..self }
+        Self { room: self.room.min(Self::room(self.column, end)), whole: false, ..self }
     }
 
     pub(super) fn room(column: usize, end: usize) -> i32 {
@@ -65,7 +67,7 @@ impl Slot {
 
     /// The same pack if `condition` holds, or one that is outside the row.
     pub fn only_if(self, condition: bool) -> Self {
-        Self { room: if condition { self.room } else { 0 }, ..self }
+        Self { room: if condition { self.room } else { 0 }, whole: false, ..self }
     }
 }
 
@@ -77,7 +79,7 @@ pub trait Share: Copy {
     type Real: Real + Float<Real = Self::Real>;
     /// One `X` for each element of a pack.
     type Pack<X: Plain>: Array<X>;
-    /// One `X` for each pack that is held in registers: none, if rows are streamed.
+    /// One `X` for each pack that is held in registers: none, unless the row is.
     type Held<X: Plain>: Array<X>;
 
     /// Whether a pack's elements are adjacent, and either all inside the row or all outside.
@@ -88,8 +90,12 @@ pub trait Share: Copy {
     const LANES: usize = Self::Pack::<u8>::LEN;
     /// Packs that are held.
     const SLOTS: usize = Self::Held::<u8>::LEN;
-    /// Whether each pass reads the row from memory again.
-    const STREAMED: bool = Self::SLOTS == 0;
+    /// Whether the row stays in registers. Otherwise each pass is a loop that reads it again.
+    const HELD: bool = Self::SLOTS > 0;
+    /// Whether those reads are from shared memory.
+    const CACHED: bool = Self::CLUSTERED && !Self::HELD;
+    /// The most warps in a team.
+    const MOST_WARPS: u32 = super::mapping::most_warps(Self::CLUSTERED, Self::CACHED);
 
     /// A stored pack's values.
     fn widen<T: Float<Real = Self::Real>>(pack: Self::Pack<T>) -> Self::Pack<Self::Real>;
@@ -102,33 +108,30 @@ pub trait Share: Copy {
         Self::PACKED || slot.has(lane)
     }
 
-    /// `pack`, with the part that is inside the row read from `row`. `CONSTANT` says that the kernel never
-    /// writes there.
-    fn load_over<T: Plain, const CONSTANT: bool>(
-        pack: Self::Pack<T>,
-        row: Global<T>,
-        slot: Slot,
-    ) -> Self::Pack<T> {
-        fn read<X: Plain, const CONSTANT: bool>(at: Global<X>, inside: bool, old: X) -> X {
-            if CONSTANT { at.load_constant_if(inside, old) } else { at.load_if(inside, old) }
+    /// A pack of `row`, with zeros outside it. `CONSTANT` says that the kernel never writes there.
+    fn read<T: Plain, const CONSTANT: bool>(row: Global<T>, slot: Slot) -> Self::Pack<T> {
+        fn read<X: Plain, const CONSTANT: bool>(at: Global<X>, slot: Slot, lane: usize) -> X {
+            match (slot.whole, CONSTANT) {
+                (true, true) => at.load_constant(),
+                (true, false) => at.load(),
+                (false, true) => at.load_constant_if(slot.has(lane), X::ZEROED),
+                (false, false) => at.load_if(slot.has(lane), X::ZEROED),
+            }
         }
         let first = row.offset(slot.column);
         if !Self::PACKED {
             let first = first.settled();
-            Array::from_fn(|lane| {
-                read::<T, CONSTANT>(first.offset(slot.distance(lane)), slot.has(lane), pack[lane])
-            })
+            Array::from_fn(|lane| read::<T, CONSTANT>(first.offset(slot.distance(lane)), slot, lane))
         } else if size_of::<Self::Pack<T>>() > PACK_BYTES {
-            let (halves, old) = (first.cast(), pack.cast::<[[u32; 4]; 2]>());
-            <[_; 2]>::from_fn(|half| read::<_, CONSTANT>(halves.offset(half), slot.has(0), old[half])).cast()
+            <[[u32; 4]; 2]>::from_fn(|half| read::<_, CONSTANT>(first.cast().offset(half), slot, 0)).cast()
         } else {
-            read::<_, CONSTANT>(first.cast(), slot.has(0), pack)
+            read::<_, CONSTANT>(first.cast(), slot, 0)
         }
     }
 
     /// A pack of `row`, with zeros outside it.
     fn load<T: Plain>(row: Global<T>, slot: Slot) -> Self::Pack<T> {
-        Self::load_over::<T, false>(Plain::ZEROED, row, slot)
+        Self::read::<T, false>(row, slot)
     }
 
     /// Writes the part of `pack` that is inside `row`.

@@ -3,7 +3,7 @@
 use super::fragment::{Expression, Fragment};
 use super::reduce::Exchange;
 use super::share::{Array, Share, Slot};
-use crate::real::{Real, Scalar};
+use crate::real::Scalar;
 use warpsmith_simt::warp::WARP_SIZE;
 use warpsmith_simt::{cluster, thread};
 
@@ -42,7 +42,7 @@ pub struct Team<S: Share> {
     /// This thread's rank in the team.
     pub(super) member: u32,
     /// Threads in the team.
-    members: u32,
+    pub(super) members: u32,
     pub(super) exchange: Exchange<S>,
 }
 
@@ -51,12 +51,7 @@ impl<S: Share> Team<S> {
     pub fn new(teams: &Teams) -> Self {
         let (thread, threads) = (thread::thread_idx_x(), teams.threads);
         let (group, in_block, member, members) = if S::CLUSTERED {
-            (
-                thread::block_idx_x() / cluster::size(),
-                0,
-                cluster::block_rank() * threads + thread,
-                cluster::size() * threads,
-            )
+            (cluster::index(), 0, cluster::block_rank() * threads + thread, cluster::size() * threads)
         } else {
             let in_block = (thread * teams.threads_inverse) >> 20;
             (thread::block_idx_x(), in_block, thread - in_block * threads, threads)
@@ -67,7 +62,7 @@ impl<S: Share> Team<S> {
 
     /// The team's row, in a grid with a team for each.
     pub fn row(&self) -> Row<'_, S> {
-        self.row_at(self.first_row_of_block() + self.in_block as usize, 0)
+        self.row_at(self.first_row_of_block() + self.in_block as usize, None)
     }
 
     /// Runs `visit` on the team's rows, in a persistent grid. Loads also prefetch the next row. All teams of a
@@ -77,7 +72,7 @@ impl<S: Share> Team<S> {
         let mut first = self.first_row_of_block();
         while first < self.teams.rows {
             let index = first + self.in_block as usize;
-            visit(self.row_at(index, if index + stride < self.teams.rows { stride } else { 0 }));
+            visit(self.row_at(index, Some(if index + stride < self.teams.rows { stride } else { 0 })));
             first += stride;
         }
     }
@@ -93,15 +88,15 @@ impl<S: Share> Team<S> {
     }
 
     /// A row that stands for the columns alone.
-    pub(super) fn columns(&self) -> Row<'_, S> {
-        Row { team: self, index: self.group as usize, width: self.teams.width, ahead: 0 }
+    pub fn columns(&self) -> Row<'_, S> {
+        Row { team: self, index: self.group as usize, width: self.teams.width, ahead: None }
     }
 
     fn first_row_of_block(&self) -> usize {
         self.group as usize * self.teams.per_block as usize
     }
 
-    fn row_at(&self, index: usize, ahead: usize) -> Row<'_, S> {
+    fn row_at(&self, index: usize, ahead: Option<usize>) -> Row<'_, S> {
         Row { team: self, index, width: if index < self.teams.rows { self.teams.width } else { 0 }, ahead }
     }
 }
@@ -113,8 +108,8 @@ pub struct Row<'a, S: Share> {
     pub(super) index: usize,
     /// 0 past the last row.
     width: usize,
-    /// How many rows on the team's next one is, or 0.
-    pub(super) ahead: usize,
+    /// In a persistent grid, how many rows on the team's next one is, or 0 after its last.
+    pub(super) ahead: Option<usize>,
 }
 
 impl<S: Share> Row<'_, S> {
@@ -141,19 +136,26 @@ impl<S: Share> Row<'_, S> {
     /// Where the thread's pack `index` lies.
     pub(super) fn slot(self, index: usize) -> Slot {
         let (member, members, lanes) = (self.team.member, self.team.members, S::LANES as u32);
+        let streamed = !S::HELD && !S::CACHED;
         // A constant spacing makes each element's address an immediate offset.
-        let spacing = match (S::PACKED, S::STREAMED) {
+        let spacing = match (S::PACKED, streamed) {
             (true, _) => 1,
             (false, false) => WARP_SIZE,
             (false, true) => members.min(WARP_SIZE),
         };
         let first = (member & !(spacing - 1)) * lanes + (member & (spacing - 1));
-        if S::STREAMED {
+        if streamed {
             let column = first as usize + index * (members * lanes) as usize;
-            Slot { index, column, spacing, room: Slot::room(column, self.width) }
+            Slot { index, column, spacing, room: Slot::room(column, self.width), whole: false }
         } else {
             let column = first + index as u32 * members * lanes;
-            Slot { index, column: column as usize, spacing, room: self.width as i32 - column as i32 }
+            Slot {
+                index,
+                column: column as usize,
+                spacing,
+                room: self.width as i32 - column as i32,
+                whole: false,
+            }
         }
     }
 
@@ -169,18 +171,25 @@ impl<S: Share> Row<'_, S> {
     /// Also visits held packs that are outside the row. With no branches, the compiler overlaps the packs, and
     /// frees each one's registers as soon as it is used.
     pub(super) fn for_all(self, mut visit: impl FnMut(Slot)) {
+        if S::HELD {
+            return (0..S::SLOTS).for_each(|index| visit(self.slot(index)));
+        }
+        // Whole packs need no predicates.
         let mut index = 0;
-        while if S::STREAMED { self.slot(index).has(0) } else { index < S::SLOTS } {
-            visit(self.slot(index));
+        while self.slot(index).has(if S::PACKED { 0 } else { S::LANES - 1 }) {
+            visit(Slot { whole: true, ..self.slot(index) });
             index += 1;
+        }
+        if !S::PACKED && self.slot(index).has(0) {
+            visit(self.slot(index));
         }
     }
 
-    /// Works `values` out now and holds them, so that later passes do not repeat the work. A streamed row
-    /// has nowhere to hold them, and does.
+    /// Works `values` out now and holds them, so that later passes do not repeat the work. For a row that is
+    /// not in registers, they do.
     pub fn hold<E: Expression<S>>(self, values: E) -> Fragment<S, impl Expression<S> + use<S, E>> {
         let held: S::Held<_> = Array::from_fn(|index| values.pack(self.slot(index)));
-        Fragment::new(move |slot| if S::STREAMED { values.pack(slot) } else { held[slot.index] })
+        Fragment::new(move |slot| if S::HELD { held[slot.index] } else { values.pack(slot) })
     }
 
     /// `value(column, inside)` in each column, where that is the same throughout an aligned pack.

@@ -1,0 +1,16 @@
+//! Integer instructions that LLVM does not choose by itself.
+
+/// The low and the high word of `a * b`. LLVM would multiply in 64 bits, which takes twice the instructions.
+pub fn mul_wide(a: u32, b: u32) -> [u32; 2] {
+    forms! {
+        ptx: {
+            let (low, high);
+            core::arch::asm!(
+                "{{ .reg .b64 wide; mul.wide.u32 wide, {2}, {3}; mov.b64 {{{0}, {1}}}, wide; }}",
+                out(reg32) low, out(reg32) high, in(reg32) a, in(reg32) b, options(pure, nomem, nostack),
+            );
+            [low, high]
+        },
+        cpu: a.carrying_mul(b, 0).into(),
+    }
+}
