@@ -9,7 +9,7 @@ use warpsmith_kernels::element::Type;
 use warpsmith_kernels::kernel::{Family, Kernel};
 use warpsmith_kernels::row::{
     Budget, CACHE_THREADS, Form, GradientRows, MAX_CLUSTER, Mapping, Parameter, Residence, Rows, RowsMut,
-    Teams, cache_bytes, column_sums_bytes,
+    Teams, cache_bytes, column_sums_bytes, lookahead_bytes,
 };
 use warpsmith_simt::warp::WARP_SIZE;
 use warpsmith_simt::{Arch, Geometry, Global};
@@ -122,7 +122,8 @@ impl RowShape {
             geometry.shared_bytes += cache_bytes(threads, slots as u32);
         }
         if persistent {
-            geometry.shared_bytes += column_sums_bytes(geometry.threads, element);
+            geometry.shared_bytes += column_sums_bytes(geometry.threads, element)
+                + lookahead_bytes(geometry.threads, mapping, element);
             let affordable = MOST_PARTIAL_BYTES / (self.width * element.real().size()).max(1);
             groups = groups
                 .min((call.resident_blocks(&kernel, geometry)? / blocks) as usize)

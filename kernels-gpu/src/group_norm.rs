@@ -50,7 +50,8 @@ fn group_norm_backward<S: Share>(args: &Args<BackwardArgs>) {
     let row = team.row();
     let (x, dy) = (row.load(*x), row.load(*dy));
     let weight = args.by_channel(row, norm.weight, S::Real::ONE);
-    row.store(*dx, norm.input_gradient(row, norm.restore(row, x), dy * weight));
+    let (mean, rstd) = (row.load_scalar(norm.mean.cast()), row.load_scalar(norm.rstd.cast()));
+    row.store(*dx, norm.input_gradient(row, (row.hold((x - mean) * rstd), rstd), dy * weight));
 }
 
 /// Here a row is one sample's channel, and each sample gives a row of partial sums.

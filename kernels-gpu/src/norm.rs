@@ -3,8 +3,8 @@
 
 use crate::real::{Real, Scalar};
 use crate::row::{
-    Budget, ColumnSums, Expression, Form, Fragment, GradientRows, Parameter, Row, Rows, RowsMut, Share, Team,
-    Teams,
+    Budget, ColumnSums, Expression, Form, Fragment, GradientRows, Lookahead, Parameter, Row, Rows, RowsMut,
+    Share, Team, Teams,
 };
 use crate::row_kernels;
 use warpsmith_simt::Global;
@@ -53,27 +53,19 @@ impl Norm {
 
     /// Runs `finish` on this norm. The usual forms of weight and bias get a copy of it that has no branches, in
     /// which their loads overlap.
-    pub fn specialised(&self, finish: impl Fn(&Self)) {
+    pub fn specialised<S: Share>(&self, finish: impl Fn(&Self)) {
         let with = |bias| Self {
             weight: Parameter { form: Form::Narrow, ..self.weight },
             bias: Parameter { form: bias, ..self.bias },
             ..*self
         };
         match (self.weight.form, self.bias.form) {
+            // Wider elements leave time for the branches, and no registers for the copies.
+            _ if size_of::<S::Element>() > 2 => finish(self),
             (Form::Narrow, Form::Narrow) => finish(&with(Form::Narrow)),
             (Form::Narrow, Form::Absent) => finish(&with(Form::Absent)),
             _ => finish(self),
         }
-    }
-
-    /// The standardised `x` again, from the saved statistics, and its `rstd`.
-    pub fn restore<S: Share, E: Expression<S>>(
-        &self,
-        row: Row<S>,
-        x: Fragment<S, E>,
-    ) -> (Fragment<S, impl Expression<S> + use<S, E>>, S::Real) {
-        let (mean, rstd) = (row.load_scalar(self.mean.cast()), row.load_scalar(self.rstd.cast()));
-        (row.hold((x - mean) * rstd), rstd)
     }
 
     /// The gradient of `x`, given that of the standardised `x`.
@@ -107,7 +99,7 @@ fn norm<S: Share>(args: &ForwardArgs) {
     let team = Team::<S>::new(&args.teams);
     let row = team.row();
     let standard = args.norm.standardise(row, row.load(args.x));
-    args.norm.specialised(|norm| row.store(args.y, norm.affine(standard)));
+    args.norm.specialised::<S>(|norm| row.store(args.y, norm.affine(standard)));
 }
 
 /// The arguments of a backward pass.
@@ -128,36 +120,37 @@ pub struct BackwardArgs {
 }
 
 /// The backward pass of a norm with a weight and a bias for each column, over the rows of a persistent team.
-pub struct Backward<'a, S: Share, W> {
-    args: &'a BackwardArgs,
-    weight: W,
+pub struct Backward<'a, S: Share> {
+    norm: &'a Norm,
+    inputs: Lookahead<S>,
     dweight: ColumnSums<'a, S>,
     dbias: ColumnSums<'a, S>,
 }
 
-impl BackwardArgs {
+impl<'a, S: Share> Backward<'a, S> {
     /// The pass, before its first row.
-    pub fn start<'a, S: Share>(&'a self, team: &'a Team<S>) -> Backward<'a, S, impl Expression<S>> {
-        let weight = team.columns().hold(self.norm.weight.or(S::Real::ONE));
-        let (dweight, dbias) =
-            (ColumnSums::new(team, self.partials[0]), ColumnSums::new(team, self.partials[1]));
-        Backward { args: self, weight, dweight, dbias }
+    pub fn new(team: &'a Team<S>, BackwardArgs { norm, x, dy, partials, .. }: &'a BackwardArgs) -> Self {
+        let inputs = Lookahead::new(team, [*x, *dy], [norm.mean, norm.rstd]);
+        Self {
+            norm,
+            inputs,
+            dweight: ColumnSums::new(team, partials[0]),
+            dbias: ColumnSums::new(team, partials[1]),
+        }
     }
-}
 
-impl<S: Share, W: Expression<S>> Backward<'_, S, W> {
     /// Adds a row to the sums, and returns the gradient of its `x`.
-    pub fn step(&mut self, row: Row<S>) -> Fragment<S, impl Expression<S> + use<S, W>> {
-        let BackwardArgs { norm, x, dy, .. } = self.args;
-        let (x, dy) = (row.load(*x), row.load(*dy));
-        let (standard, rstd) = norm.restore(row, x);
+    pub fn step(&mut self, row: Row<S>) -> Fragment<S, impl Expression<S> + use<S>> {
+        let ([x, dy], [mean, rstd]) = self.inputs.take(row);
+        let standard = row.hold((x - mean) * rstd);
         self.dweight.add(row, dy, standard);
         self.dbias.add(row, dy, S::Real::ONE);
-        norm.input_gradient(row, (standard, rstd), dy * self.weight)
+        self.norm.input_gradient(row, (standard, rstd), dy * self.norm.weight.or(S::Real::ONE))
     }
 
     /// Writes the partial sums.
     pub fn finish(self) {
+        self.inputs.finish();
         self.dweight.finish();
         self.dbias.finish();
     }
@@ -165,7 +158,7 @@ impl<S: Share, W: Expression<S>> Backward<'_, S, W> {
 
 fn norm_backward<S: Share>(args: &BackwardArgs) {
     let team = Team::<S>::new(&args.teams);
-    let mut pass = args.start(&team);
+    let mut pass = Backward::new(&team, args);
     team.for_each_row(|row| {
         let dx = pass.step(row);
         if args.dx.rows.is_present() {

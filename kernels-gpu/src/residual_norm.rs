@@ -42,7 +42,7 @@ pub struct BackwardArgs {
 
 fn residual_norm_backward<S: Share>(args: &BackwardArgs) {
     let team = Team::<S>::new(&args.norm.teams);
-    let mut pass = args.norm.start(&team);
+    let mut pass = norm::Backward::new(&team, &args.norm);
     team.for_each_row(|row| {
         let gradient = row.hold(pass.step(row) + row.load_optional(args.dsum));
         row.store_both((args.dresidual, gradient), (args.norm.dx, args.dropout.on_row(row, gradient)));

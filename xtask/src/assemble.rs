@@ -10,8 +10,13 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-/// The faults that are accepted: the start of the entries' names, a part of ptxas's line, and the reason.
-const ALLOWED: &[(&str, &str, &str)] = &[];
+/// The entries that may spill a few registers: the parts that their names have, and why.
+const ALLOWED: &[(&[&str], &str)] = &[
+    (&["norm_backward_"], "column sums fill the 128 registers of a 512-thread block"),
+    (&["group_norm_", "_spread"], "with odd channels, each element has a division of its own"),
+];
+/// The most that those may spill. Spills of this size stay in the L1 cache.
+const MOST_SPILLED_BYTES: u32 = 96;
 
 const NO_LOCAL_MEMORY: &str = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads";
 
@@ -95,17 +100,24 @@ fn faults(report: &str) -> Result<Vec<&str>> {
     Ok(report.lines().map(str::trim).filter(is_fault).collect())
 }
 
+/// Whether `fault` is a small stack frame that holds spills, and no array.
+fn is_small_spill(fault: &str) -> bool {
+    let bytes = |what: &str| fault.split(", ").find_map(|part| part.strip_suffix(what)?.parse::<u32>().ok());
+    let sizes = bytes(" bytes stack frame").zip(bytes(" bytes spill stores"));
+    // Frames are whole multiples of 8 bytes.
+    sizes.is_some_and(|(frame, spilled)| frame <= MOST_SPILLED_BYTES && frame < spilled + 8)
+}
+
 /// Assembles every entry, and fails on each fault that is not [`ALLOWED`].
 pub fn check_all(workspace: &Workspace) -> Result<()> {
     let (modules, assembler) = (modules(workspace)?, Assembler::find(workspace)?);
     let check = |module: &Module| {
         let mut refused = Vec::new();
         for fault in faults(&assembler.report(module)?)?.into_iter().map(str::to_owned) {
-            match ALLOWED
-                .iter()
-                .find(|(start, part, _)| module.name.starts_with(start) && fault.contains(part))
-            {
-                Some((.., reason)) => eprintln!("{}: {fault} (allowed: {reason})", module.name),
+            let allowance =
+                ALLOWED.iter().find(|(parts, _)| parts.iter().all(|part| module.name.contains(part)));
+            match allowance.filter(|_| is_small_spill(&fault)) {
+                Some((_, reason)) => eprintln!("{}: {fault} (allowed: {reason})", module.name),
                 None => refused.push(fault),
             }
         }
@@ -152,6 +164,18 @@ mod tests {
         ] {
             assert_eq!(faults(&report(frame, "")).unwrap(), [frame]);
         }
+    }
+
+    #[test]
+    fn only_a_small_spill_can_be_allowed() {
+        let allowed = |frame, spilled| {
+            super::is_small_spill(&format!(
+                "{frame} bytes stack frame, {spilled} bytes spill stores, 4 bytes spill loads"
+            ))
+        };
+        assert!(allowed(8, 4) && allowed(96, 120));
+        assert!(!allowed(104, 104) && !allowed(40, 0) && !allowed(40, 8));
+        assert!(!super::is_small_spill("ptxas info    : (C7508) 'setmaxnreg' ignored"));
     }
 
     #[test]

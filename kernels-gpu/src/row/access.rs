@@ -70,7 +70,7 @@ impl Rows {
         !self.base.is_null()
     }
 
-    fn at<T: Plain>(self, index: usize) -> Global<T> {
+    pub(super) fn at<T: Plain>(self, index: usize) -> Global<T> {
         self.base.cast::<T>().offset(index * self.stride).settled()
     }
 }

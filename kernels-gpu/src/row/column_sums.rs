@@ -5,13 +5,19 @@ use super::fragment::Expression;
 use super::reduce::reduction_shared_bytes;
 use super::share::{Array, Share};
 use super::team::{Row, Team};
-use crate::element::Type;
+use crate::element::{Element, Type};
 use crate::real::Real;
 use warpsmith_simt::{Global, Plain, Shared, thread};
 
 /// The shared memory in which a block of `threads` adds up its teams.
 pub const fn column_sums_bytes(threads: u32, element: Type) -> u32 {
     threads * (element.lanes() * element.real().size()) as u32
+}
+
+/// The first byte of shared memory that neither reductions nor column sums use.
+pub(super) fn end_of_shared<S: Share>() -> Shared<u8> {
+    let sums = column_sums_bytes(thread::block_dim_x(), S::Element::TYPE);
+    Shared::base().offset(reduction_shared_bytes(S::MOST_WARPS) + sums)
 }
 
 /// A running sum for each of a thread's columns.

@@ -109,9 +109,12 @@ impl Mapping {
     /// The launch bounds.
     pub const fn bounds(self) -> Bounds {
         let arch = if self.is_clustered() { Arch::Sm90 } else { Arch::Sm80 };
-        match self.is_cached() {
-            true => Bounds { arch, threads: CACHE_THREADS, blocks_per_sm: if self.packed { 5 } else { 4 } },
-            false => Bounds { arch, threads: self.budget.threads, blocks_per_sm: self.budget.blocks_per_sm },
-        }
+        let (threads, blocks_per_sm) = match self.residence {
+            _ if self.is_cached() => (CACHE_THREADS, if self.packed { 5 } else { 4 }),
+            // A loop that holds nothing needs no cap.
+            Residence::Streamed => (self.budget.threads, 1),
+            _ => (self.budget.threads, self.budget.blocks_per_sm),
+        };
+        Bounds { arch, threads, blocks_per_sm }
     }
 }

@@ -5,6 +5,8 @@ use super::share::Share;
 use super::team::Row;
 use crate::real::Real;
 use core::cell::Cell;
+// An `if` would become a branch around each pack, which costs registers.
+use core::hint::select_unpredictable;
 use core::marker::PhantomData;
 use warpsmith_simt::mbarrier::{self, Mbarrier};
 use warpsmith_simt::warp::{self, WARP_SIZE};
@@ -162,9 +164,7 @@ impl<S: Share> Row<'_, S> {
             let (a, b) = (a.pack(slot), b.pack(slot));
             let add_lane = |sum, lane| if S::also_has(slot, lane) { a[lane].fma(b[lane], sum) } else { sum };
             let partial = (1..S::LANES).fold(a[0] * b[0], add_lane);
-            if slot.has(0) {
-                total = total + partial;
-            }
+            total = select_unpredictable(slot.has(0), total + partial, total);
         });
         total
     }
@@ -184,9 +184,7 @@ impl<S: Share> Row<'_, S> {
                     partial = combine(partial, pack[lane]);
                 }
             }
-            if slot.has(0) {
-                total = combine(total, partial);
-            }
+            total = select_unpredictable(slot.has(0), combine(total, partial), total);
         });
         total
     }

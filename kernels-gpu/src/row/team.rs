@@ -68,7 +68,7 @@ impl<S: Share> Team<S> {
     /// Runs `visit` on the team's rows, in a persistent grid. Loads also prefetch the next row. All teams of a
     /// block make the same number of trips, so that none misses a barrier; a row past the last has no columns.
     pub fn for_each_row(&self, mut visit: impl FnMut(Row<S>)) {
-        let stride = self.teams.groups as usize * self.teams.per_block as usize;
+        let stride = self.stride();
         let mut first = self.first_row_of_block();
         while first < self.teams.rows {
             let index = first + self.in_block as usize;
@@ -90,6 +90,11 @@ impl<S: Share> Team<S> {
     /// A row that stands for the columns alone.
     pub fn columns(&self) -> Row<'_, S> {
         Row { team: self, index: self.group as usize, width: self.teams.width, ahead: None }
+    }
+
+    /// Teams in the grid.
+    fn stride(&self) -> usize {
+        self.teams.groups as usize * self.teams.per_block as usize
     }
 
     fn first_row_of_block(&self) -> usize {
@@ -131,6 +136,11 @@ impl<S: Share> Row<'_, S> {
     /// The same row, without the packs that start at column `end` or later.
     pub fn until(self, end: usize) -> Self {
         Self { width: self.width.min(end), ..self }
+    }
+
+    /// The row that a persistent team takes after this one.
+    pub(super) fn next(self) -> Self {
+        self.team.row_at(self.index + self.team.stride(), None)
     }
 
     /// Where the thread's pack `index` lies.
