@@ -33,15 +33,15 @@ impl GpuQueue {
     /// Pinned memory for `bytes` that no copy is reading, and its size, unless too much is pinned already.
     fn take_staging(&self, staging: &mut Vec<Staging>, bytes: usize) -> Option<(Pinned, usize)> {
         let bytes = bytes.next_power_of_two();
-        let is_free = |buffer: &Staging| buffer.bytes == bytes && buffer.copied.is_reached().unwrap_or(false);
-        let memory = match staging.iter().position(is_free) {
-            Some(index) => staging.swap_remove(index).memory,
-            None if staging.iter().map(|buffer| buffer.bytes).sum::<usize>() + bytes > MOST_STAGED_BYTES => {
-                return None;
-            }
-            None => Pinned::new(&self.gpu.context, bytes).ok()?,
-        };
-        Some((memory, bytes))
+        let is_free = |buffer: &Staging| buffer.bytes >= bytes && buffer.copied.is_reached().unwrap_or(false);
+        if let Some(index) = staging.iter().position(is_free) {
+            let Staging { memory, bytes, .. } = staging.swap_remove(index);
+            return Some((memory, bytes));
+        }
+        let pinned: usize = staging.iter().map(|buffer| buffer.bytes).sum();
+        (pinned + bytes <= MOST_STAGED_BYTES)
+            .then(|| Pinned::new(&self.gpu.context, bytes).ok())?
+            .zip(Some(bytes))
     }
 }
 
