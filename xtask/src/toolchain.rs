@@ -123,7 +123,7 @@ fn nvidia_package(workspace: &Workspace, needed: &str, package: &str) -> Result<
     let package = format!("{package}={CUDA_RELEASE}");
     install::from_conda(&workspace.scratch, &package, Dependencies::Without)?.with_context(|| {
         format!(
-            "{needed} is missing. Install the CUDA toolkit (12.0 or later), \
+            "{needed} is missing. Install the CUDA toolkit (12.1 or later), \
              or put micromamba or conda on PATH to have {package} installed from conda-forge"
         )
     })
@@ -132,15 +132,28 @@ fn nvidia_package(workspace: &Workspace, needed: &str, package: &str) -> Result<
 /// A program of the CUDA toolkit, which conda-forge has in `package`.
 pub fn cuda_program(workspace: &Workspace, program: &str, package: &str) -> Result<PathBuf> {
     let folders = folders_in("PATH").into_iter().chain(toolkits().map(|toolkit| toolkit.join("bin")));
-    let knows_hopper = |path: &PathBuf| {
-        let version = Command::new(path).arg("--version").read().unwrap_or_default();
-        let major = version.split_once("release ").and_then(|(_, rest)| rest.split('.').next()?.parse().ok());
-        major.is_some_and(|major: u32| major >= 12)
-    };
-    match folders.filter_map(|folder| find_in([folder], program)).find(knows_hopper) {
+    let is_recent =
+        |path: &PathBuf| reads_our_ptx(&Command::new(path).arg("--version").read().unwrap_or_default());
+    match folders.filter_map(|folder| find_in([folder], program)).find(is_recent) {
         Some(installed) => Ok(installed),
         None => Ok(nvidia_package(workspace, program, package)?.join("bin").join(program)),
     }
+}
+
+/// Whether a CUDA tool that prints `version` knows PTX 8.1, which came with CUDA 12.1.
+fn reads_our_ptx(version: &str) -> bool {
+    let release = version.split_once("release ").map_or("", |(_, rest)| rest);
+    let numbers = release.split(['.', ',']).map_while(|number| number.parse::<u32>().ok());
+    numbers.ge([12, 1])
+}
+
+/// The compressor xz.
+pub fn xz(workspace: &Workspace) -> Result<PathBuf> {
+    if let Some(installed) = on_path("xz") {
+        return Ok(installed);
+    }
+    let folder = install::from_conda(&workspace.scratch, "xz=5", Dependencies::With)?;
+    Ok(folder.context("xz is missing. Put it, micromamba or conda on PATH")?.join("bin/xz"))
 }
 
 /// A Python tool: the installed one, or else the release `version`.
@@ -161,7 +174,15 @@ pub fn python_program(workspace: &Workspace, program: &str, version: &str) -> Re
 
 #[cfg(test)]
 mod tests {
-    use super::driver_in_loader_cache;
+    use super::*;
+
+    #[test]
+    fn cuda_tools_before_12_1_are_passed_over() {
+        let accepts =
+            |release| reads_our_ptx(&format!("Cuda compilation tools, release {release}, V{release}.88"));
+        assert_eq!(["11.8", "12.0", "12.1", "12.10", "13.0"].map(accepts), [false, false, true, true, true]);
+        assert!(!reads_our_ptx(""));
+    }
 
     #[test]
     fn only_the_64_bit_driver_counts() {

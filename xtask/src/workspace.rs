@@ -9,8 +9,6 @@ use std::process::Command;
 
 /// The cargo profile of whatever is timed or shipped.
 pub const OPTIMIZED: &str = "optimized";
-/// The test targets of this name run cargo themselves, and no kernel.
-const NEEDS_CARGO: &str = "compile_fail";
 
 pub struct Workspace {
     pub root: PathBuf,
@@ -29,7 +27,6 @@ pub struct Executable {
 
 /// What a build with the feature `cuda` left.
 pub struct Build {
-    /// Those that can use a GPU.
     pub executables: Vec<Executable>,
     /// Holds one PTX file for each entry.
     pub ptx: PathBuf,
@@ -80,10 +77,19 @@ impl Workspace {
         Ok(text(&package.with_context(|| format!("the workspace has no program `{binary}`"))?["name"]))
     }
 
+    fn packages_with_cuda(&self) -> impl Iterator<Item = &Value> {
+        self.packages.iter().filter(|package| package["features"].get("cuda").is_some())
+    }
+
     /// Arguments that select every package with the feature `cuda`.
     pub fn cuda_packages(&self) -> impl Iterator<Item = String> {
-        let packages = self.packages.iter().filter(|package| package["features"].get("cuda").is_some());
-        packages.map(|package| format!("--package={}", text(&package["name"])))
+        self.packages_with_cuda().map(|package| format!("--package={}", text(&package["name"])))
+    }
+
+    /// The names of those packages' integration tests.
+    pub fn cuda_tests(&self) -> impl Iterator<Item = &str> {
+        let targets = self.packages_with_cuda().flat_map(|package| list(&package["targets"]));
+        targets.filter(|target| target["kind"][0] == "test").map(|target| text(&target["name"]))
     }
 
     /// Runs `cargo`, a build or a check, with the feature `cuda`.
@@ -98,9 +104,7 @@ impl Workspace {
             let (package, target) = (text(&package["name"]), text(&message["target"]["name"]));
             if message["reason"] == "build-script-executed" && package == self.library()? {
                 ptx = Some(Path::new(text(&message["out_dir"])).join("ptx"));
-            } else if let Some(path) = message["executable"].as_str()
-                && target != NEEDS_CARGO
-            {
+            } else if let Some(path) = message["executable"].as_str() {
                 let is_test = message["profile"]["test"] == true;
                 executables.push(Executable {
                     package: package.into(),

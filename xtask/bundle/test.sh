@@ -1,17 +1,17 @@
 #!/bin/sh
 # Runs every test that can use a GPU, and fails if there is none. The arguments go to each test binary:
-# `./test softmax` runs the tests with that in their names.
+# `./test softmax` runs the tests with that in their names. Each binary runs under $WARPSMITH_RUNNER if that is set.
 set -u
-dist=$(CDPATH='' cd -- "$(dirname -- "$0")" && pwd)
+files=$("$(dirname -- "$(readlink -f -- "$0")")/unpack") || exit
 export WARPSMITH_REQUIRE_GPU=1
 
 # The paths that cargo compiled into the tests belong to the machine that built them.
-for program in "$dist"/bin/*; do
+for program in "$files"/bin/*; do
     [ -f "$program" ] && export "CARGO_BIN_EXE_${program##*/}=$program"
 done
 
 matched='' failed=''
-for tests in "$dist"/tests/*; do
+for tests in "$files"/tests/*; do
     if ! listing=$("$tests" --list "$@" 2>&1); then
         echo "$listing" >&2
         case $listing in
@@ -23,7 +23,7 @@ for tests in "$dist"/tests/*; do
     echo "$listing" | grep -q ': test$' || continue
     matched=yes
     echo "==== ${tests##*/}"
-    "$tests" "$@" || failed="$failed ${tests##*/}"
+    (set -f && exec ${WARPSMITH_RUNNER-} "$tests" "$@") || failed="$failed ${tests##*/}"
 done
 
 if [ -z "$matched" ]; then
