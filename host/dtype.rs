@@ -2,6 +2,7 @@
 
 use half::{bf16, f16};
 use std::fmt;
+use warpsmith_kernels::cast::round_to_odd;
 use warpsmith_kernels::element::Type;
 
 /// An element type, for choosing one at run time.
@@ -86,7 +87,7 @@ pub trait Float: Element {
     /// The type that ops compute and keep statistics in: `f32`, or `f64` for `f64`.
     type Accumulator: Float;
 
-    /// `value`, rounded to this type.
+    /// The nearest number to `value`, ties to even.
     fn from_f64(value: f64) -> Self;
 
     /// The same number, exactly.
@@ -122,9 +123,10 @@ macro_rules! floats {
         }
     )*};
 }
+// `half`'s own `from_f64` drops low bits before it rounds, and so takes a number just past a tie for the tie.
 floats! {
-    f16: f32, f16::from_f64;
-    bf16: f32, bf16::from_f64;
+    f16: f32, |value| f16::from_f32(round_to_odd(value));
+    bf16: f32, |value| bf16::from_f32(round_to_odd(value));
     f32: f32, |value| value as f32;
     f64: f64, |value| value;
 }
@@ -132,3 +134,31 @@ floats! {
 impl Id for u32 {}
 impl Id for i32 {}
 impl Id for i64 {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// At and on both sides of the tie between each two neighbours, up to the one before infinity.
+    fn check_every_tie<T: Float>(infinity: T) {
+        let number = |bits: u16| bytemuck::cast::<u16, T>(bits).to_f64();
+        let last = bytemuck::cast::<T, u16>(infinity) - 1;
+        for low in 0..=last {
+            let step = low.min(last - 1);
+            let tie = number(low) + (number(step + 1) - number(step)) / 2.0;
+            for (value, bits) in [(tie.next_down(), low), (tie, low + low % 2), (tie.next_up(), low + 1)] {
+                let found = [value, -value].map(|value| bytemuck::cast::<T, u16>(T::from_f64(value)));
+                assert_eq!(found, [bits, bits | 0x8000], "{value:e} as {}", T::DTYPE);
+            }
+        }
+        let ends = [1e-300, 1e300, f64::INFINITY].map(|value| T::from_f64(value).to_f64());
+        assert_eq!(ends, [0.0, f64::INFINITY, f64::INFINITY]);
+        assert!(T::from_f64(f64::NAN).to_f64().is_nan());
+    }
+
+    #[test]
+    fn the_16_bit_types_round_once() {
+        check_every_tie(f16::INFINITY);
+        check_every_tie(bf16::INFINITY);
+    }
+}

@@ -17,7 +17,7 @@ fn cast<From: Float, To: Float, const V: usize>(walk: &Walk<1, 1>) {
 
 /// `value` truncated, with the last bit set if that lost anything. The result is a tie between two 16-bit
 /// numbers only if `value` is, so rounding it again gives what rounding `value` would.
-fn round_to_odd(value: f64) -> f32 {
+pub fn round_to_odd(value: f64) -> f32 {
     let nearest = value as f32;
     let truncated = nearest.to_bits() - u32::from(f64::from(nearest).abs() > value.abs());
     f32::from_bits(truncated | u32::from(f64::from(nearest) != value))
