@@ -27,7 +27,8 @@ impl<const I: usize, const O: usize> Args<I, O> {
 /// A pointer rather than a closure, so that [`map`] is compiled once for all formulas. The device build inlines it.
 type Formula<R, const I: usize, const O: usize> = fn([R; I], [R; SCALARS]) -> [R; O];
 
-fn map<T: Float, const V: usize, const I: usize, const O: usize>(
+/// Applies `formula` to this thread's share of the elements.
+pub(crate) fn map<T: Float, const V: usize, const I: usize, const O: usize>(
     args: &Args<I, O>,
     formula: Formula<T::Real, I, O>,
 ) {

@@ -28,6 +28,7 @@ pub mod real;
 pub mod reduce;
 pub mod residual_norm;
 pub mod row;
+pub mod short_pow;
 pub mod softmax;
 pub mod tile;
 pub mod transpose;
@@ -51,6 +52,7 @@ static OPS: &[&[&dyn kernel::Listed]] = &[
     embedding_norm::FAMILIES,
     masked_softmax::FAMILIES,
     residual_norm::FAMILIES,
+    short_pow::FAMILIES,
     softmax::FAMILIES,
     transpose::FAMILIES,
 ];

@@ -2,8 +2,9 @@
 
 use super::{Formula, Shapes};
 use crate::ops::allocating;
-use crate::{Float, Input, Result, Stream, Tensor, View, ViewMut};
+use crate::{DType, Float, Input, Result, Stream, Tensor, View, ViewMut};
 use warpsmith_kernels::elementwise::*;
+use warpsmith_kernels::short_pow::{MAX_EXPONENT, SHORT_POW};
 
 /// Adding it changes no number, where adding 0 would change -0.
 const NO_SHIFT: f64 = -0.0;
@@ -36,17 +37,23 @@ ops! {
 
     /// `x^exponent`, with `exponent` rounded to f32 unless `x` is f64.
     ///
-    /// The integers from -2 to 4, 0.5 and -0.5 have kernels that are several times shorter than the general one.
-    /// As in PyTorch, the last two are square roots, which differ from C's `pow` at -0 and -inf.
-    pow_scalar, pow_scalar_into(exponent) = power(exponent), example([2.0, -3.0]; 3.0) = [8.0, -27.0];
+    /// The integers from -2 to 4 multiply and divide. As in PyTorch, 0.5 and -0.5 take square roots, which differ
+    /// from C's `pow` at -0 and -inf. Any other exponent is good to about 3e-6 in f32. Those beyond ±16, and all
+    /// others in f64, take a kernel that is several times longer.
+    pow_scalar, pow_scalar_into(exponent) = power(T::DTYPE, exponent),
+        example([2.0, -3.0]; 3.0) = [8.0, -27.0];
 }
 
-fn power(exponent: f64) -> Formula<1, 1> {
+fn power(dtype: DType, exponent: f64) -> Formula<1, 1> {
+    let single = exponent as f32;
     let family = match exponent {
         0.0 | 1.0 | 2.0 | 3.0 | 4.0 => &SMALL_POW,
         -1.0 | -2.0 => &INVERSE_POW,
         0.5 => &SQRT,
         -0.5 => &RSQRT,
+        _ if dtype != DType::F64 && single.is_normal() && single.abs() <= MAX_EXPONENT => {
+            return Formula::of(&SHORT_POW).with(&[exponent, (-1f64).powf(single.into())]);
+        }
         _ => &POW,
     };
     Formula::of(family).with(&[exponent])

@@ -14,6 +14,8 @@ pub(crate) mod sweep;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use power::Format;
+
 use core::f64::consts::LOG2_E;
 use core::ops::{Add, Div, Mul, Neg, Sub};
 use warpsmith_simt::Plain;
@@ -122,7 +124,7 @@ fn polynomial<R: Real, const N: usize>(x: R, c: &[R; N]) -> R {
 }
 
 /// Evaluates both sides, where an `if` around them would branch and keep neighbouring elements from overlapping.
-fn select<R: Real>(condition: bool, then: R, otherwise: R) -> R {
+pub(crate) fn select<R: Real>(condition: bool, then: R, otherwise: R) -> R {
     core::hint::select_unpredictable(condition, then, otherwise)
 }
 

@@ -5,7 +5,7 @@ use super::{Real, select};
 use core::f64::consts::LN_2;
 
 /// What the logarithm needs to know about a type.
-pub(super) trait Format: Real {
+pub(crate) trait Format: Real {
     /// `log 2` less the nearest number to it.
     const LN_2_LOW: Self;
 

@@ -1,6 +1,7 @@
 mod bias;
 mod gated;
 mod layouts;
+mod power;
 mod table;
 
 use crate::support::{Array, Coverage, Placed, Placement, Tolerance, for_each_float, streams};
@@ -13,7 +14,7 @@ pub const FAMILIES: &[&str] = &[
     "tanh_bias", "clamp", "leaky_relu", "sigmoid", "tanh", "gelu", "gelu_tanh", "silu", "clamp_backward",
     "relu_backward", "leaky_relu_backward", "sigmoid_backward", "tanh_backward", "gelu_backward",
     "gelu_tanh_backward", "silu_backward", "gated_gelu", "gated_gelu_tanh", "gated_silu", "gated_gelu_backward",
-    "gated_gelu_tanh_backward", "gated_silu_backward",
+    "gated_gelu_tanh_backward", "gated_silu_backward", "short_pow",
 ];
 
 #[rustfmt::skip]

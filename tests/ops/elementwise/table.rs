@@ -94,6 +94,7 @@ pub fn unary<T: Float>() -> Vec<Op<T>> {
         op!(pow_scalar, pow_scalar_into(x; 0.5) = x.sqrt()),
         op!(pow_scalar, pow_scalar_into(x; -0.5) = 1.0 / x.sqrt()),
         op!(pow_scalar, pow_scalar_into(x; 1.7) = x.powf(1.7)),
+        op!(pow_scalar, pow_scalar_into(x; 17.0) = x.powf(17.0)),
     ]
 }
 
