@@ -30,6 +30,10 @@ pub use plan::Plan;
 pub use stream::Stream;
 pub use tensor::{Accumulate, Gradient, InPlace, Input, MAX_RANK, Tensor, View, ViewMut};
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/streams.md")]
+mod streams_page {}
+
 /// Locks state that every critical section leaves valid, so that another thread's panic does not spread.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
