@@ -3,22 +3,20 @@
 //! An op registers each view with the [`Call`], which checks its device and orders it against other streams.
 //! It then checks shapes, picks a kernel and launches it. The same code runs, captures and plans.
 
+mod checks;
+mod launches;
 mod operand;
 
 pub use operand::Operand;
 
-use crate::backend::{Launch, Recorded};
 use crate::device::Shared;
 use crate::graph::Recording;
 use crate::memory::{Access, Storage, rounded_size};
 use crate::tensor::{Layout, RawGradient, RawView};
-use crate::{DType, Element, Error, Result, Stream, Tensor};
-use std::fmt::Display;
+use crate::{DType, Element, Result, Stream, Tensor};
 use std::sync::{Arc, PoisonError};
-use warpsmith_kernels::kernel::Kernel;
+use warpsmith_simt::Global;
 use warpsmith_simt::cpu::Region;
-use warpsmith_simt::tma::{TensorLayout, TensorMap};
-use warpsmith_simt::{Arch, Geometry, Global};
 
 pub struct Call<'a> {
     pub op: &'static str,
@@ -62,7 +60,6 @@ impl Drop for Call<'_> {
     }
 }
 
-/// Operands.
 impl Call<'_> {
     pub fn input(&mut self, name: &'static str, view: RawView) -> Result<Operand> {
         self.register(name, view, Access::Read)
@@ -196,101 +193,6 @@ impl Call<'_> {
         while let Some((dense, output)) = self.write_backs.pop() {
             crate::ops::copy::run(self, &dense, &output)?;
         }
-        Ok(())
-    }
-}
-
-/// Checks.
-impl Call<'_> {
-    pub fn invalid(&self, operand: &'static str, expected: impl Display, found: impl Display) -> Error {
-        Error::invalid(self.op, operand, expected, found)
-    }
-
-    pub fn expect_shape(&self, operand: &Operand, shape: &[usize]) -> Result<()> {
-        if *operand.shape() == *shape {
-            return Ok(());
-        }
-        Err(self.invalid(operand.name, format!("shape {shape:?}"), operand.shape()))
-    }
-
-    /// Each operand that is present has `shape`.
-    pub fn expect_shapes<const N: usize>(
-        &self,
-        operands: [Option<&Operand>; N],
-        shape: &[usize],
-    ) -> Result<()> {
-        operands.into_iter().flatten().try_for_each(|operand| self.expect_shape(operand, shape))
-    }
-
-    /// `operand` has the activations' type, or is f32 beside 16-bit activations.
-    pub fn expect_type_or_wider(&self, operand: &Operand, activations: DType) -> Result<()> {
-        match activations.real() {
-            wide if operand.dtype == activations || operand.dtype == wide => Ok(()),
-            wide if wide == activations => Err(self.invalid(operand.name, activations, operand.dtype)),
-            wide => Err(self.invalid(operand.name, format!("{activations} or {wide}"), operand.dtype)),
-        }
-    }
-
-    /// `operand`, repeated to fill `shape`.
-    pub fn broadcast(&self, operand: &Operand, shape: &[usize]) -> Result<Operand> {
-        if *operand.shape() == *shape {
-            return Ok(*operand);
-        }
-        Ok(operand.with(operand.layout.broadcast(self.op, operand.name, shape)?))
-    }
-}
-
-/// The device, and launches.
-impl Call<'_> {
-    pub fn arch(&self) -> Arch {
-        self.device.properties.arch
-    }
-
-    pub fn multiprocessors(&self) -> u32 {
-        self.device.properties.multiprocessors
-    }
-
-    /// How many blocks shaped like `geometry`'s run at once: the size of a persistent grid.
-    pub fn resident_blocks<Args>(&self, kernel: &Kernel<Args>, geometry: Geometry) -> Result<u32> {
-        let geometry = Geometry { blocks: geometry.cluster, ..geometry };
-        Ok(self.device.backend.resident_blocks(kernel.entry, geometry)?.max(geometry.cluster))
-    }
-
-    /// `count` as the size of a grid.
-    pub fn blocks(&self, count: usize) -> Result<u32> {
-        let blocks = i32::try_from(count)
-            .map_err(|_| self.invalid("shape", "work for fewer than 2^31 blocks", count))?;
-        Ok(blocks as u32)
-    }
-
-    pub fn tensor_map(&self, layout: &TensorLayout) -> Result<TensorMap> {
-        self.device.backend.tensor_map(layout)
-    }
-
-    /// Enqueues `kernel`, unless its grid is empty.
-    ///
-    /// # Safety
-    ///
-    /// With these arguments and this geometry, the kernel touches only this call's operands, writes only its
-    /// outputs and scratch, and has no race.
-    pub unsafe fn launch<Args>(
-        &mut self,
-        kernel: Kernel<Args>,
-        geometry: Geometry,
-        args: &Args,
-    ) -> Result<()> {
-        if geometry.blocks == 0 {
-            return Ok(());
-        }
-        let args = std::ptr::from_ref(args).cast();
-        let launch = Launch { entry: kernel.entry, geometry, args, regions: &self.regions };
-        let Some(recording) = &mut self.recording else {
-            // SAFETY: the kernel takes an `Args`, and the operands are ordered and outlive it.
-            return unsafe { self.stream.timeline.queue.launch(&launch) };
-        };
-        // SAFETY: `args` points to an `Args`.
-        recording.launches.push(unsafe { Recorded::new(&launch, size_of::<Args>()) });
-        recording.accumulator = DType::accumulator_of(kernel.element).or(recording.accumulator);
         Ok(())
     }
 }

@@ -10,105 +10,84 @@ use warpsmith_kernels::real::Scalar;
 use warpsmith_kernels::row::Mapping;
 use warpsmith_kernels::softmax::{BACKWARD, BackwardArgs, FORWARD, ForwardArgs, LOG_BACKWARD, LOG_FORWARD};
 
-/// `exp(x) / sum(exp(x))` along `axis`. A row of only -inf gives NaN, as in PyTorch.
-///
-/// ```
-/// # use warpsmith::*;
-/// let stream = Device::cpu().stream()?;
-/// let x = stream.upload(&[1000.0f32, 1000.0, 3.0, f32::NEG_INFINITY], [2, 2])?;
-/// assert_eq!(stream.download(&softmax(&stream, &x, 1)?)?, [0.5, 0.5, 1.0, 0.0]);
-/// # Ok::<(), Error>(())
-/// ```
-pub fn softmax<'a, T: Float>(stream: &Stream, x: impl Into<View<'a, T>>, axis: usize) -> Result<Tensor<T>> {
-    let x = x.into();
-    allocating(stream, "softmax", x.shape(), |y| softmax_into(stream, x, axis, y))
+/// Declares both forms of a forward pass, and of its backward pass.
+macro_rules! passes {
+    (
+        $(#[$doc:meta])* $name:ident, $into:ident = $family:ident;
+        $(#[$backward_doc:meta])* $backward:ident, $backward_into:ident = $backward_family:ident;
+    ) => {
+        $(#[$doc])*
+        pub fn $name<'a, T: Float>(stream: &Stream, x: impl Into<View<'a, T>>, axis: usize) -> Result<Tensor<T>> {
+            let x = x.into();
+            allocating(stream, stringify!($name), x.shape(), |y| $into(stream, x, axis, y))
+        }
+
+        #[doc = concat!("Writes [`", stringify!($name), "`] into `y`.")]
+        pub fn $into<'a, T: Float>(
+            stream: &Stream,
+            x: impl Into<Input<'a, T>>,
+            axis: usize,
+            y: impl Into<ViewMut<'a, T>>,
+        ) -> Result<()> {
+            forward(stream, stringify!($name), &$family, x.into().raw, axis, y.into().raw)
+        }
+
+        $(#[$backward_doc])*
+        pub fn $backward<'a, T: Float>(
+            stream: &Stream,
+            dy: impl Into<View<'a, T>>,
+            y: impl Into<View<'a, T>>,
+            axis: usize,
+        ) -> Result<Tensor<T>> {
+            let (dy, y) = (dy.into(), y.into());
+            allocating(stream, stringify!($backward), y.shape(), |dx| $backward_into(stream, dy, y, axis, dx))
+        }
+
+        #[doc = concat!("Writes [`", stringify!($backward), "`] into `dx`.")]
+        pub fn $backward_into<'a, T: Float>(
+            stream: &Stream,
+            dy: impl Into<Input<'a, T>>,
+            y: impl Into<View<'a, T>>,
+            axis: usize,
+            dx: impl Into<Gradient<'a, T>>,
+        ) -> Result<()> {
+            let backward = Backward { op: stringify!($backward), family: &$backward_family, scale: 1.0 };
+            backward.run(stream, dy.into().raw, y.into().raw, axis, dx.into().raw)
+        }
+    };
 }
 
-/// Writes [`softmax`] into `y`.
-pub fn softmax_into<'a, T: Float>(
-    stream: &Stream,
-    x: impl Into<Input<'a, T>>,
-    axis: usize,
-    y: impl Into<ViewMut<'a, T>>,
-) -> Result<()> {
-    forward(stream, "softmax", &FORWARD, x.into().raw, axis, y.into().raw)
+passes! {
+    /// `exp(x) / sum(exp(x))` along `axis`. A row of only -inf gives NaN, as in PyTorch.
+    ///
+    /// ```
+    /// # use warpsmith::*;
+    /// let stream = Device::cpu().stream()?;
+    /// let x = stream.upload(&[1000.0f32, 1000.0, 3.0, f32::NEG_INFINITY], [2, 2])?;
+    /// assert_eq!(stream.download(&softmax(&stream, &x, 1)?)?, [0.5, 0.5, 1.0, 0.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    softmax, softmax_into = FORWARD;
+
+    /// The gradient of [`softmax`]'s input, from its output `y`: `y * (dy - sum(dy * y))`.
+    softmax_backward, softmax_backward_into = BACKWARD;
 }
 
-/// The gradient of [`softmax`]'s input, from its output `y`: `y * (dy - sum(dy * y))`.
-pub fn softmax_backward<'a, T: Float>(
-    stream: &Stream,
-    dy: impl Into<View<'a, T>>,
-    y: impl Into<View<'a, T>>,
-    axis: usize,
-) -> Result<Tensor<T>> {
-    let (dy, y) = (dy.into(), y.into());
-    allocating(stream, "softmax_backward", y.shape(), |dx| softmax_backward_into(stream, dy, y, axis, dx))
-}
+passes! {
+    /// `x - log(sum(exp(x)))` along `axis`.
+    ///
+    /// ```
+    /// # use warpsmith::*;
+    /// let stream = Device::cpu().stream()?;
+    /// let x = stream.upload(&[-1e7f32; 2], [2])?;
+    /// let y = stream.download(&log_softmax(&stream, &x, 0)?)?;
+    /// assert!((y[0] - 0.5f32.ln()).abs() < 1e-6);
+    /// # Ok::<(), Error>(())
+    /// ```
+    log_softmax, log_softmax_into = LOG_FORWARD;
 
-/// Writes [`softmax_backward`] into `dx`.
-pub fn softmax_backward_into<'a, T: Float>(
-    stream: &Stream,
-    dy: impl Into<Input<'a, T>>,
-    y: impl Into<View<'a, T>>,
-    axis: usize,
-    dx: impl Into<Gradient<'a, T>>,
-) -> Result<()> {
-    let backward = Backward { op: "softmax_backward", family: &BACKWARD, scale: 1.0 };
-    backward.run(stream, dy.into().raw, y.into().raw, axis, dx.into().raw)
-}
-
-/// `x - log(sum(exp(x)))` along `axis`.
-///
-/// ```
-/// # use warpsmith::*;
-/// let stream = Device::cpu().stream()?;
-/// let x = stream.upload(&[-1e7f32; 2], [2])?;
-/// let y = stream.download(&log_softmax(&stream, &x, 0)?)?;
-/// assert!((y[0] - 0.5f32.ln()).abs() < 1e-6);
-/// # Ok::<(), Error>(())
-/// ```
-pub fn log_softmax<'a, T: Float>(
-    stream: &Stream,
-    x: impl Into<View<'a, T>>,
-    axis: usize,
-) -> Result<Tensor<T>> {
-    let x = x.into();
-    allocating(stream, "log_softmax", x.shape(), |y| log_softmax_into(stream, x, axis, y))
-}
-
-/// Writes [`log_softmax`] into `y`.
-pub fn log_softmax_into<'a, T: Float>(
-    stream: &Stream,
-    x: impl Into<Input<'a, T>>,
-    axis: usize,
-    y: impl Into<ViewMut<'a, T>>,
-) -> Result<()> {
-    forward(stream, "log_softmax", &LOG_FORWARD, x.into().raw, axis, y.into().raw)
-}
-
-/// The gradient of [`log_softmax`]'s input, from its output `y`: `dy - exp(y) * sum(dy)`.
-pub fn log_softmax_backward<'a, T: Float>(
-    stream: &Stream,
-    dy: impl Into<View<'a, T>>,
-    y: impl Into<View<'a, T>>,
-    axis: usize,
-) -> Result<Tensor<T>> {
-    let (dy, y) = (dy.into(), y.into());
-    allocating(stream, "log_softmax_backward", y.shape(), |dx| {
-        log_softmax_backward_into(stream, dy, y, axis, dx)
-    })
-}
-
-/// Writes [`log_softmax_backward`] into `dx`.
-pub fn log_softmax_backward_into<'a, T: Float>(
-    stream: &Stream,
-    dy: impl Into<Input<'a, T>>,
-    y: impl Into<View<'a, T>>,
-    axis: usize,
-    dx: impl Into<Gradient<'a, T>>,
-) -> Result<()> {
-    let backward = Backward { op: "log_softmax_backward", family: &LOG_BACKWARD, scale: 1.0 };
-    backward.run(stream, dy.into().raw, y.into().raw, axis, dx.into().raw)
+    /// The gradient of [`log_softmax`]'s input, from its output `y`: `dy - exp(y) * sum(dy)`.
+    log_softmax_backward, log_softmax_backward_into = LOG_BACKWARD;
 }
 
 /// The operands, which must have the first one's shape, with `axis` last.

@@ -1,0 +1,44 @@
+//! The checks that ops make of their operands, with errors that name both.
+
+use super::{Call, Operand};
+use crate::{DType, Error, Result};
+use std::fmt::Display;
+
+impl Call<'_> {
+    pub fn invalid(&self, operand: &'static str, expected: impl Display, found: impl Display) -> Error {
+        Error::invalid(self.op, operand, expected, found)
+    }
+
+    pub fn expect_shape(&self, operand: &Operand, shape: &[usize]) -> Result<()> {
+        if *operand.shape() == *shape {
+            return Ok(());
+        }
+        Err(self.invalid(operand.name, format!("shape {shape:?}"), operand.shape()))
+    }
+
+    /// Each operand that is present has `shape`.
+    pub fn expect_shapes<const N: usize>(
+        &self,
+        operands: [Option<&Operand>; N],
+        shape: &[usize],
+    ) -> Result<()> {
+        operands.into_iter().flatten().try_for_each(|operand| self.expect_shape(operand, shape))
+    }
+
+    /// `operand` has the activations' type, or is f32 beside 16-bit activations.
+    pub fn expect_type_or_wider(&self, operand: &Operand, activations: DType) -> Result<()> {
+        match activations.real() {
+            wide if operand.dtype == activations || operand.dtype == wide => Ok(()),
+            wide if wide == activations => Err(self.invalid(operand.name, activations, operand.dtype)),
+            wide => Err(self.invalid(operand.name, format!("{activations} or {wide}"), operand.dtype)),
+        }
+    }
+
+    /// `operand`, repeated to fill `shape`.
+    pub fn broadcast(&self, operand: &Operand, shape: &[usize]) -> Result<Operand> {
+        if *operand.shape() == *shape {
+            return Ok(*operand);
+        }
+        Ok(operand.with(operand.layout.broadcast(self.op, operand.name, shape)?))
+    }
+}

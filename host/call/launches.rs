@@ -1,0 +1,62 @@
+//! What a call knows of its device, and how it launches kernels there.
+
+use super::Call;
+use crate::backend::{Launch, Recorded};
+use crate::{DType, Result};
+use warpsmith_kernels::kernel::Kernel;
+use warpsmith_simt::tma::{TensorLayout, TensorMap};
+use warpsmith_simt::{Arch, Geometry};
+
+impl Call<'_> {
+    pub fn arch(&self) -> Arch {
+        self.device.properties.arch
+    }
+
+    pub fn multiprocessors(&self) -> u32 {
+        self.device.properties.multiprocessors
+    }
+
+    /// How many blocks shaped like `geometry`'s run at once: the size of a persistent grid.
+    pub fn resident_blocks<Args>(&self, kernel: &Kernel<Args>, geometry: Geometry) -> Result<u32> {
+        let geometry = Geometry { blocks: geometry.cluster, ..geometry };
+        Ok(self.device.backend.resident_blocks(kernel.entry, geometry)?.max(geometry.cluster))
+    }
+
+    /// `count` as the size of a grid.
+    pub fn blocks(&self, count: usize) -> Result<u32> {
+        let blocks = i32::try_from(count)
+            .map_err(|_| self.invalid("shape", "work for fewer than 2^31 blocks", count))?;
+        Ok(blocks as u32)
+    }
+
+    pub fn tensor_map(&self, layout: &TensorLayout) -> Result<TensorMap> {
+        self.device.backend.tensor_map(layout)
+    }
+
+    /// Enqueues `kernel`, unless its grid is empty.
+    ///
+    /// # Safety
+    ///
+    /// With these arguments and this geometry, the kernel touches only this call's operands, writes only its
+    /// outputs and scratch, and has no race.
+    pub unsafe fn launch<Args>(
+        &mut self,
+        kernel: Kernel<Args>,
+        geometry: Geometry,
+        args: &Args,
+    ) -> Result<()> {
+        if geometry.blocks == 0 {
+            return Ok(());
+        }
+        let args = std::ptr::from_ref(args).cast();
+        let launch = Launch { entry: kernel.entry, geometry, args, regions: &self.regions };
+        let Some(recording) = &mut self.recording else {
+            // SAFETY: the kernel takes an `Args`, and the operands are ordered and outlive it.
+            return unsafe { self.stream.timeline.queue.launch(&launch) };
+        };
+        // SAFETY: `args` points to an `Args`.
+        recording.launches.push(unsafe { Recorded::new(&launch, size_of::<Args>()) });
+        recording.accumulator = DType::accumulator_of(kernel.element).or(recording.accumulator);
+        Ok(())
+    }
+}
