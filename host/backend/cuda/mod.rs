@@ -73,7 +73,7 @@ fn check_driver(version: u32) -> Result<()> {
 
 fn arch_of(name: &str, major: u32, minor: u32) -> Result<Arch> {
     match (major, minor) {
-        (..8, _) => Err(Error::GpuTooOld { name: name.to_owned(), major, minor }),
+        (..=7, _) => Err(Error::GpuTooOld { name: name.to_owned(), major, minor }),
         // Code for sm_90a runs on no later GPU.
         (9, 0) => Ok(Arch::Sm90),
         _ => Ok(Arch::Sm80),
