@@ -14,6 +14,7 @@ mod mailbox;
 mod memory;
 mod ops;
 mod plan;
+mod recent;
 mod stream;
 mod tensor;
 mod transfer;

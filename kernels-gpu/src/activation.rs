@@ -3,7 +3,7 @@
 //! NaN and the infinities give what they give in PyTorch's GPU kernels: where a formula comes to infinity
 //! times 0, as `gelu(-inf)` does, the result is NaN. Every finite input has a finite result.
 
-use crate::real::Real;
+use crate::real::{Real, polynomial};
 use core::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 
 /// The standard normal density at 0.
@@ -30,6 +30,23 @@ pub fn silu<R: Real>(x: R) -> R {
 /// `x normal_cdf(x)`.
 pub fn gelu<R: Real>(x: R) -> R {
     x * x.normal_cdf()
+}
+
+/// [`gelu`] for a result that is rounded to 16 bits, in two thirds of the instructions.
+pub fn gelu_for_16_bits(x: f32) -> f32 {
+    /// A minimax fit of `log2 normal_cdf(-t)` up to 5.5. Beyond that it keeps falling.
+    const LOG_TAIL: [f32; 8] = [
+        -0.999_995_7,
+        -1.151_210_9,
+        -0.458_666_44,
+        -5.364_078e-2,
+        8.288_763e-3,
+        -8.581_324e-4,
+        5.027_472e-5,
+        -1.161_958_7e-6,
+    ];
+    let tail = polynomial(Real::abs(x), &LOG_TAIL).exp2_fast();
+    x * if x < 0.0 { tail } else { 1.0 - tail }
 }
 
 /// `x (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2`.
@@ -107,6 +124,12 @@ mod tests {
 
     fn gelu<R: Real>() {
         check::<R>(super::gelu, |x| x * normal_cdf(x), |x, exact| allowed::<R>(exact, 0.5 * x * x.abs()));
+    }
+
+    #[test]
+    fn gelu_for_16_bits() {
+        let allowed = |x: f64, exact: f64| 4e-5 * exact + if x < -5.5 { 1e-11 } else { 1e-37 };
+        check::<f32>(super::gelu_for_16_bits, |x| x * normal_cdf(x), allowed);
     }
 
     fn gelu_tanh<R: Real>() {

@@ -10,7 +10,7 @@ use core::arch::asm;
 ///
 /// In shared memory a tile has the 128-byte swizzle. Outside the tensor a load reads zeros, and a store
 /// writes nothing.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TensorLayout {
     /// The first element.
     pub address: u64,

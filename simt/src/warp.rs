@@ -29,6 +29,28 @@ pub fn sync_warp() {
     forms!(ptx: bar_warp_sync(u32::MAX), cpu: cpu::sync_warp())
 }
 
+/// Whether this is the one lane of its warp that is picked, which is always the same. Hopper only.
+///
+/// ptxas knows that one lane runs what follows. After a test of the lane, it wraps each TMA copy in a slow loop.
+#[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
+pub fn elect() -> bool {
+    forms! {
+        ptx: {
+            let elected: u32;
+            core::arch::asm!(
+                "{{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 {}, 1, 0, p; }}",
+                out(reg32) elected, options(nostack),
+            );
+            elected != 0
+        },
+        cpu: {
+            cpu::require_sm90("elect");
+            cpu::sync_warp();
+            lane_id() == 0
+        },
+    }
+}
+
 /// The `value` of lane `lane_id() ^ mask`.
 #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
 pub fn shuffle_xor<T: Plain>(value: T, mask: u32) -> T {

@@ -5,6 +5,7 @@ mod modules;
 mod queue;
 
 use super::{Backend, Executable, MappedWords, Properties, Queue, Recorded};
+use crate::recent::Recent;
 use crate::{Error, Result, lock};
 use cust::device::{Device, DeviceAttribute};
 use cust::error::CudaResult;
@@ -16,6 +17,12 @@ use warpsmith_simt::{Arch, Entry, Geometry};
 
 /// CUDA 12.1, the first to compile PTX 8.1.
 const OLDEST_DRIVER: u32 = 12010;
+
+// The driver's answers. Each key has the GPU's ordinal, and an entry is known by its address.
+thread_local! {
+    static TENSOR_MAPS: Recent<(TensorLayout, Option<usize>), TensorMap> = const { Recent::new() };
+    static RESIDENT_BLOCKS: Recent<(*const Entry, Geometry, Option<usize>), u32> = const { Recent::new() };
+}
 
 /// A GPU stays open until the process ends, so its kernels are compiled once.
 pub struct Gpu {
@@ -95,11 +102,13 @@ impl Backend for &'static Gpu {
     }
 
     fn resident_blocks(&self, entry: &'static Entry, geometry: Geometry) -> Result<u32> {
-        self.context.resident_blocks(self.function(entry)?, geometry, self.properties.multiprocessors)
+        let Properties { ordinal, multiprocessors, .. } = self.properties;
+        let ask = || self.context.resident_blocks(self.function(entry)?, geometry, multiprocessors);
+        Recent::get(&RESIDENT_BLOCKS, (entry, geometry, ordinal), ask)
     }
 
     fn tensor_map(&self, layout: &TensorLayout) -> Result<TensorMap> {
-        self.context.tensor_map(layout)
+        Recent::get(&TENSOR_MAPS, (*layout, self.properties.ordinal), || self.context.tensor_map(layout))
     }
 
     fn mapped_words(&self, count: usize) -> Result<Box<dyn MappedWords>> {

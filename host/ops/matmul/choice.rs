@@ -9,11 +9,13 @@ use warpsmith_kernels::tile::{PATCH_ROWS, Tiling, depth};
 use warpsmith_simt::Arch;
 
 /// Hopper's tiles, each with the time of one step along k: alone, and in a cluster of two that share their loads.
-const HOPPER_STEPS: [(Shape, [f64; 2]); 4] = [
+const HOPPER_STEPS: [(Shape, [f64; 2]); 6] = [
     (Shape::WIDE, [1110.0, 1060.0]),
+    (Shape::MEDIUM, [860.0, 815.0]),
     (Shape::SQUARE, [660.0, 610.0]),
     (Shape::SMALL, [460.0, 410.0]),
     (Shape::TINY, [320.0, 290.0]),
+    (Shape::THIN, [280.0, f64::INFINITY]),
 ];
 const CLUSTER_START: f64 = 300.0;
 
@@ -24,7 +26,7 @@ const PORTABLE_STEPS: [(usize, [f64; 2]); 3] =
 const PORTABLE_LATENCY: f64 = 500.0;
 
 /// The time that four warps take over each sum, for each kind of [`Finish`].
-const FINISH_TIMES: [f64; 4] = [0.06, 0.15, 0.35, 0.5];
+const FINISH_TIMES: [f64; 5] = [0.06, 0.18, 0.15, 0.35, 0.5];
 /// How much sooner eight warps are done.
 const TWO_CONSUMERS: f64 = 0.7;
 
@@ -34,21 +36,25 @@ const FEWEST_STEPS_A_SPLIT: usize = 4;
 const MEMORY_RATE: f64 = 13.0;
 /// The rows of the result in a band of tiles. 132 wide tiles then cover a square.
 const BAND_ROWS: usize = 2048;
+/// The elements of `B` from which Hopper's thin tile gains more than copying a transposed `A` takes.
+const THIN_COPY_FROM: usize = 1 << 25;
 /// Below it, no coordinate of a tile is too large for TMA.
 const TMA_LIMIT: usize = (1 << 31) - 512;
 
 /// How much work the epilogue is.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Finish {
-    Plain,
+    Direct,
+    /// Direct, with an activation that takes an exponential.
+    DirectActivated,
     Packed,
-    /// Packed, with an activation that takes an exponential.
+    /// Packed, with such an activation.
     Activated,
     Unpacked,
 }
 
 /// All that the choice depends on.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Task {
     pub element: Type,
     pub tf32: bool,
@@ -116,6 +122,13 @@ impl Task {
             && (self.element.size() == 2 || self.element == Type::F32 && self.tf32)
             && [self.m, self.n, self.k].iter().all(|size| (1..TMA_LIMIT).contains(size));
         match tile {
+            Tile::Hopper(Shape::THIN, cluster) => {
+                let is_worth_a_copy = self.n.saturating_mul(self.k) >= THIN_COPY_FROM;
+                suits_hopper
+                    && cluster == 1
+                    && self.m <= PATCH_ROWS as usize
+                    && (!self.a_transposed || is_worth_a_copy)
+            }
             Tile::Hopper(shape, cluster) => suits_hopper && (cluster == 1 || self.m > shape.rows as usize),
             Tile::Square => !suits_hopper,
             // It needs a transposed `A` copied, which is cheap only for a few rows.
@@ -199,20 +212,26 @@ mod tests {
     #[test]
     fn large_products_take_the_largest_tile_whole() {
         for size in [2048, 4096, 8192] {
-            assert_eq!(on_h100(Type::Bf16, [size; 3], Finish::Plain), (Tile::Hopper(Shape::WIDE, 2), 1));
+            assert_eq!(on_h100(Type::Bf16, [size; 3], Finish::Direct), (Tile::Hopper(Shape::WIDE, 2), 1));
             assert_eq!(on_h100(Type::F32, [size; 3], Finish::Packed), (Tile::Square, 1));
         }
     }
 
     #[test]
     fn a_long_epilogue_is_hidden_behind_a_short_product() {
-        let (tile, _) = on_h100(Type::Bf16, [8192, 3072, 768], Finish::Activated);
+        let (tile, _) = on_h100(Type::Bf16, [8192, 3072, 768], Finish::DirectActivated);
         assert!(matches!(tile, Tile::Hopper(shape, _) if shape.takes_turns()), "{tile:?}");
     }
 
     #[test]
+    fn the_tile_suits_the_rows_and_fills_the_last_wave() {
+        assert_eq!(on_h100(Type::Bf16, [16, 14336, 4096], Finish::Direct), (Tile::Hopper(Shape::THIN, 1), 1));
+        assert_eq!(on_h100(Type::Bf16, [3072; 3], Finish::Direct), (Tile::Hopper(Shape::MEDIUM, 2), 1));
+    }
+
+    #[test]
     fn a_small_result_of_long_sums_is_split() {
-        assert!(on_h100(Type::Bf16, [768, 768, 16384], Finish::Plain).1 > 1);
+        assert!(on_h100(Type::Bf16, [768, 768, 16384], Finish::Direct).1 > 1);
         let (tile, splits) = on_h100(Type::F32, [1, 4096, 4096], Finish::Packed);
         assert!(tile == Tile::Thin && splits > 1, "{tile:?} in {splits}");
     }
@@ -220,7 +239,7 @@ mod tests {
     #[test]
     fn sizes_that_tma_cannot_address_take_the_portable_kernel() {
         for size in [[1 << 31, 128, 64], [128, 1 << 31, 64], [128, 128, 1 << 31], [128, 128, 0]] {
-            assert!(!matches!(on_h100(Type::F16, size, Finish::Plain).0, Tile::Hopper(..)), "{size:?}");
+            assert!(!matches!(on_h100(Type::F16, size, Finish::Direct).0, Tile::Hopper(..)), "{size:?}");
         }
     }
 }

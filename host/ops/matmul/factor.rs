@@ -4,7 +4,7 @@ use crate::Result;
 use crate::call::{Call, Operand};
 use crate::tensor::Layout;
 use warpsmith_kernels::matmul::{hopper, portable};
-use warpsmith_kernels::tile::ROW_BYTES;
+use warpsmith_kernels::tile::{ROW_BYTES, depth};
 use warpsmith_simt::tma::TensorLayout;
 
 pub struct Factor {
@@ -45,10 +45,15 @@ impl Factor {
         portable::Factor { start: self.rows.pointer(), strides: [strides[0], strides[1], strides[2]] }
     }
 
-    pub fn for_hopper(&self) -> (TensorLayout, hopper::Reading) {
+    /// For tiles of which each block loads so many `lines`.
+    pub fn for_hopper(&self, lines: u32) -> (TensorLayout, hopper::Reading) {
         let batch_steps = [0, 1].map(|axis| u32::from(self.rows.layout.strides[axis] != 0));
-        let reading = hopper::Reading { transposed: self.transposed, batch_steps };
-        (tensor_layout(&self.rows, hopper::LOAD_ROWS), reading)
+        // A transposed tile comes panel by panel.
+        let lines = if self.transposed { depth(self.rows.dtype.on_device()) } else { lines };
+        (
+            tensor_layout(&self.rows, lines),
+            hopper::Reading { transposed: self.transposed, lines, batch_steps },
+        )
     }
 }
 

@@ -4,19 +4,24 @@ use super::choice::{Choice, Finish, Task, Tile};
 use super::factor::{Factor, tensor_layout};
 use super::problem::Problem;
 use crate::call::{Call, Operand};
+use crate::recent::Recent;
 use crate::{DType, Result};
 use warpsmith_kernels::divisor::Divisor;
 use warpsmith_kernels::matmul::epilogue::{Activation, PACK};
 use warpsmith_kernels::matmul::hopper::{self, Shape};
 use warpsmith_kernels::matmul::portable::{self, Variant};
-use warpsmith_kernels::matmul::{FOLD, HOPPER, HOPPER_F64, HOPPER_TF32, PORTABLE, fold};
+use warpsmith_kernels::matmul::{FOLD, HOPPER, HOPPER_DIRECT, HOPPER_F64, HOPPER_TF32, PORTABLE, fold};
 use warpsmith_kernels::tile::{PATCH_ROWS, Schedule, Tiling};
 use warpsmith_simt::tma::TensorMap;
 use warpsmith_simt::{Arch, Geometry};
 
+thread_local! {
+    static CHOICES: Recent<Task, Choice> = const { Recent::new() };
+}
+
 pub fn run(call: &mut Call, problem: &Problem, tf32: bool) -> Result<()> {
     let task = describe(call, problem, tf32);
-    let choice = task.choose();
+    let choice = Recent::get(&CHOICES, task, || Ok(task.choose()))?;
     call.blocks(choice.tiling.count().max(choice.tiling.steps))?;
     let splits = choice.tiling.splits();
     if splits == 1 {
@@ -29,11 +34,13 @@ pub fn run(call: &mut Call, problem: &Problem, tf32: bool) -> Result<()> {
 }
 
 fn describe(call: &Call, problem: &Problem, tf32: bool) -> Task {
-    let finish = match problem.activation {
-        _ if problem.is_plain() => Finish::Plain,
+    let is_long = !matches!(problem.activation, Activation::Identity | Activation::Relu);
+    let finish = match (problem.is_direct(), is_long) {
+        (true, false) => Finish::Direct,
+        (true, true) => Finish::DirectActivated,
         _ if !problem.is_packed() => Finish::Unpacked,
-        Activation::Identity | Activation::Relu => Finish::Packed,
-        _ => Finish::Activated,
+        (false, false) => Finish::Packed,
+        (false, true) => Finish::Activated,
     };
     let shape = problem.out.shape();
     Task {
@@ -52,7 +59,8 @@ fn describe(call: &Call, problem: &Problem, tf32: bool) -> Task {
 
 fn multiply(call: &mut Call, problem: &Problem, Choice { tile, tiling }: &Choice) -> Result<()> {
     let can_transpose = match tile {
-        Tile::Hopper(..) => [problem.a.dtype != DType::F32; 2],
+        Tile::Hopper(..) if problem.a.dtype == DType::F32 => [false, false],
+        Tile::Hopper(shape, _) => [*shape != Shape::THIN, true],
         Tile::Square => [true, true],
         Tile::Thin => [false, true],
     };
@@ -68,26 +76,32 @@ fn multiply(call: &mut Call, problem: &Problem, Choice { tile, tiling }: &Choice
 fn on_hopper(
     call: &mut Call,
     problem: &Problem,
-    factors: [Factor; 2],
+    [a, b]: [Factor; 2],
     tiling: &Tiling,
     shape: Shape,
     cluster: u32,
 ) -> Result<()> {
-    let dtype = problem.a.dtype;
-    let kernel = if dtype == DType::F32 { &HOPPER_TF32 } else { &HOPPER }.get(dtype.on_device(), shape);
+    let (dtype, direct) = (problem.a.dtype, problem.is_direct());
+    let family = match dtype {
+        DType::F32 => &HOPPER_TF32,
+        _ if direct => &HOPPER_DIRECT,
+        _ => &HOPPER,
+    };
+    let kernel = family.get(dtype.on_device(), shape);
     let mut geometry =
         Geometry { blocks: 0, threads: hopper::BOUNDS.threads, cluster, shared_bytes: shape.shared_bytes() };
     geometry.blocks =
         (call.resident_blocks(&kernel, geometry)? / cluster).min(tiling.count() as u32) * cluster;
 
-    let ([(a, a_reading), (b, b_reading)], plain) =
-        (factors.map(|factor| factor.for_hopper()), problem.is_plain());
-    let out =
-        if plain { call.tensor_map(&tensor_layout(&problem.out, PATCH_ROWS))? } else { TensorMap([0; _]) };
+    let ((a, a_reading), (b, b_reading)) = (a.for_hopper(shape.rows), b.for_hopper(shape.columns / cluster));
+    let result = |operand: Option<&Operand>| match operand {
+        Some(operand) if direct => call.tensor_map(&tensor_layout(operand, PATCH_ROWS)),
+        _ => Ok(TensorMap([0; _])),
+    };
+    let (out, pre_activation) = (result(Some(&problem.out))?, result(problem.pre_activation.as_ref())?);
     let args = hopper::Args {
-        maps: [call.tensor_map(&a)?, call.tensor_map(&b)?, out],
+        maps: [call.tensor_map(&a)?, call.tensor_map(&b)?, out, pre_activation],
         readings: [a_reading, b_reading],
-        plain,
         schedule: Schedule::new(tiling),
         epilogue: problem.epilogue(),
     };

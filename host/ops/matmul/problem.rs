@@ -74,12 +74,13 @@ impl Problem {
         Self { out, addend, pre_activation, bias, alpha: 1.0, activation: Activation::Identity, ..*self }
     }
 
-    /// Whether the sums are only scaled and rounded to 16 bits, into rows that TMA can write.
-    pub fn is_plain(&self) -> bool {
-        self.out.dtype.size() == 2
-            && self.results().chain(&self.bias).count() == 1
-            && self.activation == Activation::Identity
-            && has_whole_packs(&self.out, self.out.dtype.lanes())
+    /// Whether Hopper's direct epilogue will do: nothing but a bias is added, and TMA can write the 16-bit results.
+    pub fn is_direct(&self) -> bool {
+        self.addend.is_none()
+            && self
+                .results()
+                .all(|result| result.dtype.size() == 2 && has_whole_packs(result, result.dtype.lanes()))
+            && self.bias.is_none_or(|bias| has_whole_packs(&bias, 2))
     }
 
     /// Whether the epilogue can move whole packs.

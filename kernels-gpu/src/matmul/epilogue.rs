@@ -1,4 +1,4 @@
-//! What every matmul kernel does with its sums.
+//! What a matmul kernel does with its sums, for any options and layouts.
 //!
 //! The sums pass through shared memory, a patch at a time. So one short loop serves every kernel and option, and
 //! neighbouring lanes reach neighbouring addresses.
@@ -85,7 +85,7 @@ impl Matrix {
         })
     }
 
-    fn get<T: Float, const W: usize, const N: usize>(&self, run: Run) -> [[T::Real; W]; N] {
+    pub(super) fn get<T: Float, const W: usize, const N: usize>(&self, run: Run) -> [[T::Real; W]; N] {
         if self.is_wide::<T>() { self.load::<T::Real, W, N>(run) } else { self.load::<T, W, N>(run) }
     }
 

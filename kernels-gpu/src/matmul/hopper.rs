@@ -1,39 +1,37 @@
 //! The product on Hopper: one block on each multiprocessor, which works through its share of the tiles.
 //!
-//! One thread, the producer, loads factors by TMA as far ahead as shared memory allows. Two warpgroups, the
+//! For each factor one thread, its producer, loads tiles by TMA as far ahead as there is room. Two warpgroups, the
 //! consumers, multiply them. They share a tile that is too large for one; otherwise they take turns, and the
 //! epilogue of each runs during the other's products. The blocks of a cluster have tiles one below the other,
 //! and each loads a part of their common `B` for all.
 
+use super::direct::{self, Bias, Target};
 use super::epilogue::Epilogue;
 use crate::element::Float;
 use crate::tile::warpgroup::{SLAB_ROWS, start_product};
 use crate::tile::{Cursor, Pipeline, ROW_BYTES, Schedule, Staging, Tile, TmaStaging, Turns, Work};
-use crate::tile::{PATCH_COLUMNS, PATCH_ROWS, Patch};
+use crate::tile::{MOST_PATCHES, PATCH_COLUMNS, PATCH_ROWS, Patch};
 use core::marker::PhantomData;
+use core::ops::Range;
 use warpsmith_simt::mma::Factor;
 use warpsmith_simt::tma::{self, TensorMap};
 use warpsmith_simt::warp::{self, WARP_SIZE};
 use warpsmith_simt::wgmma::{self, WARPGROUP_SIZE};
 use warpsmith_simt::{Arch, Bounds, Plain, Shared, cluster, mbarrier, thread};
 
-/// The launch bounds: the producer's warpgroup, and two consumers.
+/// The launch bounds: the producers' warpgroup, and two consumers.
 pub const BOUNDS: Bounds = Bounds { arch: Arch::Sm90, threads: 3 * WARPGROUP_SIZE, blocks_per_sm: 1 };
-/// The rows of 128 bytes that one load of a factor moves.
-pub const LOAD_ROWS: u32 = 64;
 
 const MOST_SHARED_BYTES: u32 = 227 * 1024;
-/// The patches that a warp has registers for.
-const MOST_PATCHES: usize = 4;
 const GROUP_WARPS: u32 = WARPGROUP_SIZE / WARP_SIZE;
 const SLOT_BYTES: u32 = PATCH_ROWS * ROW_BYTES;
 
 /// A block's tile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shape {
-    /// 64 or 128.
+    /// 16, 64 or 128.
     pub rows: u32,
-    /// 64, 128 or 256.
+    /// 64, 128, 192 or 256.
     pub columns: u32,
     /// The rounded patches that a warp can have on their way out: 2 or 4. They compete with the stages for room.
     pub slots: u32,
@@ -42,21 +40,32 @@ pub struct Shape {
 impl Shape {
     /// Loads the least for each product, but leaves the tensor cores idle during its epilogue.
     pub const WIDE: Self = Self { rows: 128, columns: 256, slots: 2 };
+    /// For results whose wide tiles would leave much of the last wave empty.
+    pub const MEDIUM: Self = Self { rows: 128, columns: 192, slots: 4 };
     /// The largest that hides its epilogue.
     pub const SQUARE: Self = Self { rows: 128, columns: 128, slots: 4 };
     /// For results with too few squares to go round.
     pub const SMALL: Self = Self { rows: 64, columns: 128, slots: 2 };
     /// For the smallest results.
     pub const TINY: Self = Self { rows: 64, columns: 64, slots: 2 };
+    /// For a few rows, whose speed is that of reading `B`. TMA is slow to fill in rows that do not exist, so the
+    /// rest of the slab is the start of `B`, and those sums are dropped.
+    /// `A` cannot be transposed.
+    pub const THIN: Self = Self { rows: 16, columns: 128, slots: 2 };
 
     /// Whether each consumer has tiles of its own.
     pub const fn takes_turns(self) -> bool {
-        self.rows / SLAB_ROWS * (self.columns / PATCH_COLUMNS) <= MOST_PATCHES as u32
+        self.patches() <= MOST_PATCHES as u32
     }
 
     /// Shared memory for a block: the stages, the staging, and the barriers.
     pub const fn shared_bytes(self) -> u32 {
         self.stages() * (self.stage_bytes() + Pipeline::BYTES_A_STAGE) + self.staging_bytes() + Turns::BYTES
+    }
+
+    /// A warp's patches, if one consumer has the whole tile.
+    const fn patches(self) -> u32 {
+        self.rows.div_ceil(SLAB_ROWS) * (self.columns / PATCH_COLUMNS)
     }
 
     const fn stages(self) -> u32 {
@@ -79,6 +88,8 @@ impl Shape {
 pub struct Reading {
     /// Whether the lines come before k.
     pub transposed: bool,
+    /// The lines that one load moves.
+    pub lines: u32,
     /// 1 for each batch axis that the factor has, and 0 where it is broadcast.
     pub batch_steps: [u32; 2],
 }
@@ -87,33 +98,44 @@ pub struct Reading {
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Args {
-    /// `A`, `B` and, if the product is `plain`, the output.
-    pub maps: [TensorMap; 3],
+    /// `A`, `B` and, for the direct epilogue, the output and the pre-activation.
+    pub maps: [TensorMap; 4],
     /// For `A` and `B`.
     pub readings: [Reading; 2],
-    /// Whether the epilogue comes to scaling the sums and rounding them to 16 bits.
-    pub plain: bool,
     /// Its tiles are those of whole clusters.
     pub schedule: Schedule,
     /// What becomes of the sums.
     pub epilogue: Epilogue,
 }
 
-pub(super) fn matmul<T: Factor + Float<Real = f32>, const ROWS: u32, const COLUMNS: u32, const SLOTS: u32>(
+/// The product, with the `DIRECT` epilogue or the general one. An entry with both would take too long to compile.
+pub(super) fn matmul<
+    T: Factor + Float<Real = f32>,
+    const ROWS: u32,
+    const COLUMNS: u32,
+    const SLOTS: u32,
+    const DIRECT: bool,
+>(
     args: &Args,
 ) {
-    let block = Block::<T, ROWS, COLUMNS, SLOTS> { args, element: PhantomData };
+    let block = Block::<T, ROWS, COLUMNS, SLOTS, DIRECT> { args, element: PhantomData };
     // After a shuffle, ptxas knows that all lanes agree, and keeps descriptors in uniform registers.
     let warp = warp::shuffle(thread::thread_idx_x() / WARP_SIZE, 0);
-    if warp == 0 {
+    if warp == 0 && warp::elect() {
         block.init();
     }
-    cluster::arrive_relaxed();
-    cluster::wait();
+    if cluster::size() == 1 {
+        thread::sync_threads();
+    } else {
+        cluster::arrive_relaxed();
+        cluster::wait();
+    }
     if warp < GROUP_WARPS {
         thread::keep_registers::<24>();
-        if thread::thread_idx_x() == 0 {
-            block.produce();
+        if warp == 0 && warp::elect() {
+            block.produce(0, 0..ROWS, 1);
+        } else if warp == 1 && warp::elect() {
+            block.produce(1, ROWS..ROWS + COLUMNS, cluster::size());
         }
     } else {
         thread::claim_registers::<240>();
@@ -121,13 +143,13 @@ pub(super) fn matmul<T: Factor + Float<Real = f32>, const ROWS: u32, const COLUM
     }
 }
 
-struct Block<'a, T, const ROWS: u32, const COLUMNS: u32, const SLOTS: u32> {
+struct Block<'a, T, const ROWS: u32, const COLUMNS: u32, const SLOTS: u32, const DIRECT: bool> {
     args: &'a Args,
     element: PhantomData<T>,
 }
 
-impl<T: Factor + Float<Real = f32>, const ROWS: u32, const COLUMNS: u32, const SLOTS: u32>
-    Block<'_, T, ROWS, COLUMNS, SLOTS>
+impl<T: Factor + Float<Real = f32>, const ROWS: u32, const COLUMNS: u32, const SLOTS: u32, const DIRECT: bool>
+    Block<'_, T, ROWS, COLUMNS, SLOTS, DIRECT>
 {
     const SHAPE: Shape = Shape { rows: ROWS, columns: COLUMNS, slots: SLOTS };
     const TAKES_TURNS: bool = Self::SHAPE.takes_turns();
@@ -135,7 +157,7 @@ impl<T: Factor + Float<Real = f32>, const ROWS: u32, const COLUMNS: u32, const S
     const HALF_WIDTH: bool = size_of::<T>() == 2;
     /// A warp's patches across the tile, and in all.
     const ACROSS: u32 = COLUMNS / PATCH_COLUMNS;
-    const PATCHES: u32 = if Self::TAKES_TURNS { ROWS / SLAB_ROWS * Self::ACROSS } else { Self::ACROSS };
+    const PATCHES: u32 = if Self::TAKES_TURNS { Self::SHAPE.patches() } else { Self::ACROSS };
 
     const STAGING: u32 = Self::SHAPE.stages() * Self::SHAPE.stage_bytes();
     const TURNS: u32 = Self::STAGING + Self::SHAPE.staging_bytes();
@@ -164,47 +186,44 @@ impl<T: Factor + Float<Real = f32>, const ROWS: u32, const COLUMNS: u32, const S
     }
 
     fn init(&self) {
-        if thread::thread_idx_x() == 0 {
-            let [a, b, out] = tma::in_arguments(&self.args.maps);
-            a.prefetch();
-            b.prefetch();
-            if self.args.plain {
-                out.prefetch();
-            }
-        }
-        Self::pipeline().init(if Self::TAKES_TURNS { GROUP_WARPS } else { 2 * GROUP_WARPS });
+        let maps = tma::in_arguments(&self.args.maps);
+        maps[..if DIRECT { 3 } else { 2 }].iter().for_each(TensorMap::prefetch);
+        Self::pipeline().init(2, if Self::TAKES_TURNS { GROUP_WARPS } else { 2 * GROUP_WARPS });
         Turns::init(Self::shared(Self::TURNS));
         mbarrier::fence_init();
     }
 
-    fn produce(&self) {
-        let [a, b, _] = tma::in_arguments(&self.args.maps);
+    /// Loads `factor` 0 or 1 into its `lines` of each stage. So many `blocks` of the cluster have it in common.
+    ///
+    /// One thread for both factors could not keep up with the products of a small tile.
+    fn produce(&self, factor: usize, lines: Range<u32>, blocks: u32) {
+        let (tensor, reading) = (&tma::in_arguments(&self.args.maps)[factor], self.args.readings[factor]);
         let (pipeline, mut cursor) = (Self::pipeline(), Cursor::default());
-        for (work, [top, left]) in self.share() {
+        let (count, first) = (lines.len() as u32, cluster::block_rank() * (blocks - 1) * reading.lines);
+        for (work, corner) in self.share() {
+            let [outer, inner] = [0, 1].map(|axis| work.batch[axis] * reading.batch_steps[axis]);
+            // Not before the first tile is found, so that this too overlaps the previous kernel.
+            thread::wait_for_previous_kernel();
             for step in work.first_step..work.first_step + work.steps {
-                let at = |factor: usize, line: u32| {
-                    let (Reading { transposed, batch_steps }, k) =
-                        (self.args.readings[factor], step * Self::DEPTH);
-                    let [outer, inner] = [0, 1].map(|axis| work.batch[axis] * batch_steps[axis]);
-                    if transposed { [line, k, inner, outer] } else { [k, line, inner, outer] }
-                };
-                let filled = pipeline.fill(cursor, const { Self::SHAPE.stage_bytes() });
-                for line in (0..ROWS / LOAD_ROWS).map(|load| load * LOAD_ROWS) {
-                    a.load(at(0, top + line), Self::line(cursor, line), filled);
-                }
-                for load in 0..COLUMNS / LOAD_ROWS {
-                    let (at, to) =
-                        (at(1, left + load * LOAD_ROWS), Self::line(cursor, ROWS + load * LOAD_ROWS));
-                    if cluster::size() == 1 {
-                        b.load(at, to, filled);
-                    } else if load % 2 == cluster::block_rank() {
-                        b.multicast(at, to, filled, 0b11);
+                let (filled, mut line) = (pipeline.fill(cursor, count * ROW_BYTES), first);
+                while line < count {
+                    let (from, k) = (corner[factor] + line, step * Self::DEPTH);
+                    let at =
+                        if reading.transposed { [from, k, inner, outer] } else { [k, from, inner, outer] };
+                    let to = Self::line(cursor, lines.start + line);
+                    if blocks == 1 {
+                        tensor.load(at, to, filled)
+                    } else {
+                        tensor.multicast(at, to, filled, 0b11)
                     }
+                    line += blocks * reading.lines;
                 }
                 cursor = pipeline.next(cursor);
             }
         }
-        pipeline.drain(cursor);
+        if blocks > 1 {
+            pipeline.drain(cursor);
+        }
     }
 
     /// The work of one of the eight warps that multiply.
@@ -216,6 +235,8 @@ impl<T: Factor + Float<Real = f32>, const ROWS: u32, const COLUMNS: u32, const S
         let (pipeline, mut cursor) = (Self::pipeline(), Cursor::default());
         let mut turns = Turns::join(Self::shared(Self::TURNS), consumer);
         let sums = &mut [[0.0; _]; MOST_PATCHES][..Self::PATCHES as usize];
+        let a_transposed = Self::HALF_WIDTH && ROWS >= SLAB_ROWS && a.transposed;
+        thread::wait_for_previous_kernel();
 
         for (index, (work, [top, left])) in (0u32..).zip(self.share()) {
             if Self::TAKES_TURNS {
@@ -226,7 +247,7 @@ impl<T: Factor + Float<Real = f32>, const ROWS: u32, const COLUMNS: u32, const S
                 turns.take();
             }
             // Transposing is part of the instruction. The loops are short, so one entry has all four.
-            let last = match (Self::HALF_WIDTH && a.transposed, Self::HALF_WIDTH && b.transposed) {
+            let last = match (a_transposed, Self::HALF_WIDTH && b.transposed) {
                 (false, false) => Self::multiply::<false, false>(sums, first_line, cursor, work.steps),
                 (false, true) => Self::multiply::<false, true>(sums, first_line, cursor, work.steps),
                 (true, false) => Self::multiply::<true, false>(sums, first_line, cursor, work.steps),
@@ -235,6 +256,8 @@ impl<T: Factor + Float<Real = f32>, const ROWS: u32, const COLUMNS: u32, const S
             if Self::TAKES_TURNS {
                 turns.pass();
             }
+            // The last product hides the time that this takes.
+            let bias = DIRECT.then(|| Bias::load::<T>(epilogue, left, Self::ACROSS));
             wgmma::finish(sums.as_flattened_mut());
             pipeline.release(last);
             cursor = pipeline.next(last);
@@ -242,20 +265,22 @@ impl<T: Factor + Float<Real = f32>, const ROWS: u32, const COLUMNS: u32, const S
             let top = top + first_line + warp % GROUP_WARPS * PATCH_ROWS;
             let corner =
                 |patch| [top + patch / Self::ACROSS * SLAB_ROWS, left + patch % Self::ACROSS * PATCH_COLUMNS];
-            if Self::HALF_WIDTH && self.args.plain {
-                let (alpha, [.., out]) = (epilogue.alpha as f32, tma::in_arguments(&self.args.maps));
-                for (patch, sums) in (0..).zip(&*sums) {
+            if ROWS < SLAB_ROWS && warp % GROUP_WARPS * PATCH_ROWS >= ROWS {
+                // This warp's rows are not the tile's.
+            } else if let Some(bias) = bias {
+                let [.., out, pre_activation] = tma::in_arguments(&self.args.maps);
+                direct::finish(epilogue, sums, Self::ACROSS, bias, |target, patch, values| {
                     let [row, column] = corner(patch);
-                    outgoing.store(
-                        sums.map(|sum| alpha * sum),
-                        out,
-                        [column, row, work.result[1], work.result[0]],
-                    );
-                }
+                    let tensor = match target {
+                        Target::Out => out,
+                        Target::PreActivation => pre_activation,
+                    };
+                    outgoing.store(values, tensor, [column, row, work.result[1], work.result[0]]);
+                });
             } else {
                 let corner = |patch| corner(patch).map(|index| index as usize);
                 epilogue
-                    .finish::<T, 8>(work.result, Self::PATCHES, staging, corner, |i| staging.put(sums, i));
+                    .finish::<T, 4>(work.result, Self::PATCHES, staging, corner, |i| staging.put(sums, i));
             }
             // Unless the lanes meet here, ptxas takes the whole loop to diverge.
             warp::sync_warp();

@@ -1,8 +1,10 @@
 //! `out = activation(alpha A B + beta C + bias)`, for batches of matrices.
 //!
 //! [`hopper`] and [`portable`] compute the product, and share one [`epilogue`]. Where k is split, they leave
-//! partial sums, and [`fold`] adds those and runs the epilogue.
+//! partial sums, and [`fold`] adds those and runs the epilogue. For the commonest options, Hopper has a shorter
+//! one, `direct`.
 
+mod direct;
 pub mod epilogue;
 pub mod fold;
 pub mod hopper;
@@ -14,20 +16,49 @@ use portable::Variant;
 use warpsmith_simt::{Arch, Bounds};
 
 kernels! {
-    /// Hopper's products of 16-bit factors.
+    /// Hopper's products of 16-bit factors, with the direct epilogue.
+    HOPPER_DIRECT = "matmul_direct": Family<hopper::Args, Shape> {
+        types: [f16, bf16],
+        variants: [
+            wide = Shape::WIDE,
+            medium = Shape::MEDIUM,
+            square = Shape::SQUARE,
+            small = Shape::SMALL,
+            tiny = Shape::TINY,
+            thin = Shape::THIN,
+        ],
+        bounds: hopper::BOUNDS,
+        body: hopper::matmul::<T, { VARIANT.rows }, { VARIANT.columns }, { VARIANT.slots }, true>,
+    }
+
+    /// Hopper's products of 16-bit factors, with the general epilogue.
     HOPPER = "matmul_hopper": Family<hopper::Args, Shape> {
         types: [f16, bf16],
-        variants: [wide = Shape::WIDE, square = Shape::SQUARE, small = Shape::SMALL, tiny = Shape::TINY],
+        variants: [
+            wide = Shape::WIDE,
+            medium = Shape::MEDIUM,
+            square = Shape::SQUARE,
+            small = Shape::SMALL,
+            tiny = Shape::TINY,
+            thin = Shape::THIN,
+        ],
         bounds: hopper::BOUNDS,
-        body: hopper::matmul::<T, { VARIANT.rows }, { VARIANT.columns }, { VARIANT.slots }>,
+        body: hopper::matmul::<T, { VARIANT.rows }, { VARIANT.columns }, { VARIANT.slots }, false>,
     }
 
     /// Hopper's products of f32 factors that are read as TF32. Neither can be transposed.
     HOPPER_TF32 = "matmul_tf32": Family<hopper::Args, Shape> {
         types: [f32],
-        variants: [wide = Shape::WIDE, square = Shape::SQUARE, small = Shape::SMALL, tiny = Shape::TINY],
+        variants: [
+            wide = Shape::WIDE,
+            medium = Shape::MEDIUM,
+            square = Shape::SQUARE,
+            small = Shape::SMALL,
+            tiny = Shape::TINY,
+            thin = Shape::THIN,
+        ],
         bounds: hopper::BOUNDS,
-        body: hopper::matmul::<T, { VARIANT.rows }, { VARIANT.columns }, { VARIANT.slots }>,
+        body: hopper::matmul::<T, { VARIANT.rows }, { VARIANT.columns }, { VARIANT.slots }, false>,
     }
 
     /// Products on any GPU. The letters say how `A` and `B` lie in memory: `n` is row by row.

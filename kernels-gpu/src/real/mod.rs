@@ -115,7 +115,7 @@ macro_rules! built_in {
 use built_in;
 
 /// `c[0] + c[1] x + c[2] x^2 + ...`, by Horner's rule.
-fn polynomial<R: Real, const N: usize>(x: R, c: &[R; N]) -> R {
+pub(crate) fn polynomial<R: Real, const N: usize>(x: R, c: &[R; N]) -> R {
     let mut sum = c[N - 1];
     for i in 2..N + 1 {
         sum = sum.fma(x, c[N - i]);

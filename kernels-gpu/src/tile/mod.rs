@@ -17,7 +17,7 @@ mod swizzle;
 pub mod warpgroup;
 
 pub use copy::{Source, TileCopy};
-pub use patch::{PATCH_COLUMNS, PATCH_ROWS, Patch, Staging, TmaStaging};
+pub use patch::{MOST_PATCHES, PATCH_COLUMNS, PATCH_ROWS, Patch, Staging, TmaStaging, with_nth};
 pub use pipeline::{Cursor, Pipeline, Turns};
 pub use product::Product;
 pub use schedule::{Schedule, Tiling, Work};

@@ -4,15 +4,28 @@ use super::swizzle::Tile;
 use crate::element::Float;
 use core::array::from_fn;
 use warpsmith_simt::tma::{self, TensorMap};
-use warpsmith_simt::{Plain, Shared, mma, warp};
+use warpsmith_simt::{Plain, Shared, mma, thread, warp};
 
 /// Rows in a [`Patch`].
 pub const PATCH_ROWS: u32 = 16;
 /// Columns in a [`Patch`].
 pub const PATCH_COLUMNS: u32 = 64;
 
+/// The patches of f32 that a warp has registers for.
+pub const MOST_PATCHES: usize = 4;
+
 /// A lane's share of a piece of a result. Tensor cores leave it as eight 16 x 8 [matrices](mma), side by side.
 pub type Patch<R> = [R; 32];
+
+/// Calls `visit` with `items[index]`, where the items are in registers, which have no run-time index.
+pub fn with_nth<T>(items: &[T], index: u32, mut visit: impl FnMut(&T)) {
+    for (i, item) in items.iter().enumerate() {
+        // If it saw the constant, LLVM would make an index of it again.
+        if thread::opaque(i as u32) == index {
+            visit(item);
+        }
+    }
+}
 
 /// One warp's room for one unrounded patch.
 #[derive(Clone, Copy)]
@@ -37,13 +50,12 @@ impl<R: Plain> Staging<R> {
     /// Stores the patch with this `index` among those that tensor cores left.
     pub fn put(self, patches: &[Patch<R>], index: u32) {
         let lane = warp::lane_id();
-        // Registers have no run-time index.
-        for (_, patch) in patches.iter().enumerate().filter(|&(i, _)| i as u32 == index) {
+        with_nth(patches, index, |patch| {
             for (i, pair) in (0..).zip(patch.as_chunks::<2>().0) {
                 let top = self.at::<R>(lane / 4, i / 2 % 4 * 8 + lane % 4 * 2);
                 top.offset(i % 2 * 8 * PATCH_COLUMNS + i / 8 * 32).cast().store(*pair);
             }
-        }
+        });
     }
 }
 

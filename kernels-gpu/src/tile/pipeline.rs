@@ -2,7 +2,7 @@
 
 use warpsmith_simt::mbarrier::Mbarrier;
 use warpsmith_simt::wgmma::WARPGROUP_SIZE;
-use warpsmith_simt::{Shared, cluster, thread, warp};
+use warpsmith_simt::{Shared, cluster, warp};
 
 /// A place in the endless sequence of a pipeline's stages.
 #[derive(Clone, Copy, Default)]
@@ -13,7 +13,7 @@ pub struct Cursor {
     parity: u32,
 }
 
-/// A ring of buffers, which one thread of each block fills by TMA and some of its warps read.
+/// A ring of buffers, which some threads of each block fill by TMA and some of its warps read.
 ///
 /// A producer may fill the buffers of its whole cluster, so a stage is free only when all blocks have read it.
 #[derive(Clone, Copy)]
@@ -31,12 +31,13 @@ impl Pipeline {
         Self { barriers, stages }
     }
 
-    /// Sets it up for so many `warps` in each block to read each stage. The block's first warp calls it, before
-    /// a fence and a barrier of the cluster.
-    pub fn init(self, warps: u32) {
-        let stage = warp::lane_id();
-        if stage < self.stages {
-            self.filled(stage).init(1);
+    /// Sets it up for so many `producers` to fill each stage, and `warps` to read it, in each block.
+    ///
+    /// One thread calls it, before a fence and a barrier of the cluster.
+    pub fn init(self, producers: u32, warps: u32) {
+        // Spread over lanes, these would still run one by one, each behind a fence.
+        for stage in 0..self.stages {
+            self.filled(stage).init(producers);
             self.emptied(stage).init(warps * cluster::size());
         }
     }
@@ -53,14 +54,14 @@ impl Pipeline {
         Cursor { stage, parity: parity ^ laps & 1 }
     }
 
-    /// Waits until the stage is free. The loads of its `bytes` complete on the result.
+    /// Waits until the stage is free. The loads of this producer's `bytes` complete on the result.
     pub fn fill(self, cursor: Cursor, bytes: u32) -> Mbarrier {
         self.emptied(cursor.stage).wait(cursor.parity ^ 1);
         self.filled(cursor.stage).arrive_expecting(bytes);
         self.filled(cursor.stage)
     }
 
-    /// The producer's last call. It keeps the block alive while others may still release stages to it.
+    /// A producer's last call. It keeps the block alive while others may still release stages to it.
     pub fn drain(self, mut cursor: Cursor) {
         for _ in 0..self.stages {
             self.emptied(cursor.stage).wait(cursor.parity ^ 1);
@@ -101,10 +102,10 @@ impl Turns {
     /// The shared memory that it takes.
     pub const BYTES: u32 = 16;
 
-    /// Sets up the state at `barriers`. The block's first warp calls it, before a barrier.
+    /// Sets up the state at `barriers`. One thread calls it, before a barrier.
     pub fn init(barriers: Shared<u64>) {
-        if thread::thread_idx_x() < 2 {
-            Mbarrier::at(barriers.offset(thread::thread_idx_x())).init(WARPGROUP_SIZE / warp::WARP_SIZE);
+        for consumer in 0..2 {
+            Mbarrier::at(barriers.offset(consumer)).init(WARPGROUP_SIZE / warp::WARP_SIZE);
         }
     }
 

@@ -73,7 +73,7 @@ impl Matrix {
 #[track_caller]
 pub(crate) fn multiply(format: Format, sums: &mut [f32], factors: [(u64, bool); 2], accumulate: bool) {
     let (len, mut operands) = (sums.len(), (factors, [0.0; MOST_SUMS]));
-    assert!(matches!(len, 32 | 64 | MOST_SUMS), "a product is 64, 128 or 256 columns wide");
+    assert!(matches!(len, 32 | 64 | 96 | MOST_SUMS), "a product is 64, 128, 192 or 256 columns wide");
     warp_collective("wgmma", &mut operands, |lanes| {
         if lanes.iter().any(|(theirs, _)| *theirs != factors) {
             raise(FaultKind::Misuse, "the lanes give `wgmma` different descriptors");

@@ -74,19 +74,21 @@ impl Case {
         Self { addend: Addend::Whole, bias: true, activation: Some(Activation::Relu), saves: true, ..self }
     }
 
+    /// With every part of the epilogue that Hopper does in registers.
+    pub fn activated(self) -> Self {
+        Self { addend: Addend::None, activation: Some(Activation::Gelu), ..self.fused() }
+    }
+
     /// The kernels that it would launch, if its operands were aligned.
     pub fn kernels<T: Float>(&self, stream: &Stream) -> Vec<&'static str> {
         let plan = stream.plan(|| {
             let ([a, b], [m, n, _]) = ([0, 1].map(|i| stream.zeros::<T>(self.stored_shape(i))), self.size);
             let (a, b, bias) = (a?, b?, stream.zeros::<T>([n])?);
             let (a, b) = self.oriented(a.view(), b.view());
-            let matmul = Matmul::new().tf32(self.tf32);
-            if self.bias { matmul.bias(&bias) } else { matmul }.forward_into(
-                stream,
-                a,
-                b,
-                &mut stream.zeros::<T>([m, n])?,
-            )
+            let mut matmul = Matmul::new().tf32(self.tf32).accumulate(f64::from(self.addend != Addend::None));
+            matmul = if self.bias { matmul.bias(&bias) } else { matmul };
+            matmul = self.activation.map_or(matmul, |activation| matmul.activation(activation));
+            matmul.forward_into(stream, a, b, &mut stream.zeros::<T>([m, n])?)
         });
         plan.unwrap().kernels().filter(|kernel| kernel.starts_with("matmul")).collect()
     }

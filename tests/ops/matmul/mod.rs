@@ -5,7 +5,7 @@ use case::{Addend, Case, LAYOUTS};
 use std::collections::BTreeSet;
 use warpsmith::*;
 
-pub const FAMILIES: &[&str] = &["matmul", "matmul_hopper", "matmul_tf32", "matmul_fold"];
+pub const FAMILIES: &[&str] = &["matmul", "matmul_direct", "matmul_hopper", "matmul_tf32", "matmul_fold"];
 
 fn on_every_device(test: impl Fn(&Coverage)) {
     streams().iter().for_each(|stream| test(&Coverage::new(stream)));
@@ -14,12 +14,12 @@ fn on_every_device(test: impl Fn(&Coverage)) {
 /// Checks each kernel on the smallest of many ragged sizes that this device gives it: in every layout, and with
 /// the whole epilogue.
 fn check_each_kernel<T: Float>(coverage: &Coverage, tf32: bool) {
-    let sides = [56, 120, 248, 504, 1016, 2040];
+    let sides = [56, 120, 184, 248, 504, 1016, 1528, 2040];
     let mut sizes: Vec<_> = sides.iter().flat_map(|&n| sides.map(|m| [m, n, 328])).collect();
     sizes.sort_by_key(|[m, n, _]| m * n);
-    sizes.extend([[9, 56, 40], [9, 56, 6000]]);
+    sizes.extend([[9, 56, 40], [9, 56, 6000], [2040, 2040, 1000]]);
     let plain = LAYOUTS.map(|transposed| Case { transposed, tf32, ..Case::plain([0; 3]) });
-    for form in plain.into_iter().chain([plain[1].fused()]) {
+    for form in plain.into_iter().chain([plain[1].fused(), plain[0].activated()]) {
         let mut seen = BTreeSet::new();
         for case in sizes.iter().map(|&size| Case { size, ..form }) {
             if case.kernels::<T>(coverage.stream).into_iter().filter(|kernel| seen.insert(*kernel)).count()
@@ -53,6 +53,7 @@ fn many_tiles() {
         for &size in sizes {
             Case::plain(size).check::<bf16, bf16>(coverage);
         }
+        Case::plain(sizes[2]).activated().check::<f16, f16>(coverage);
         Case { transposed: [true; 2], ..Case::plain(sizes[1]).fused() }.check::<f16, f32>(coverage);
     });
 }
@@ -86,6 +87,7 @@ fn any_view_gives_the_result_of_its_dense_copy() {
             Case { results: placement, ..case.fused() }.check::<T, T>(coverage);
             Case { results: placement, batches: [&[], &[]], addend: Addend::Row, ..case }
                 .check::<T, T>(coverage);
+            Case { results: placement, ..case.activated() }.check::<T, T>(coverage);
             Case { results: placement, ..case }.check::<T, T>(coverage);
         }
     }
@@ -181,6 +183,18 @@ fn beta_zero_does_not_read_c_and_relu_keeps_nan() {
         assert_eq!(Array::download(stream, &nans).values, [8.0; 64]);
     }
     streams().iter().for_each(|stream| for_each_float!(check(stream)));
+}
+
+#[test]
+fn an_f32_bias_is_not_rounded_before_it_is_added() {
+    for stream in streams() {
+        let ones = stream.upload(&[bf16::ONE; 8 * 136], [136, 8]).unwrap();
+        let steps = || (0..136u8).map(|i| f32::from(i) / 4096.0);
+        let bias = stream.upload(&steps().map(|step| step - 8.0).collect::<Vec<_>>(), [136]).unwrap();
+        let out = Matmul::new().bias(&bias).forward(&stream, &ones, ones.t()).unwrap();
+        let row: Vec<_> = steps().map(bf16::from_f32).collect();
+        assert_eq!(stream.download(&out).unwrap(), row.repeat(136));
+    }
 }
 
 #[test]
