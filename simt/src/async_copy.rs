@@ -29,6 +29,19 @@ pub fn copy<T: Plain>(to: Shared<T>, from: Global<T>, valid_bytes: u32) {
     }
 }
 
+/// [`copy`] of 16 valid bytes if `condition` holds. It is never a branch, so it can run between other work.
+pub fn copy_if(condition: bool, to: Shared<[u32; 4]>, from: Global<[u32; 4]>) {
+    forms! {
+        ptx: asm!(
+            "{{ .reg .pred p; setp.ne.u32 p, {}, 0; @p cp.async.cg.shared.global [{}], [{}], 16; }}",
+            in(reg32) u32::from(condition), in(reg32) to.address(), in(reg64) from.address(), options(nostack),
+        ),
+        cpu: if condition {
+            copy(to, from, 16)
+        },
+    }
+}
+
 /// Makes a group of this thread's copies since the last commit, even if there are none.
 pub fn commit() {
     forms!(ptx: asm!("cp.async.commit_group;", options(nostack)), cpu: cpu::commit_group(cpu::Queue::Copy))

@@ -3,7 +3,7 @@
 use super::epilogue::Epilogue;
 use crate::element::{Element, Type};
 use crate::tile::{
-    PATCH_COLUMNS, PATCH_ROWS, Product, ROW_BYTES, Schedule, Source, Staging, Tile, TileCopy, Work,
+    PARTS, PATCH_COLUMNS, PATCH_ROWS, Product, ROW_BYTES, Schedule, Source, Staging, Tile, TileCopy, Work,
 };
 use warpsmith_simt::warp::WARP_SIZE;
 use warpsmith_simt::{Arch, Bounds, Global, Plain, Shared, async_copy, thread};
@@ -123,24 +123,30 @@ pub(super) fn matmul<T: Product, const ROWS: u32, const P: usize, const A: bool,
     };
     let (mut copy_a, mut copy_b) = (args.copy::<T, A>(&work, 0, ROWS), args.copy::<T, B>(&work, 1, COLUMNS));
 
-    let mut fill = |stage| {
+    let mut start_filling = |stage| {
         let (a, b) = tiles(stage);
-        copy_a.next_into(a, ROWS, threads);
-        copy_b.next_into(b, COLUMNS, threads);
-        async_copy::commit();
+        let (a, b) = (copy_a.next_into(a, ROWS, threads), copy_b.next_into(b, COLUMNS, threads));
+        move |part| {
+            a(part);
+            b(part);
+        }
     };
 
-    (0..thread::opaque(STAGES - 1)).for_each(&mut fill);
-    let mut sums = [Plain::ZEROED; P];
+    for stage in 0..thread::opaque(STAGES - 1) {
+        (0..PARTS).for_each(start_filling(stage));
+        async_copy::commit();
+    }
+    let (mut sums, mut held) = ([Plain::ZEROED; P], Plain::ZEROED);
     let (mut stage, mut spent) = (0, STAGES - 1);
     for _ in 0..work.steps {
         async_copy::wait::<{ STAGES - 2 }>();
         thread::sync_threads();
-        fill(spent);
         let (a, b) = tiles(stage);
-        T::accumulate(&mut sums, a.skip(top), b.skip(left));
+        T::accumulate(&mut sums, &mut held, a.skip(top), b.skip(left), start_filling(spent));
+        async_copy::commit();
         (stage, spent) = (if stage + 1 == STAGES { 0 } else { stage + 1 }, stage);
     }
+    T::flush(&mut sums, &held);
 
     // The stages' memory now serves for staging.
     async_copy::wait::<0>();

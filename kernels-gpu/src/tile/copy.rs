@@ -4,6 +4,8 @@ use super::swizzle::{ROW_BYTES, Tile};
 use crate::element::PACK_BYTES;
 use warpsmith_simt::{Global, Plain, async_copy, thread};
 
+/// The parts in which a tile is copied. All at once, the copies would hold up the loads of the product.
+pub const PARTS: u32 = 4;
 const THREADS_A_ROW: u32 = ROW_BYTES / PACK_BYTES as u32;
 
 /// A factor in global memory, from some line and k on. Its start and stride are multiples of 16 bytes.
@@ -20,6 +22,7 @@ pub struct Source<T> {
 }
 
 /// One thread's part in copying a factor, tile after tile along k. What lies outside the factor becomes 0.
+#[derive(Clone, Copy)]
 pub struct TileCopy<T, const TRANSPOSED: bool> {
     /// What is left, with `start` at this thread's first element.
     rest: Source<T>,
@@ -39,29 +42,41 @@ impl<T: Plain, const TRANSPOSED: bool> TileCopy<T, TRANSPOSED> {
         copy
     }
 
-    /// Starts copying the next tile, if there is one. It has so many `lines`, and the block so many `threads`.
-    pub fn next_into(&mut self, tile: Tile<T, TRANSPOSED>, lines: u32, threads: u32) {
-        let rows_a_pass = threads / THREADS_A_ROW;
-        let place = |pass: u32| Tile::<T, TRANSPOSED>::place(pass * rows_a_pass, 0);
-        let copy = |place, valid: u32| {
-            let (to, from) = (tile.at(self.lane, place), self.address(place).cast());
-            async_copy::copy::<[u32; 4]>(to, from, valid * size_of::<T>() as u32);
-        };
+    /// Starts on the next tile, if there is one. It has so many `lines`, and the block so many `threads`.
+    ///
+    /// A tile at an edge is copied at once. For any other, the result starts each of the copy's [`PARTS`].
+    pub fn next_into(
+        &mut self,
+        tile: Tile<T, TRANSPOSED>,
+        lines: u32,
+        threads: u32,
+    ) -> impl Fn(u32) + use<T, TRANSPOSED> {
+        let (this, rows_a_pass) = (*self, threads / THREADS_A_ROW);
+        let passes = lines / rows_a_pass;
+        let place = move |pass: u32| Tile::<T, TRANSPOSED>::place(pass * rows_a_pass, 0);
         let left = [self.rest.lines.min(lines as usize), self.rest.depth.min(Self::DEPTH as usize)]
             .map(|n| n as u32);
-        if left[0] == lines && left[1] == Self::DEPTH {
-            (0..lines / rows_a_pass).map(place).for_each(|place| copy(place, Self::PACK));
-        } else if left[1] > 0 {
-            let valid = |place: [u32; 2]| {
+        let is_whole = left[0] == lines && left[1] == Self::DEPTH;
+        if !is_whole && left[1] > 0 {
+            // With a constant count, ptxas would unroll this and run it, masked, for every tile.
+            let mut row = 0;
+            while row < lines {
+                let place = Tile::<T, TRANSPOSED>::place(row, 0);
+                row += thread::block_dim_x() / THREADS_A_ROW;
                 let [lines, depth] = [0, 1].map(|i| left[i].saturating_sub(self.lane[i] + place[i]));
                 let (rows, columns) = if TRANSPOSED { (depth, lines) } else { (lines, depth) };
-                if rows > 0 { columns.min(Self::PACK) } else { 0 }
-            };
-            // Unrolled, the edges' masks would take the registers of the product.
-            (0..thread::opaque(lines / rows_a_pass)).map(place).for_each(|place| copy(place, valid(place)));
+                let valid = if rows > 0 { columns.min(Self::PACK) } else { 0 };
+                let (to, from) = (tile.at(self.lane, place), self.address(place).cast());
+                async_copy::copy::<[u32; 4]>(to, from, valid * size_of::<T>() as u32);
+            }
         }
         self.rest.start = self.address([0, Self::DEPTH]);
         self.rest.depth = self.rest.depth.saturating_sub(Self::DEPTH as usize);
+        move |part| {
+            for place in (passes * part / PARTS..passes * (part + 1) / PARTS).map(place) {
+                async_copy::copy_if(is_whole, tile.at(this.lane, place), this.address(place).cast());
+            }
+        }
     }
 
     fn address(&self, [line, k]: [u32; 2]) -> Global<T> {

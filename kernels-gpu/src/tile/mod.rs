@@ -16,7 +16,7 @@ mod schedule;
 mod swizzle;
 pub mod warpgroup;
 
-pub use copy::{Source, TileCopy};
+pub use copy::{PARTS, Source, TileCopy};
 pub use patch::{MOST_PATCHES, PATCH_COLUMNS, PATCH_ROWS, Patch, Staging, TmaStaging, with_nth};
 pub use pipeline::{Cursor, Pipeline, Turns};
 pub use product::Product;
