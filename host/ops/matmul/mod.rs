@@ -63,6 +63,7 @@ pub enum Activation {
 ///
 /// A factor is read where it lies if its rows or its columns are contiguous and start at multiples of 16 bytes.
 /// Any other is first copied to scratch, and so is an operand whose leading axes do not merge into two.
+/// An `a` of up to 16 rows may be copied unless it is contiguous along k.
 ///
 /// ```
 /// # use warpsmith::*;
