@@ -188,8 +188,8 @@ impl Context {
 
     /// Lifts the default caps on a kernel's shared memory and cluster size.
     pub fn lift_limits(&self, function: Function, shared_bytes: i32, clusters: bool) -> Result<()> {
-        // SAFETY: the function is loaded.
         let set = |key, value| {
+            // SAFETY: the function is loaded.
             check("cuFuncSetAttribute", unsafe { (self.set_function_attribute)(function.0, key, value) })
         };
         set(FUNCTION_MAX_DYNAMIC_SHARED, shared_bytes)?;
