@@ -1,7 +1,9 @@
 //! The ops. Each checks its arguments, picks a kernel and launches it, in a file named as its kernel's is.
 
+mod adamw;
 mod cast;
 pub(crate) mod copy;
+mod cross_entropy;
 mod dropout;
 mod elementwise;
 mod embedding;
@@ -13,11 +15,14 @@ mod norm;
 mod philox;
 mod random;
 mod reduce;
+mod rope;
 mod softmax;
 mod transpose;
 
+pub use adamw::*;
 pub use cast::*;
 pub use copy::*;
+pub use cross_entropy::*;
 pub use dropout::*;
 pub use elementwise::*;
 pub use embedding::*;
@@ -28,6 +33,7 @@ pub use norm::*;
 pub use philox::*;
 pub use random::*;
 pub use reduce::*;
+pub use rope::*;
 pub use softmax::*;
 
 use crate::{Element, Result, Stream, Tensor};

@@ -1,6 +1,7 @@
 //! Reading ids, and reporting those that are out of range.
 
 use crate::element::Type;
+use core::array::from_fn;
 use warpsmith_simt::Global;
 
 /// A dense vector of ids, each meant to be below `limit`.
@@ -28,11 +29,25 @@ impl Ids {
 
     /// The id at `index`, or `None` if it is out of range. One of the threads that read it should `report`.
     pub fn get(&self, index: usize, report: bool) -> Option<usize> {
-        let id: i64 = match self.element {
-            Type::I64 => self.base.cast::<i64>().offset(index).load_constant(),
-            Type::I32 => self.base.cast::<i32>().offset(index).load_constant().into(),
-            _ => self.base.cast::<u32>().offset(index).load_constant().into(),
-        };
+        self.check(self.read(index), report)
+    }
+
+    /// The id at `index`, in range or not.
+    pub fn read(&self, index: usize) -> i64 {
+        self.read_all([index])[0]
+    }
+
+    /// The ids at `indices`, with all the loads in flight at once.
+    pub fn read_all<const N: usize>(&self, indices: [usize; N]) -> [i64; N] {
+        match self.element {
+            Type::I64 => from_fn(|i| self.base.cast::<i64>().offset(indices[i]).load_constant()),
+            Type::I32 => from_fn(|i| self.base.cast::<i32>().offset(indices[i]).load_constant().into()),
+            _ => from_fn(|i| self.base.cast::<u32>().offset(indices[i]).load_constant().into()),
+        }
+    }
+
+    /// `id`, or `None` if it is out of range, as in [`get`](Self::get).
+    pub fn check(&self, id: i64, report: bool) -> Option<usize> {
         if (id as usize) < self.limit {
             return Some(id as usize);
         }

@@ -4,8 +4,10 @@
 #![no_std]
 
 pub mod activation;
+pub mod adamw;
 pub mod cast;
 pub mod copy;
+pub mod cross_entropy;
 pub mod divisor;
 pub mod dropout;
 pub mod element;
@@ -27,6 +29,7 @@ pub mod random;
 pub mod real;
 pub mod reduce;
 pub mod residual_norm;
+pub mod rope;
 pub mod row;
 pub mod short_pow;
 pub mod softmax;
@@ -37,8 +40,10 @@ pub mod walk;
 /// The kernel families of each op.
 #[rustfmt::skip]
 static OPS: &[&[&dyn kernel::Listed]] = &[
+    adamw::FAMILIES,
     cast::FAMILIES,
     copy::FAMILIES,
+    cross_entropy::FAMILIES,
     dropout::FAMILIES,
     elementwise::FAMILIES,
     embedding::FAMILIES,
@@ -52,6 +57,7 @@ static OPS: &[&[&dyn kernel::Listed]] = &[
     embedding_norm::FAMILIES,
     masked_softmax::FAMILIES,
     residual_norm::FAMILIES,
+    rope::FAMILIES,
     short_pow::FAMILIES,
     softmax::FAMILIES,
     transpose::FAMILIES,

@@ -1,7 +1,9 @@
 //! Every op, through the public API, against an f64 reference, on every back end that is present.
 
+mod adamw;
 mod cast;
 mod copy;
+mod cross_entropy;
 mod dropout;
 mod elementwise;
 mod embedding;
@@ -15,6 +17,7 @@ mod norm;
 mod random;
 mod reduce;
 mod residual_norm;
+mod rope;
 mod runtime;
 mod softmax;
 mod support;
@@ -24,8 +27,10 @@ use support::{family_of, streams};
 /// The kernel families whose every entry some test launches, as [`support::Coverage`] makes sure.
 #[rustfmt::skip]
 const COVERED: &[&[&str]] = &[
+    adamw::FAMILIES,
     cast::FAMILIES,
     copy::FAMILIES,
+    cross_entropy::FAMILIES,
     dropout::FAMILIES,
     elementwise::FAMILIES,
     embedding_norm::FAMILIES,
@@ -38,6 +43,7 @@ const COVERED: &[&[&str]] = &[
     random::FAMILIES,
     reduce::FAMILIES,
     residual_norm::FAMILIES,
+    rope::FAMILIES,
     softmax::FAMILIES,
 ];
 

@@ -71,6 +71,14 @@ fn check<T: Float>(coverage: &Coverage, shape: &[usize], axis: Option<usize>) {
     check_values::<T>(coverage, &Array::random::<T>(shape, 1), axis, Placement::Dense);
 }
 
+fn check_norm<T: Float>(coverage: &Coverage) {
+    let (stream, x) = (coverage.stream, Array::random::<T>(&[1003], 1));
+    let placed = Placed::<T>::new(stream, &x, Placement::Dense);
+    let norm = coverage.run(|| GlobalNorm::from_iter([placed.view()]).forward(stream));
+    let want = reference(&x.map(|x| x * x), None, pairwise_sum).map(f64::sqrt);
+    Array::download(stream, &norm).assert_close(&want, Tolerance::of::<T::Accumulator>(0.0), "global norm");
+}
+
 #[test]
 fn every_kernel_matches_the_reference() {
     for stream in streams() {
@@ -83,6 +91,7 @@ fn every_kernel_matches_the_reference() {
             for_each_float!(check(&coverage, &shape, Some(1)));
         }
         for_each_float!(check(&coverage, &[], None));
+        for_each_float!(check_norm(&coverage));
         coverage.assert_launched_all(FAMILIES);
     }
 }
@@ -188,6 +197,19 @@ fn sixteen_bit_sums_are_taken_in_f32() {
         sum_into(&stream, &x, 0, &mut y).unwrap();
         assert_eq!(stream.download(&y).unwrap(), [300_300.0; 8]);
         assert_eq!(stream.download(&mean(&stream, &x, None).unwrap()).unwrap(), [f16::from_f32(300.0)]);
+    }
+}
+
+#[test]
+fn a_bias_gradient_accumulates_into_f32() {
+    for stream in streams() {
+        let dy = stream.upload(&vec![bf16::ONE; 1025 * 8], [1025, 8]).unwrap();
+        for placement in Placement::ALL {
+            let mut dbias = Placed::holding(&stream, &[8], &[0.5f32; 8], placement);
+            sum_into(&stream, &dy, 0, Accumulate(dbias.view_mut())).unwrap();
+            mean_into(&stream, &dy, 0, Accumulate(dbias.view_mut())).unwrap();
+            assert_eq!(dbias.elements(&stream), [1026.5; 8]);
+        }
     }
 }
 

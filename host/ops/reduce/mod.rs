@@ -1,17 +1,21 @@
 //! Sums, means, maxima and minima.
 
+mod global_norm;
 mod stage;
 mod teams;
 
+pub use global_norm::GlobalNorm;
+
 use super::allocating;
-use crate::tensor::{Dims, Layout, RawView};
-use crate::{DType, Element, Float, Id, Result, Stream, Tensor, View, ViewMut};
+use crate::call::{Call, Operand};
+use crate::tensor::{Dims, Layout, RawGradient, RawView};
+use crate::{DType, Element, Float, Gradient, Id, Result, Stream, Tensor, View, ViewMut};
 use stage::Stage;
 use warpsmith_kernels::reduce::Kind;
 
 /// Declares both forms of a reduction that gives floats.
 macro_rules! reductions {
-    ($($(#[$doc:meta])* $name:ident, $into:ident = $reduction:ident;)*) => {$(
+    ($($(#[$doc:meta])* $name:ident, $into:ident = $reduction:ident into $output:ident;)*) => {$(
         $(#[$doc])*
         pub fn $name<'a, T: Float>(
             stream: &Stream,
@@ -26,9 +30,9 @@ macro_rules! reductions {
             stream: &Stream,
             x: impl Into<View<'a, T>>,
             axis: impl Into<Option<usize>>,
-            y: impl Into<ViewMut<'a, U>>,
+            y: impl Into<$output<'a, U>>,
         ) -> Result<()> {
-            Reduction::$reduction.run(stream, x.into().raw, axis.into(), y.into().raw)
+            Reduction::$reduction.run(stream, x.into().raw, axis.into(), y.into().raw.into())
         }
     )*};
 }
@@ -42,6 +46,8 @@ reductions! {
     /// The order of the terms depends on the shape and the device alone. A view that is transposed,
     /// interleaved or aligned otherwise than its dense copy goes through that copy, in scratch.
     ///
+    /// The gradient of a bias is the sum of the rows of `dy`, so [`sum_into`] takes [`Accumulate`](crate::Accumulate).
+    ///
     /// ```
     /// # use warpsmith::*;
     /// let stream = Device::cpu().stream()?;
@@ -50,7 +56,7 @@ reductions! {
     /// assert_eq!(stream.download(&sum(&stream, &x, None)?)?, [21.0]);
     /// # Ok::<(), Error>(())
     /// ```
-    sum, sum_into = Sum;
+    sum, sum_into = Sum into Gradient;
 
     /// The [`sum`], divided by the number of its terms before it is rounded. A mean of nothing is NaN.
     ///
@@ -61,7 +67,7 @@ reductions! {
     /// assert_eq!(stream.download(&mean(&stream, &x, 1)?)?, [2.0, 5.0]);
     /// # Ok::<(), Error>(())
     /// ```
-    mean, mean_into = Mean;
+    mean, mean_into = Mean into Gradient;
 
     /// The largest element along `axis`, which is dropped from the shape, or with `None` the largest of all.
     ///
@@ -74,7 +80,7 @@ reductions! {
     /// assert_eq!(stream.download(&max(&stream, &x, 1)?)?, [8.0, 6.0]);
     /// # Ok::<(), Error>(())
     /// ```
-    max, max_into = Max;
+    max, max_into = Max into ViewMut;
 
     /// As [`max`], for the smallest element.
     ///
@@ -85,7 +91,7 @@ reductions! {
     /// assert_eq!(stream.download(&min(&stream, &x, 0)?)?, [1.0, 5.0, 3.0]);
     /// # Ok::<(), Error>(())
     /// ```
-    min, min_into = Min;
+    min, min_into = Min into ViewMut;
 }
 
 /// The index of the [`max`] along `axis`, or with `None` its row-major index among all elements.
@@ -116,7 +122,7 @@ pub fn argmax_into<'a, T: Float, I: Id>(
     axis: impl Into<Option<usize>>,
     y: impl Into<ViewMut<'a, I>>,
 ) -> Result<()> {
-    Reduction::Argmax.run(stream, x.into().raw, axis.into(), y.into().raw)
+    Reduction::Argmax.run(stream, x.into().raw, axis.into(), y.into().raw.into())
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -155,12 +161,12 @@ impl Reduction {
 
     fn allocating<U: Element>(self, stream: &Stream, x: RawView, axis: Option<usize>) -> Result<Tensor<U>> {
         let shape = self.result_shape(&x.layout, axis)?;
-        allocating(stream, self.name(), &shape, |y| self.run(stream, x, axis, y.view_mut().raw))
+        allocating(stream, self.name(), &shape, |y| self.run(stream, x, axis, y.view_mut().raw.into()))
     }
 
-    fn run(self, stream: &Stream, x: RawView, axis: Option<usize>, y: RawView) -> Result<()> {
+    fn run(self, stream: &Stream, x: RawView, axis: Option<usize>, y: RawGradient) -> Result<()> {
         stream.call(self.name(), |call| {
-            let (x, y) = (call.input("x", x)?, call.output("y", y)?);
+            let (x, y) = (call.input("x", x)?, call.gradient("y", y)?);
             call.expect_shape(&y, &self.result_shape(&x.layout, axis)?)?;
             let axes = axis.map_or(0..x.rank(), |axis| axis..axis + 1);
             let len: usize = x.shape()[axes.clone()].iter().product();
@@ -180,6 +186,11 @@ impl Reduction {
             Stage::first(call, self.kind(), sign, &x, axes)?.finish(call, count, &y)
         })
     }
+}
+
+/// Writes the sum of all of `x`, over `count`, into the one element of `y`.
+pub(super) fn total(call: &mut Call, x: &Operand, count: f64, y: &Operand) -> Result<()> {
+    Stage::first(call, Kind::Sum, 1.0, x, 0..x.rank())?.finish(call, count, y)
 }
 
 fn largest(id: DType) -> usize {

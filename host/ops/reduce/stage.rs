@@ -52,6 +52,16 @@ impl Stage {
         }
     }
 
+    /// Into how many parts this stage cuts the axis.
+    pub fn parts(&self, call: &Call) -> usize {
+        self.work().divide(call.multiprocessors()).parts
+    }
+
+    /// Runs this stage alone, and writes the result of each of its [`parts`](Self::parts) into the dense `y`.
+    pub fn write_parts(&self, call: &mut Call, y: &Operand) -> Result<()> {
+        self.launch(call, self.work().divide(call.multiprocessors()), 1.0, Some(*y), None)
+    }
+
     /// The strides to read a view with, if it gives the bits of the dense stage that `self` describes.
     fn readable_strides(&self, merged: [Option<usize>; 3]) -> Option<[usize; 2]> {
         let ([outer, len, inner], lanes) = (self.sizes, self.x.dtype.lanes());
@@ -62,7 +72,7 @@ impl Stage {
         let is_aligned_as_dense = self.x.is_aligned() && keeps_alignment(outer, 0) && keeps_alignment(len, 1);
         // Where a row's packs begin decides the order of its terms. That shows in a sum, and in which of
         // two zeros an f64 maximum takes.
-        let shows_order = self.kind == Kind::Sum || (self.kind == Kind::Max && self.x.dtype == DType::F64);
+        let shows_order = self.kind.is_sum() || (self.kind == Kind::Max && self.x.dtype == DType::F64);
         let needs_alignment = if inner == 1 { shows_order } else { self.width() == Width::Packed };
         (is_contiguous && (is_aligned_as_dense || !needs_alignment)).then_some(strides)
     }

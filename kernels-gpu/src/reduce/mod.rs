@@ -109,10 +109,12 @@ impl<'a> Worker<'a> {
     }
 
     fn partial<R: Real>(&self, value: R, position: u32) -> Partial<R> {
-        Partial {
-            value: if self.kind == Kind::Sum { value } else { value * R::of(self.args.sign) },
-            position,
-        }
+        let value = match self.kind {
+            Kind::Sum => value,
+            Kind::Squares => value * value,
+            Kind::Max | Kind::Argmax => value * R::of(self.args.sign),
+        };
+        Partial { value, position }
     }
 
     /// Shows `visit` this thread's packs in ascending order, each with its place in the part. The whole axis
@@ -217,7 +219,7 @@ kernels! {
     /// Reduces an axis whose elements are adjacent.
     ROWS = "reduce_rows": Family<Args, Kind> {
         types: [f16, bf16, f32, f64],
-        variants: [sum = Kind::Sum, max = Kind::Max, argmax = Kind::Argmax],
+        variants: [sum = Kind::Sum, squares = Kind::Squares, max = Kind::Max, argmax = Kind::Argmax],
         bounds: BOUNDS,
         body: |args| rows::<T, { T::TYPE.lanes() }, { slots(Width::Packed, T::TYPE) }>(args, VARIANT),
     }

@@ -13,6 +13,8 @@ use super::THREADS;
 #[allow(missing_docs)]
 pub enum Kind {
     Sum,
+    /// The sum of the squares.
+    Squares,
     Max,
     Argmax,
 }
@@ -25,15 +27,20 @@ pub struct Partial<R> {
 }
 
 impl Kind {
+    /// Whether terms are added.
+    pub fn is_sum(self) -> bool {
+        matches!(self, Self::Sum | Self::Squares)
+    }
+
     /// The result of no elements. If nothing beats -inf, the first element is -inf too.
     pub(super) fn identity<R: Real>(self) -> Partial<R> {
-        Partial { value: if self == Self::Sum { R::ZERO } else { -R::INFINITY }, position: 0 }
+        Partial { value: if self.is_sum() { R::ZERO } else { -R::INFINITY }, position: 0 }
     }
 
     /// Combines results of which `later` is known to come second.
     pub(super) fn append<R: Real>(self, earlier: Partial<R>, later: Partial<R>) -> Partial<R> {
         match self {
-            Self::Sum => Partial { value: earlier.value + later.value, position: 0 },
+            Self::Sum | Self::Squares => Partial { value: earlier.value + later.value, position: 0 },
             Self::Max => Partial { value: earlier.value.max(later.value), position: 0 },
             Self::Argmax => select(earlier.value.is_nan() | (later.value <= earlier.value), earlier, later),
         }

@@ -5,6 +5,7 @@
 
 mod access;
 mod cache;
+mod column;
 mod column_sums;
 mod fragment;
 mod lookahead;

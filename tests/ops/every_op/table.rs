@@ -36,6 +36,7 @@ macro_rules! struct_outputs {
     )*};
 }
 struct_outputs! {
+    CrossEntropyOutput { loss, dlogits }
     GatedGradients { dvalue, dgate }
     NormGradients { dx, dresidual, dweight, dbias }
     NormStatistics { mean, rstd }
@@ -101,6 +102,16 @@ impl<T: Float> Inputs<T> {
         LayerNorm::new(1e-5).weight(&self.weight).bias(&self.weight)
     }
 
+    /// `x` after a step of AdamW along `dy`, clipped.
+    fn updated(&self, stream: &Stream) -> Result<Tensor<T::Accumulator>> {
+        let (mut x, shape) = (cast(stream, &self.x)?, self.x.shape());
+        let norm = GlobalNorm::from_iter([&self.dy, &self.weight]).forward(stream)?;
+        let adamw = AdamW::new().clip(&norm, 1.0);
+        adamw
+            .update(stream, &self.dy, &mut x, &mut stream.zeros(shape)?, &mut stream.zeros(shape)?)
+            .map(|()| x)
+    }
+
     /// What `write` makes of a copy of `dy`.
     fn written(&self, stream: &Stream, write: impl Fn(&mut Tensor<T>) -> Result<()>) -> Result<Tensor<T>> {
         copy(stream, &self.dy).and_then(|mut tensor| write(&mut tensor).map(|()| tensor))
@@ -160,6 +171,10 @@ fn table<T: Float>(stream: &Stream, shape: [usize; 2]) -> Vec<Call> {
         inputs.dropout().backward_masked(s, dy, &inputs.mask);
         inputs.written(s, |y| fill_uniform(s, -1.0, 1.0, &inputs.philox, y));
         inputs.written(s, |y| fill_normal(s, 0.0, 1.0, &inputs.philox, y));
+
+        CrossEntropy::new().ignore_index(1).forward_backward(s, x.t(), inputs.ids.slice(0, ..shape[1])?);
+        Rope::new(1e4).start(5).forward(s, x.reshape([shape[0] / 4, 4, shape[1]])?);
+        inputs.updated(s);
 
         matmul(s, x, dy.t());
         matmul(s, inputs.rows(8), inputs.rows(8).t());
