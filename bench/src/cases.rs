@@ -139,6 +139,18 @@ pub fn all() -> Vec<Case> {
     cases.0
 }
 
+/// The case called `name`, if one of `known` differs from it in its sizes alone.
+pub fn reshaped(known: &[Case], name: &str) -> Option<Case> {
+    let (stem, sizes) = name.rsplit_once('/')?;
+    let shape: Vec<usize> = sizes.split('x').map(|size| size.parse().ok()).collect::<Option<_>>()?;
+    let like = known.iter().find(|case| {
+        case.name.rsplit_once('/').is_some_and(|(own, _)| own == stem)
+            && case.problem.shape.len() == shape.len()
+    })?;
+    let case = Case::new(Problem { shape, ..like.problem.clone() }, like.method, like.peers, None);
+    (case.name == name && !case.problem.shape.contains(&0)).then_some(case)
+}
+
 fn problem(op: &str, dtype: &str, shape: &[usize]) -> Problem {
     Problem { op: op.into(), dtype: dtype.into(), shape: shape.into() }
 }

@@ -17,7 +17,7 @@ mod targets;
 mod worker;
 mod workloads;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 use cases::{Case, Method};
 use measure::Bench;
 use options::{Options, USAGE};
@@ -41,10 +41,10 @@ fn main() -> ExitCode {
 fn chosen_cases(options: &Options) -> Result<Vec<Case>> {
     let mut cases = cases::all();
     for filter in &options.filters {
-        ensure!(
-            cases.iter().any(|case| case.name.contains(filter)),
-            "no case has `{filter}` in its name: see --list"
-        );
+        if !cases.iter().any(|case| case.name.contains(filter)) {
+            let case = cases::reshaped(&cases, filter);
+            cases.push(case.with_context(|| format!("no case has `{filter}` in its name: see --list"))?);
+        }
     }
     let is_chosen = |case: &Case| options.filters.iter().any(|filter| case.name.contains(filter));
     cases.retain(|case| options.filters.is_empty() || is_chosen(case));

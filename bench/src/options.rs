@@ -7,6 +7,7 @@ pub const USAGE: &str = "\
 Usage: bench [OPTIONS] [FILTER]...
 
 Runs the cases that have any FILTER in their name, or all. The copy that sets the ceiling always runs.
+A case's whole name may have other sizes than those listed: matmul_nt/bf16/4000x5000x768.
 Fails if a case fails or gives a wrong result. A missed target is only reported.
 
   --list              Prints the names of the cases, such as layer_norm/bf16/32768x4096

@@ -37,9 +37,18 @@ fn without_the_peer_ours_still_run_and_the_run_fails() {
 }
 
 #[test]
+fn a_case_takes_other_sizes() {
+    let name = "matmul_nt/bf16/4000x5000x768";
+    let run = bench(&[name]);
+    assert!(run.status.success() && text(&run.stdout).contains(name), "{}", text(&run.stderr));
+}
+
+#[test]
 fn bad_arguments_are_named() {
     for (arguments, message) in [
         (&["sofmax"][..], "no case has `sofmax`"),
+        (&["softmax/bf16/7"], "no case has `softmax/bf16/7`"),
+        (&["softmax/bf16/7x0"], "no case has `softmax/bf16/7x0`"),
         (&["--peers", "some"], "none, eager or all"),
         (&["--jsn"], "`--jsn` is not an option"),
         (&["--json", "/no/such/folder/out.json", "copy/"], "cannot write"),
