@@ -84,6 +84,35 @@ fn matmul_takes_views_and_sums_the_gradients_of_what_it_broadcasts() {
 }
 
 #[test]
+fn the_training_ops_take_what_pytorch_dumps() {
+    let loss = Case::new("cross_entropy", json!({"reduction": "none", "ignore_index": -100}))
+        .tensor("x", HostTensor::new(&[bf16::ZERO, bf16::NEG_INFINITY, bf16::ONE, bf16::ONE], &[2, 2]))
+        .tensor("targets", HostTensor::new(&[1i64, -100], &[2]))
+        .input("dy", &[3.0, 5.0], &[2]);
+    let rope = Case::new("rope", json!({"base": 100, "position": 1, "interleaved": false})).input(
+        "x",
+        &[1.0, 0.0],
+        &[1, 1, 1, 2],
+    );
+    let settings = json!({"lr": 0.5, "beta1": 0.5, "beta2": 0.75, "eps": 0, "weight_decay": 0.5, "step": 1});
+    let inputs = [("x", 4.0), ("grad", 2.0), ("m", 0.0), ("v", 0.0)];
+    let adamw =
+        inputs.iter().fold(Case::new("adamw", settings), |case, (name, x)| case.input(name, &[*x], &[]));
+
+    for [loss, rope, adamw] in results([loss, rope, adamw]) {
+        assert_output(&loss, "y", &[f32::INFINITY, 0.0], &[2]);
+        assert_eq!(
+            loss.tensors["out.dx"].elements::<bf16>().unwrap(),
+            [3.0, -3.0, 0.0, 0.0].map(bf16::from_f32)
+        );
+        let first = |file: &TensorFile| file.tensors["out.y"].elements::<f32>().unwrap()[0];
+        assert!((first(&rope) - 1f32.cos()).abs() < 1e-6 && (first(&adamw) - 2.5).abs() < 1e-6);
+        assert_output(&adamw, "m", &[1.0], &[]);
+        assert_output(&adamw, "v", &[1.0], &[]);
+    }
+}
+
+#[test]
 fn each_family_gives_its_outputs_and_gradients() {
     let norm = Case::new("residual_layer_norm", json!({"axes": 1, "eps": 0}))
         .input("x", &[1.0, 2.0], &[1, 2])

@@ -25,13 +25,16 @@ struct Layout {
 }
 
 /// One op's arguments and inputs, and the results so far. `T` is the type of its floating-point inputs.
-pub struct Case<'a, T> {
+pub struct Case<'a, T: Float> {
     pub op: &'a str,
     stream: &'a Stream,
     args: BTreeMap<String, Value>,
     views: BTreeMap<String, Layout>,
     floats: BTreeMap<&'a str, Tensor<T>>,
     indices: BTreeMap<&'a str, Tensor<u32>>,
+    /// Signed, since the target that PyTorch ignores is -100.
+    targets: Option<Tensor<i64>>,
+    dloss: Option<Tensor<T::Accumulator>>,
     /// What the op has not asked for. A misspelt optional input would otherwise go unnoticed.
     unused: RefCell<BTreeSet<(&'static str, String)>>,
     results: RefCell<TensorFile>,
@@ -39,7 +42,7 @@ pub struct Case<'a, T> {
 
 /// The type of the first floating-point input.
 pub fn float_type(file: &TensorFile) -> Result<DType> {
-    for (name, tensor) in inputs(file) {
+    for (name, tensor) in inputs(file).filter(|(name, _)| !is_dloss(file, name)) {
         let dtype = tensor.dtype().with_context(|| format!("input `{name}`"))?;
         if matches!(dtype, DType::F16 | DType::Bf16 | DType::F32 | DType::F64) {
             return Ok(dtype);
@@ -53,12 +56,16 @@ impl<'a, T: Float> Case<'a, T> {
         let op = file.metadata.get("op").context("the metadata has no `op`")?;
         let (args, views) = (json_object(file, "args")?, json_object(file, "views")?);
         let (mut floats, mut indices) = (BTreeMap::new(), BTreeMap::new());
+        let (mut targets, mut dloss) = (None, None);
         for (name, tensor) in inputs(file) {
             let mut upload = || -> Result<()> {
                 match tensor.dtype()? {
+                    _ if is_dloss(file, name) => dloss = Some(tensor.upload(stream)?),
+                    _ if name == "targets" => {
+                        targets = Some(stream.upload(&signed(tensor)?, tensor.shape())?)
+                    }
                     DType::U32 => _ = indices.insert(name, tensor.upload(stream)?),
-                    DType::I32 => _ = indices.insert(name, upload_signed::<i32>(stream, tensor)?),
-                    DType::I64 => _ = indices.insert(name, upload_signed::<i64>(stream, tensor)?),
+                    DType::I32 | DType::I64 => _ = indices.insert(name, upload_signed(stream, tensor)?),
                     _ => _ = floats.insert(name, tensor.upload(stream)?),
                 }
                 Ok(())
@@ -75,6 +82,8 @@ impl<'a, T: Float> Case<'a, T> {
             views,
             floats,
             indices,
+            targets,
+            dloss,
             unused: unused.into(),
             results: RefCell::default(),
         })
@@ -106,6 +115,15 @@ impl<'a, T: Float> Case<'a, T> {
     pub fn optional_indices(&self, name: &str) -> Result<Option<View<'_, u32>>> {
         ensure!(!self.floats.contains_key(name), "input `{name}`: expected integers, found {}", T::DTYPE);
         self.indices.get(name).map(|tensor| self.view(name, tensor)).transpose()
+    }
+
+    pub fn targets(&self) -> Result<View<'_, i64>> {
+        self.view("targets", self.targets.as_ref().context("input `targets` is missing")?)
+    }
+
+    /// The gradient of a loss, if the case asks for a backward pass.
+    pub fn dloss(&self) -> Result<Option<View<'_, T::Accumulator>>> {
+        self.dloss.as_ref().map(|dloss| self.view("dy", dloss)).transpose()
     }
 
     /// The gradient of `y`, if the case asks for a backward pass.
@@ -163,14 +181,27 @@ fn inputs(file: &TensorFile) -> impl Iterator<Item = (&str, &HostTensor)> {
     file.tensors.iter().filter_map(|(name, tensor)| Some((name.strip_prefix("in.")?, tensor)))
 }
 
+/// Whether the input is the gradient of a loss, which is f32 beside 16-bit logits.
+fn is_dloss(file: &TensorFile, name: &str) -> bool {
+    name == "dy" && file.metadata.get("op").is_some_and(|op| op == "cross_entropy")
+}
+
 fn json_object<V: DeserializeOwned>(file: &TensorFile, key: &str) -> Result<BTreeMap<String, V>> {
     let text = file.metadata.get(key).map_or("{}", String::as_str);
     serde_json::from_str(text).with_context(|| format!("the metadata `{key}`"))
 }
 
 /// PyTorch's ids and lengths are signed.
-fn upload_signed<I: Element + Into<i64>>(stream: &Stream, tensor: &HostTensor) -> Result<Tensor<u32>> {
+fn upload_signed(stream: &Stream, tensor: &HostTensor) -> Result<Tensor<u32>> {
     let narrow = |index: i64| u32::try_from(index).map_err(|_| Refusal(format!("{index} is out of range")));
-    let indices = tensor.elements::<I>()?.into_iter().map(|index| narrow(index.into()));
+    let indices = signed(tensor)?.into_iter().map(narrow);
     Ok(stream.upload(&indices.collect::<Result<Vec<_>, _>>()?, tensor.shape())?)
+}
+
+fn signed(tensor: &HostTensor) -> Result<Vec<i64>> {
+    Ok(match tensor.dtype()? {
+        DType::U32 => tensor.elements::<u32>()?.into_iter().map(i64::from).collect(),
+        DType::I32 => tensor.elements::<i32>()?.into_iter().map(i64::from).collect(),
+        _ => tensor.elements()?,
+    })
 }

@@ -5,6 +5,7 @@ mod elementwise;
 mod movement;
 mod norms;
 mod ops;
+mod training;
 
 use anyhow::{Context, Result, bail, ensure};
 use case::{Case, Refusal};

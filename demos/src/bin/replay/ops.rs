@@ -1,7 +1,7 @@
 //! Which calls replay which op.
 
 use crate::case::Case;
-use crate::{elementwise, movement, norms};
+use crate::{elementwise, movement, norms, training};
 use anyhow::{Result, ensure};
 use warpsmith::*;
 
@@ -16,6 +16,9 @@ pub fn run<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
         "residual_layer_norm" => norms::residual_layer_norm(stream, case),
         "embedding_norm" => norms::embedding_norm(stream, case),
         "masked_softmax" => masked_softmax(stream, case),
+        "cross_entropy" => training::cross_entropy(stream, case),
+        "rope" => training::rope(stream, case),
+        "adamw" => training::adamw(stream, case),
         "dropout" => dropout(stream, case),
         "matmul" => product(stream, case),
         "softmax" => {
