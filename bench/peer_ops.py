@@ -13,6 +13,7 @@ EPS = 1e-5
 DROPOUT = 0.1
 GROUPS = 32
 SEQUENCE = 512
+ROPE_BASE = 10000.0
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64}
 
 # A function, and the tensors to call it with.
@@ -64,6 +65,7 @@ UNARY: dict[str, Callable[[Any], Any]] = {
     "sum_all": lambda x: x.sum(),
     "max_axis1": lambda x: x.amax(1),
     "argmax_axis1": lambda x: x.argmax(1),
+    "global_norm": torch.linalg.vector_norm,
 }
 BINARY: dict[str, Callable[[Any, Any], Any]] = {
     "add": torch.add,
@@ -219,6 +221,71 @@ def gated_backward(p: Problem) -> Call:
     return call, [p.normal(), p.normal(), p.normal()]
 
 
+def cross_entropy(p: Problem) -> Call:
+    """The name says which pass, and whether rows are padded. Backward calls the ops that autograd does."""
+    rows, classes = p.shape
+    logits = p.normal(rows, -(-classes // 64) * 64 if "padded" in p.op else classes)[:, :classes]
+    mean, ignored = 1, -100
+
+    def forward(logits: Any, targets: Any) -> Any:
+        log_y = logits.log_softmax(1)
+        return log_y, *aten.nll_loss_forward(log_y, targets, None, mean, ignored)
+
+    def backward(targets: Any, dloss: Any, log_y: Any, count: Any) -> Any:
+        dy = aten.nll_loss_backward(dloss, log_y, targets, None, mean, ignored, count)
+        return aten._log_softmax_backward_data(dy, log_y, 1, log_y.dtype)
+
+    def fused(logits: Any, targets: Any, dloss: Any) -> Any:
+        log_y, loss, count = forward(logits, targets)
+        return loss, backward(targets, dloss, log_y, count)
+
+    targets, dloss = p.ids(), logits.new_ones([])
+    if "backward" in p.op:
+        log_y, _, count = forward(logits, targets)
+        return backward, [targets, dloss, log_y, count]
+    return (fused, [logits, targets, dloss]) if "fused" in p.op else (F.cross_entropy, [logits, targets])
+
+
+def rope(p: Problem) -> Call:
+    """From tables of sines and cosines that are made beforehand."""
+    _, tokens, _, width = p.shape
+    frequencies = ROPE_BASE ** (-torch.arange(0, width, 2, device=p.device) / width)
+    angles = torch.arange(tokens, device=p.device)[:, None, None] * frequencies
+    interleaved, sign = "interleaved" in p.op, -1 if "backward" in p.op else 1
+
+    def call(x: Any, cos: Any, sin: Any) -> Any:
+        a, b = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+        turned = a * cos - b * sin, b * cos + a * sin
+        return torch.stack(turned, -1).flatten(-2) if interleaved else torch.cat(turned, -1)
+
+    x = p.normal()
+    return call, [x, angles.cos().to(x.dtype), (sign * angles.sin()).to(x.dtype)]
+
+
+def adamw(p: Problem) -> Call:
+    """The fused kernel, which needs an f32 gradient beside f32 weights. The compiler is given the formula."""
+    rate, beta1, beta2, decay, eps = 1e-3, 0.9, 0.95, 0.1, 1e-8
+    rounds = p.op == "adamw_rounding"
+
+    def call(gradient: Any, weights: Any, m: Any, v: Any, step: Any, rounded: Any) -> None:
+        gradient = gradient.float()
+        if torch.compiler.is_compiling():
+            m.lerp_(gradient, 1 - beta1)
+            v.lerp_(gradient.square(), 1 - beta2)
+            direction = m / (1 - beta1**step) / ((v / (1 - beta2**step)).sqrt() + eps)
+            weights.mul_(1 - rate * decay).sub_(rate * direction)
+        else:
+            settings = {"lr": rate, "beta1": beta1, "beta2": beta2, "weight_decay": decay, "eps": eps}
+            aten._fused_adamw_(
+                [weights], [gradient], [m], [v], [], [step], **settings, amsgrad=False, maximize=False
+            )
+        if rounds:
+            rounded.copy_(weights)
+
+    weights, m, v = (p.normal().float().abs() for _ in range(3))
+    return call, [p.normal(), weights, m, v, weights.new_ones([]), weights.bfloat16()]
+
+
 def matmul(p: Problem) -> Call:
     """The name says how A and B are laid out, and perhaps more: `matmul_nn`, `matmul_nt_bias_gelu`."""
     _, layout, *extras = p.op.split("_")
@@ -261,6 +328,7 @@ def build(p: Problem) -> Call:
         last = p.parameter() if p.op.endswith("_bias") else p.normal()
         last = last.uniform_(0.25, 4) if p.op in POSITIVE else last
         return (UNARY[p.op], [last]) if p.op in UNARY else (BINARY[p.op], [p.normal(), last])
-    if p.op.startswith("residual"):
-        return residual(p)
-    return matmul(p) if p.op.startswith("matmul") else OTHERS[p.op](p)
+    for family in (residual, cross_entropy, rope, adamw, matmul):
+        if p.op.startswith(family.__name__):
+            return family(p)
+    return OTHERS[p.op](p)

@@ -87,6 +87,29 @@ const GATHERING: &[Group] = &[
     (&["im2col", "col2im"], "bf16", CONVOLVED),
 ];
 
+const LOSSES: &[&str] = &["cross_entropy", "cross_entropy_backward", "cross_entropy_fused"];
+const ROPES: &[&str] = &["rope", "rope_interleaved", "rope_backward"];
+/// GPT-2's padded vocabulary, Llama's heads, and a large layer. The peer is compiled for these.
+const TRAINING_STEP: &[Group] = &[
+    (&["cross_entropy_fused_padded"], "bf16", &[8192, 50257]),
+    (&["rope"], "bf16", &[8, 4096, 32, 128]),
+    (&["adamw_rounding"], "bf16", &[8192, 4096]),
+];
+const TRAINING: &[Group] = &[
+    (LOSSES, "bf16", &[8192, 50257]),
+    (LOSSES, "bf16", &[8192, 32000]),
+    (&["cross_entropy_padded", "cross_entropy_backward_padded"], "bf16", &[8192, 50257]),
+    (&["cross_entropy", "cross_entropy_fused"], "bf16", &[2048, 128256]),
+    (&["cross_entropy", "cross_entropy_fused"], "bf16", USUAL),
+    (&["cross_entropy_fused"], "f32", &[4096, 50257]),
+    (&["cross_entropy_fused"], "f32", &[65536, 1000]),
+    (ROPES, "bf16", &[8, 4096, 32, 128]),
+    (ROPES, "bf16", &[128, 1024, 12, 64]),
+    (&["rope"], "f32", &[16, 4096, 8, 128]),
+    (&["adamw", "adamw_rounding"], "f32", &[8192, 4096]),
+    (&["global_norm"], "f32", &[16384, 4096]),
+];
+
 const SMALL_OPS: &[&str] = &["rms_norm", "layer_norm", "softmax"];
 const SMALL: &[Group] =
     &[(SMALL_OPS, "bf16", &[1, 4096]), (SMALL_OPS, "bf16", &[8, 4096]), (SMALL_OPS, "bf16", &[64, 4096])];
@@ -131,6 +154,8 @@ pub fn all() -> Vec<Case> {
     cases.add_groups(AGAINST_PYTORCH, Method::Bandwidth, Peers::All, targets::PYTORCH);
     cases.add_groups(STREAMING, Method::Bandwidth, Peers::Eager, targets::STREAMING);
     cases.add_groups(GATHERING, Method::Bandwidth, Peers::Eager, targets::GATHERING);
+    cases.add_groups(TRAINING_STEP, Method::Bandwidth, Peers::All, targets::TRAINING);
+    cases.add_groups(TRAINING, Method::Bandwidth, Peers::Eager, targets::TRAINING);
     cases.add_groups(SMALL, Method::Latency, Peers::All, targets::SMALL);
     cases.add_groups(HOST_TIME, Method::HostTime, Peers::None, targets::HOST_TIME);
     cases.add_widths();

@@ -47,6 +47,7 @@ targets! {
     WIDE_ROWS_BACKWARD: "Their backward, wider", 0.65, Copy;
     STREAMING: "Dropout, elementwise, fused, reductions, transpose", 0.90, Copy;
     GATHERING: "GroupNorm, embedding, im2col, col2im", 0.70, Copy;
+    TRAINING: "Cross-entropy, RoPE, AdamW", 0.85, Copy;
     PYTORCH: "Memory-bound ops against PyTorch", 0.95, Peer, mean 1.2;
     MATMUL: "Matmul, bf16 and f16", 0.90, Peer, mean 1.0;
     ODD_MATMUL: "Matmul, odd width", 3.0, Peer;

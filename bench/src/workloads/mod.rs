@@ -9,6 +9,7 @@ mod movement;
 mod norm;
 mod reduce;
 mod softmax;
+mod training;
 
 use crate::check::Checker;
 use crate::data::Data;
@@ -49,6 +50,8 @@ fn workload<Operands: 'static>(
 
 pub fn build(data: &mut Data, Problem { op, dtype, shape }: &Problem) -> Result<Workload> {
     match dtype.as_str() {
+        "bf16" if op.starts_with("adamw") => training::adamw::<bf16>(data, shape, op == "adamw_rounding"),
+        "f32" if op.starts_with("adamw") => training::adamw::<f32>(data, shape, op == "adamw_rounding"),
         "f16" => build_typed::<f16>(data, op, shape),
         "bf16" => build_typed::<bf16>(data, op, shape),
         "f32" => build_typed::<f32>(data, op, shape),
@@ -93,6 +96,9 @@ fn build_typed<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Result<W
         "sum_all" => reduce::sum_all::<T>(data, shape),
         "max_axis1" => reduce::max::<T>(data, shape),
         "argmax_axis1" => reduce::argmax::<T>(data, shape),
+        "global_norm" => training::global_norm::<T>(data, shape),
+        _ if op.starts_with("cross_entropy") => training::cross_entropy::<T>(data, op, shape),
+        _ if op.starts_with("rope") => training::rope::<T>(data, op, shape),
         _ if op.starts_with("matmul") => matmul::build::<T>(data, op, shape),
         _ => elementwise::build::<T>(data, op, shape),
     }

@@ -24,7 +24,7 @@ pub fn forward<T: Float>(data: &mut Data, shape: &[usize], log: bool) -> Result<
 }
 
 /// Normal random numbers are too small to overflow.
-fn reference(x: &[f64], log: bool) -> Vec<f64> {
+pub fn reference(x: &[f64], log: bool) -> Vec<f64> {
     let log_sum = x.iter().map(|x| x.exp()).sum::<f64>().ln();
     x.iter().map(|x| if log { x - log_sum } else { (x - log_sum).exp() }).collect()
 }
