@@ -3,12 +3,11 @@
 use super::allocating;
 use super::softmax::Backward;
 use crate::call::{Call, Operand};
-use crate::launch::ids::ids;
+use crate::launch::ids::lengths;
 use crate::launch::rows::RowShape;
 use crate::tensor::RawView;
 use crate::{Float, Gradient, Id, Input, Result, Stream, Tensor, View, ViewMut};
 use warpsmith_kernels::divisor::Divisor;
-use warpsmith_kernels::ids::Ids;
 use warpsmith_kernels::masked_softmax::{Args, FORWARD};
 use warpsmith_kernels::real::Scalar;
 use warpsmith_kernels::row::Rows;
@@ -160,18 +159,6 @@ impl<'a> MaskedSoftmax<'a> {
             unsafe { grid.launch(call, &args) }
         })
     }
-}
-
-fn lengths(
-    call: &mut Call,
-    name: &'static str,
-    view: Option<RawView>,
-    batches: usize,
-    most: usize,
-) -> Result<Ids> {
-    let Some(lengths) = call.optional_input(name, view)? else { return Ok(Ids::ABSENT) };
-    call.expect_shape(&lengths, &[batches])?;
-    ids(call, &lengths, most + 1)
 }
 
 /// The mask and its strides along batches, heads and queries. It is copied only if the kernel cannot read it,

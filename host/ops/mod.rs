@@ -1,6 +1,7 @@
 //! The ops. Each checks its arguments, picks a kernel and launches it, in a file named as its kernel's is.
 
 mod adamw;
+mod attention;
 mod cast;
 pub(crate) mod copy;
 mod cross_entropy;
@@ -20,6 +21,7 @@ mod softmax;
 mod transpose;
 
 pub use adamw::*;
+pub use attention::*;
 pub use cast::*;
 pub use copy::*;
 pub use cross_entropy::*;

@@ -5,6 +5,7 @@
 
 pub mod activation;
 pub mod adamw;
+pub mod attention;
 pub mod cast;
 pub mod copy;
 pub mod cross_entropy;
@@ -41,6 +42,7 @@ pub mod walk;
 #[rustfmt::skip]
 static OPS: &[&[&dyn kernel::Listed]] = &[
     adamw::FAMILIES,
+    attention::FAMILIES,
     cast::FAMILIES,
     copy::FAMILIES,
     cross_entropy::FAMILIES,

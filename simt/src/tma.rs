@@ -2,7 +2,7 @@
 
 #[cfg(not(target_arch = "nvptx64"))]
 use crate::cpu;
-use crate::{Plain, Shared, mbarrier::Mbarrier, warp};
+use crate::{Global, Plain, Shared, mbarrier::Mbarrier, warp};
 #[cfg(target_arch = "nvptx64")]
 use core::arch::asm;
 
@@ -45,8 +45,9 @@ pub fn in_arguments<const N: usize>(maps: &[TensorMap; N]) -> &[TensorMap; N] {
     }
 }
 
-/// Copies name a tile by the coordinates of its first element, innermost first, each below 2^31. Its place in
-/// shared memory is aligned to 128 bytes, and the map is one of those [`in_arguments`].
+/// Copies name a tile by the coordinates of its first element, innermost first, each below 2^31. Only the first
+/// row of a load may be a negative `i32`. A tile's place in shared memory is aligned to 128 bytes, and the map is one
+/// of those [`in_arguments`].
 impl TensorMap {
     /// The encoding that the CPU executor reads.
     ///
@@ -115,6 +116,18 @@ impl TensorMap {
                 cpu::tma::store(self, at, from.address())
             },
         }
+    }
+}
+
+/// Starts loading contiguous `bytes`, which complete on `barrier`. They and both addresses are multiples of 16.
+pub fn load_bytes<T: Plain>(from: Global<T>, to: Shared<T>, bytes: u32, barrier: Mbarrier) {
+    let (from, to, barrier) = (from.address(), to.address(), barrier.address());
+    forms! {
+        ptx: asm!(
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [{}], [{}], {}, [{}];",
+            in(reg32) to, in(reg64) from, in(reg32) bytes, in(reg32) barrier, options(nostack),
+        ),
+        cpu: cpu::tma::load_bytes(from, to, bytes, barrier),
     }
 }
 

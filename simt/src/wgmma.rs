@@ -1,7 +1,7 @@
 //! Hopper's asynchronous tensor-core products, which the four warps of a warpgroup issue together.
 
 #[cfg(not(target_arch = "nvptx64"))]
-use crate::cpu;
+use crate::cpu::{self, wgmma::Left};
 use crate::mma::Factor;
 use crate::{Plain, Shared};
 #[cfg(target_arch = "nvptx64")]
@@ -89,7 +89,55 @@ pub fn multiply<T: Factor, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool>(
                 _ => panic!("a product is 64, 128, 192 or 256 columns wide"),
             }
         },
-        cpu: cpu::wgmma::multiply(T::FORMAT, sums, [(a.0, A_TRANSPOSED), (b.0, B_TRANSPOSED)], accumulate),
+        cpu: cpu::wgmma::multiply(T::FORMAT, sums, Left::Shared(a.0, A_TRANSPOSED), (b.0, B_TRANSPOSED), accumulate),
+    }
+}
+
+/// As [`multiply`], for 16-bit factors and 64 or 128 columns, with the warp's rows of `A` in registers as
+/// [`mma::multiply`](crate::mma::multiply) takes them. The product reads those until it is waited for.
+#[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
+pub fn multiply_held<T: Factor, const B_TRANSPOSED: bool>(
+    sums: &mut [f32],
+    a: [u32; 4],
+    b: Descriptor,
+    accumulate: bool,
+) {
+    const { assert!(size_of::<T>() == 2) };
+    forms! {
+        ptx: {
+            macro_rules! issue {
+                ($shape:literal, $type:literal, $($i:literal)*) => {
+                    asm!(
+                        "{{ .reg .pred p; setp.ne.u32 p, {accumulate}, 0;",
+                        concat!("wgmma.mma_async.sync.aligned", $shape, "k16.f32", $type, $type),
+                        concat!("{{{0}", $(", {", $i, "}",)* "}}, {{{a0}, {a1}, {a2}, {a3}}}, {b}, p, 1, 1, {tb};"),
+                        "}}",
+                        inout(reg32) sums[0], $(inout(reg32) sums[$i],)*
+                        a0 = in(reg32) a[0], a1 = in(reg32) a[1], a2 = in(reg32) a[2], a3 = in(reg32) a[3],
+                        b = in(reg64) b.0, accumulate = in(reg32) u32::from(accumulate),
+                        tb = const B_TRANSPOSED as u32, options(nostack),
+                    )
+                };
+            }
+            macro_rules! wgmma {
+                ($shape:literal $($i:literal)*) => {
+                    match T::FORMAT {
+                        Format::F16 => issue!($shape, ".f16", $($i)*),
+                        _ => issue!($shape, ".bf16", $($i)*),
+                    }
+                };
+            }
+            match sums.len() {
+                32 => wgmma!(".m64n64"
+                    1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31),
+                64 => wgmma!(".m64n128"
+                    1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31 32
+                    33 34 35 36 37 38 39 40 41 42 43 44 45 46 47 48 49 50 51 52 53 54 55 56 57 58 59 60 61
+                    62 63),
+                _ => panic!("a product of registers is 64 or 128 columns wide"),
+            }
+        },
+        cpu: cpu::wgmma::multiply(T::FORMAT, sums, Left::Held(a), (b.0, B_TRANSPOSED), accumulate),
     }
 }
 
@@ -118,11 +166,19 @@ pub fn wait<const PENDING: u32>() {
 #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
 pub fn finish(sums: &mut [f32]) {
     wait::<0>();
+    pin(sums);
+}
+
+/// Keeps the work that makes these 32-bit `values` above this point, and their uses below it.
+///
+/// LLVM takes a product to be done when it is issued, and would move such work across [`begin`] and [`wait`].
+pub fn pin<T: Plain>(values: &mut [T]) {
     forms! {
-        // LLVM takes a product's sums to be ready when it is issued, and would move their uses above the wait.
-        ptx: for sum in sums {
-            asm!("// {}", inout(reg32) *sum, options(nostack))
+        ptx: for value in values {
+            let mut bits: f32 = value.cast();
+            asm!("// {}", inout(reg32) bits, options(nostack));
+            *value = bits.cast();
         },
-        cpu: _ = sums,
+        cpu: _ = values,
     }
 }

@@ -1,6 +1,7 @@
 //! Every op, through the public API, against an f64 reference, on every back end that is present.
 
 mod adamw;
+mod attention;
 mod cast;
 mod copy;
 mod cross_entropy;
@@ -28,6 +29,7 @@ use support::{family_of, streams};
 #[rustfmt::skip]
 const COVERED: &[&[&str]] = &[
     adamw::FAMILIES,
+    attention::FAMILIES,
     cast::FAMILIES,
     copy::FAMILIES,
     cross_entropy::FAMILIES,

@@ -5,6 +5,8 @@ mod factor;
 mod launch;
 mod problem;
 
+pub(super) use factor::tensor_layout;
+
 use super::allocating;
 use crate::call::Operand;
 use crate::tensor::{Dims, RawView, broadcast_shapes};

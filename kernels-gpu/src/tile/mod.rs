@@ -6,6 +6,7 @@
 //! | [`TileCopy`], [`Pipeline`] | filling tiles ahead of their use: by `cp.async`, and on Hopper by TMA |
 //! | [`Product`], [`warpgroup`] | multiplying tiles: by a warp, and on Hopper by a warpgroup |
 //! | [`Patch`], [`Staging`] | a warp's sums, and their way out of its registers |
+//! | [`strip`], [`Sheet`] | chains of products, in which the sums of one are a factor of the next |
 //! | [`Schedule`] | which block computes which part of the result |
 
 mod copy;
@@ -13,6 +14,8 @@ mod patch;
 mod pipeline;
 mod product;
 mod schedule;
+mod sheet;
+pub mod strip;
 mod swizzle;
 pub mod warpgroup;
 
@@ -20,5 +23,7 @@ pub use copy::{PARTS, Source, TileCopy};
 pub use patch::{MOST_PATCHES, PATCH_COLUMNS, PATCH_ROWS, Patch, Staging, TmaStaging, with_nth};
 pub use pipeline::{Cursor, Pipeline, Turns};
 pub use product::Product;
+pub(crate) use schedule::Reciprocal;
 pub use schedule::{Schedule, Tiling, Work};
+pub use sheet::Sheet;
 pub use swizzle::{ROW_BYTES, Tile, depth};

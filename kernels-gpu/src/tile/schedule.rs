@@ -111,21 +111,21 @@ impl Schedule {
 /// wait while a block finds its next tile.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-struct Reciprocal {
-    divisor: u32,
+pub(crate) struct Reciprocal {
+    pub divisor: u32,
     /// `2^shift / divisor`, rounded up.
     multiplier: u32,
     shift: u32,
 }
 
 impl Reciprocal {
-    fn of(divisor: usize) -> Self {
+    pub fn of(divisor: usize) -> Self {
         let divisor = divisor.max(1) as u64;
         let shift = 31 + divisor.next_power_of_two().ilog2();
         Self { divisor: divisor as u32, multiplier: (1u64 << shift).div_ceil(divisor) as u32, shift }
     }
 
-    fn div_rem(self, n: u32) -> (u32, u32) {
+    pub fn div_rem(self, n: u32) -> (u32, u32) {
         let quotient = ((u64::from(n) * u64::from(self.multiplier)) >> self.shift) as u32;
         (quotient, n - quotient * self.divisor)
     }

@@ -56,22 +56,38 @@ pub(crate) fn decode(map: &TensorMap) -> TensorLayout {
 /// For each row of a tile: its shared address, its global address, and how many of its bytes the tensor has.
 fn rows(map: &TensorMap, at: [u32; 4], shared: u32) -> impl Iterator<Item = (u32, u64, usize)> {
     let TensorLayout { address, element_bytes, sizes, strides, tile } = decode(map);
-    let ([x, y, z, w], element_bytes) = (at.map(u64::from), u64::from(element_bytes));
-    if at.iter().any(|&coordinate| i32::try_from(coordinate).is_err()) {
-        raise(FaultKind::Misuse, format!("the hardware reads the coordinates {at:?} as negative"));
-    }
+    let ([x, _, z, w], element_bytes) = (at.map(u64::from), u64::from(element_bytes));
     require_aligned("a tile in shared memory", shared.into(), 128);
     require_aligned("a tile in global memory", x * element_bytes, 16);
     let row_bytes = sizes[0].saturating_sub(x).min(tile[0].into()) * element_bytes;
     (0..tile[1]).map(move |row| {
-        let y = y + u64::from(row);
-        let inside = y < sizes[1] && z < sizes[2] && w < sizes[3];
+        let y = u64::try_from(i64::from(at[1].cast_signed()) + i64::from(row));
+        let inside = y.is_ok_and(|y| y < sizes[1]) && z < sizes[2] && w < sizes[3];
+        let y = y.unwrap_or(0);
         let global = address + x * element_bytes + y * strides[0] + z * strides[1] + w * strides[2];
         (shared + row * ROW_BYTES as u32, global, if inside { row_bytes as usize } else { 0 })
     })
 }
 
+fn require_positive(coordinates: &[u32]) {
+    if coordinates.iter().any(|&coordinate| i32::try_from(coordinate).is_err()) {
+        raise(FaultKind::Misuse, format!("the hardware reads the coordinates {coordinates:?} as negative"));
+    }
+}
+
+pub(crate) fn load_bytes(from: u64, to: u32, len: u32, barrier: u32) {
+    for (what, value) in
+        [("a bulk copy's source", from), ("its target", to.into()), ("its length", len.into())]
+    {
+        require_aligned(what, value, CHUNK_BYTES as u64);
+    }
+    let mut bytes = vec![0; len as usize];
+    super::read_global(from, &mut bytes);
+    super::write_shared_async(super::place().rank, to, &bytes, barrier);
+}
+
 pub(crate) fn load(map: &TensorMap, at: [u32; 4], to: u32, barrier: u32, ranks: u16) {
+    require_positive(&[at[0], at[2], at[3]]);
     let mut tile = Vec::new();
     for (shared, global, len) in rows(map, at, to) {
         let mut row = [0; ROW_BYTES];
@@ -85,6 +101,7 @@ pub(crate) fn load(map: &TensorMap, at: [u32; 4], to: u32, barrier: u32, ranks: 
 }
 
 pub(crate) fn store(map: &TensorMap, at: [u32; 4], from: u32) {
+    require_positive(&at);
     for (shared, global, len) in rows(map, at, from) {
         let mut row = [0; ROW_BYTES];
         super::read_shared_async(Queue::Store, shared, &mut row);

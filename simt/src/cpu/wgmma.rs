@@ -70,17 +70,52 @@ impl Matrix {
     }
 }
 
+/// Where a lane says that `A` is.
+#[derive(Clone, Copy)]
+pub(crate) enum Left {
+    /// A descriptor, and whether the factor is transposed.
+    Shared(u64, bool),
+    /// The lane's own share.
+    Held([u32; 4]),
+}
+
+impl Left {
+    fn descriptor(self) -> Option<(u64, bool)> {
+        if let Self::Shared(descriptor, transposed) = self { Some((descriptor, transposed)) } else { None }
+    }
+
+    /// The warp's 16 rows, by k and then by row.
+    fn read(format: Format, lanes: [Self; LANES]) -> Vec<f32> {
+        let mut values = vec![0.0; 16 * 16];
+        for (lane, left) in lanes.into_iter().enumerate() {
+            match left {
+                Self::Shared(descriptor, transposed) => {
+                    let first_row = place().thread / LANES as u32 % 4 * 16;
+                    return Matrix::decode(format, (descriptor, transposed)).read(first_row..first_row + 16);
+                }
+                Self::Held(words) => {
+                    for (i, value) in words.iter().flat_map(|&word| widen_pair(format, word)).enumerate() {
+                        let (row, k) = place_of_sum(lane, i);
+                        values[k * 16 + row] = value;
+                    }
+                }
+            }
+        }
+        values
+    }
+}
+
 #[track_caller]
-pub(crate) fn multiply(format: Format, sums: &mut [f32], factors: [(u64, bool); 2], accumulate: bool) {
-    let (len, mut operands) = (sums.len(), (factors, [0.0; MOST_SUMS]));
+pub(crate) fn multiply(format: Format, sums: &mut [f32], a: Left, b: (u64, bool), accumulate: bool) {
+    let (len, mut operands) = (sums.len(), ((a, b), [0.0; MOST_SUMS]));
     assert!(matches!(len, 32 | 64 | 96 | MOST_SUMS), "a product is 64, 128, 192 or 256 columns wide");
     warp_collective("wgmma", &mut operands, |lanes| {
-        if lanes.iter().any(|(theirs, _)| *theirs != factors) {
+        if lanes.iter().any(|((left, right), _)| left.descriptor() != a.descriptor() || *right != b) {
             raise(FaultKind::Misuse, "the lanes give `wgmma` different descriptors");
         }
-        let [a, b] = factors.map(|factor| Matrix::decode(format, factor));
-        let (first_row, columns) = (place().thread / LANES as u32 % 4 * 16, 2 * len);
-        let (a, b) = (a.read(first_row..first_row + 16), b.read(0..columns as u32));
+        let columns = 2 * len;
+        let a = Left::read(format, lanes.each_ref().map(|((left, _), _)| *left));
+        let b = Matrix::decode(format, b).read(0..columns as u32);
         let mut product = vec![0.0; 16 * columns];
         for (a, b) in a.chunks(16).zip(b.chunks(columns)) {
             for (a, row) in a.iter().zip(product.chunks_mut(columns)) {

@@ -37,6 +37,7 @@ macro_rules! struct_outputs {
 }
 struct_outputs! {
     CrossEntropyOutput { loss, dlogits }
+    AttentionGradients { dq, dk, dv }
     GatedGradients { dvalue, dgate }
     NormGradients { dx, dresidual, dweight, dbias }
     NormStatistics { mean, rstd }
@@ -118,6 +119,22 @@ impl<T: Float> Inputs<T> {
     }
 }
 
+/// Both passes of attention on `x` as rows of 8, in so many `heads` of so many `queries`, with a key head for each two.
+fn attention<T: Float>(
+    stream: &Stream,
+    x: &Tensor<T>,
+    heads: usize,
+    queries: usize,
+) -> Result<impl Output + use<T>> {
+    // It takes 16-bit types alone.
+    let x = cast::<T, bf16>(stream, x)?;
+    let rows = x.reshape([1, heads, x.len() / 8 / heads, 8])?;
+    let (q, keys) = (rows.slice(2, ..queries.min(rows.shape()[2]))?, rows.slice(1, ..heads.div_ceil(2))?);
+    let op = Attention::new().causal(true);
+    let (y, lse) = op.forward_saving(stream, q, keys, keys)?;
+    Ok((op.backward(stream, q, q, keys, keys, &y, &lse)?, y))
+}
+
 /// Both passes of a norm.
 macro_rules! both_passes {
     ($stream:expr, $norm:expr, $x:expr) => {
@@ -165,6 +182,9 @@ fn table<T: Float>(stream: &Stream, shape: [usize; 2]) -> Vec<Call> {
         log_softmax_backward(s, dy, x, 1);
         MaskedSoftmax::new().scale(0.5).causal(true).mask(&inputs.weight).forward(s, x);
         MaskedSoftmax::new().scale(0.5).backward(s, dy, x);
+        attention(s, x, 2, 1000);
+        attention(s, x, 1, 2);
+        attention(s, x, x.len() / 128, 16);
 
         inputs.dropout().forward_saving(s, x);
         inputs.dropout().backward(s, dy);

@@ -19,6 +19,7 @@ pub fn run<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
         "cross_entropy" => training::cross_entropy(stream, case),
         "rope" => training::rope(stream, case),
         "adamw" => training::adamw(stream, case),
+        "attention" => attention(stream, case),
         "dropout" => dropout(stream, case),
         "matmul" => product(stream, case),
         "softmax" => {
@@ -60,6 +61,21 @@ fn masked_softmax<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
     let op = case.optional_indices("key_lengths")?.map_or(op, |lengths| op.key_lengths(lengths));
     let op = case.optional_indices("query_lengths")?.map_or(op, |lengths| op.query_lengths(lengths));
     case.with_gradient(|x| op.forward(stream, x), |dy, _, y| op.backward(stream, dy, y))
+}
+
+fn attention<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
+    let op = Attention::new().scale(case.arg("scale")?).causal(case.arg("causal")?);
+    let op = case.optional_indices("key_lengths")?.map_or(op, |lengths| op.key_lengths(lengths));
+    let op = case.optional_indices("query_lengths")?.map_or(op, |lengths| op.query_lengths(lengths));
+    let (q, k, v) = (case.input("q")?, case.input("k")?, case.input("v")?);
+    let (y, lse) = op.forward_saving(stream, q, k, v)?;
+    case.output("y", &y)?;
+
+    let Some(dy) = case.dy(&y)? else { return Ok(()) };
+    let gradients = op.backward(stream, dy, q, k, v, &y, &lse)?;
+    case.output("dq", &gradients.dq)?;
+    case.output("dk", &gradients.dk)?;
+    case.output("dv", &gradients.dv)
 }
 
 fn product<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {

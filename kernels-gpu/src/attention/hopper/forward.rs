@@ -1,0 +1,101 @@
+//! The forward pass. A step's scores are issued together with the previous step's weighted values, so that the
+//! softmax runs beside that product too.
+
+use super::{Consumer, Loads, Mapped, ROWS, Rings, Stage, run, sheet_bytes};
+use crate::attention::Half;
+use crate::attention::operands::{Forward, Rows};
+use crate::attention::order::Piece;
+use crate::attention::softmax::{HIDDEN, Softmax};
+use crate::tile::Sheet;
+use crate::tile::strip::{self, Strip};
+use warpsmith_simt::{tma, wgmma};
+
+type Args = Mapped<Forward, 4>;
+
+pub fn forward<T: Half, const P: usize>(args: &Args) {
+    let loads = Loads { patches: P, kept: 1, stage_bytes: sheet_bytes(ROWS, P) };
+    run(
+        &args.maps,
+        &args.args.order,
+        loads,
+        |rings, piece| produce::<T, P>(args, rings, piece),
+        |consumer, piece| consume::<T, P>(args, consumer, piece),
+    );
+}
+
+fn produce<T: Half, const P: usize>(Mapped { maps, args }: &Args, rings: &mut Rings, piece: Piece) {
+    let ([q, k, v, _], tile) = (tma::in_arguments(maps), piece.rank_from_end * ROWS);
+    let (start, filled) = rings.kept.fill();
+    Sheet::<T, P>::new(start, ROWS).load(q, [tile, piece.head, piece.batch], filled);
+
+    let sweep = args.problem.sight(piece.batch, true).keys_seen_by(tile..tile + ROWS, ROWS);
+    let head = args.problem.group.div_rem(piece.head).0;
+    let mut load = |tensor, step| {
+        let (start, filled) = rings.swept.fill();
+        Sheet::<T, P>::new(start, ROWS).load(tensor, [sweep.first(step) as u32, head, piece.batch], filled);
+    };
+    for step in 0..sweep.steps + 1 {
+        if step < sweep.steps {
+            load(k, step);
+        }
+        if step > 0 {
+            load(v, step - 1);
+        }
+    }
+}
+
+fn consume<T: Half, const P: usize>(Mapped { maps, args }: &Args, consumer: &mut Consumer<T>, piece: Piece) {
+    let Consumer { rings: Rings { kept, swept }, turns, .. } = consumer;
+    let sheet = |stage: Stage| Sheet::<T, P>::new(stage.start, ROWS);
+    let (sight, tile) = (args.problem.sight(piece.batch, false).uniform(), piece.rank_from_end * ROWS);
+    let (sweep, top) = (sight.keys_seen_by(tile..tile + ROWS, ROWS), tile + consumer.top);
+    let (mut softmax, mut y) = (Softmax::new(args.problem.binary_scale), [[0.0; _]; P]);
+    let mut weigh = |scores: &mut Strip<2>, step| {
+        softmax
+            .weigh(scores, |scores| sight.mask_keys(scores, strip::rows(top), top, sweep.first(step), HIDDEN))
+    };
+
+    let queries = kept.wait();
+    if sweep.steps == 0 {
+        kept.release_unused(queries);
+    } else {
+        let (q, k) = (sheet(queries).strip(consumer.top), swept.wait());
+        turns.take();
+        let mut scores = sheet(k).start_dot(&q);
+        turns.pass();
+        wgmma::finish(scores.as_flattened_mut());
+        kept.release(queries);
+        swept.release(k);
+        weigh(&mut scores, 0);
+        let mut weights = strip::pack::<T, 2>(&scores);
+        wgmma::pin(weights.as_flattened_mut());
+        wgmma::pin(y.as_flattened_mut());
+
+        for step in 1..sweep.steps {
+            let (k, v) = (swept.wait(), swept.wait());
+            turns.take();
+            let mut scores = sheet(k).start_dot(&q);
+            sheet(v).start_weighing(&mut y, &weights);
+            turns.pass();
+            wgmma::wait::<1>();
+            wgmma::pin(scores.as_flattened_mut());
+            swept.release(k);
+            let factors = weigh(&mut scores, step);
+            wgmma::pin(scores.as_flattened_mut());
+            wgmma::finish(y.as_flattened_mut());
+            swept.release(v);
+            wgmma::pin(scores.as_flattened_mut());
+            strip::update(&mut y, |sum, row, _| sum * factors[row]);
+            weights = strip::pack::<T, 2>(&scores);
+            wgmma::pin(weights.as_flattened_mut());
+            wgmma::pin(y.as_flattened_mut());
+        }
+        let v = swept.wait();
+        sheet(v).start_weighing(&mut y, &weights);
+        wgmma::finish(y.as_flattened_mut());
+        swept.release(v);
+    }
+    let rows = Rows::new(piece.batch, piece.head, top, args.problem.queries, |query| sight.sees(query));
+    softmax.finish(&mut y, &rows, &args.lse);
+    consumer.store(&y, &tma::in_arguments(maps)[3], &piece, top);
+}

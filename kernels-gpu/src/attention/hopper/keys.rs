@@ -1,0 +1,122 @@
+//! The second backward pass, which is the first one transposed: rows are keys, and columns queries. Its two sums
+//! leave no registers for the keys and values, which stay in shared memory.
+
+use super::{Consumer, Loads, Mapped, ROWS, Rings, Stage, run};
+use crate::attention::Half;
+use crate::attention::gradients::{ByQuery, InColumns};
+use crate::attention::operands::{Backward, Rows, Target};
+use crate::attention::order::Piece;
+use crate::tile::strip::{self, Packed, Strip};
+use crate::tile::warpgroup::SLAB_ROWS;
+use crate::tile::{PATCH_COLUMNS, Sheet, Turns};
+use warpsmith_simt::{tma, wgmma};
+
+type Args = Mapped<Backward, 6>;
+
+/// A step has `N` patches of queries, of one head of the group.
+pub fn gradients<T: Half, const P: usize, const N: usize>(args: &Args) {
+    run(
+        &args.maps,
+        &args.args.order,
+        Loads::backward(P, 2, true),
+        |rings, piece| produce::<T, P, N>(args, rings, piece),
+        |consumer, piece| consume::<T, P, N>(args, consumer, piece),
+    );
+}
+
+fn produce<T: Half, const P: usize, const N: usize>(
+    Mapped { maps, args }: &Args,
+    rings: &mut Rings,
+    piece: Piece,
+) {
+    let (maps, tile, queries) = (tma::in_arguments(maps), piece.rank * ROWS, N as u32 * PATCH_COLUMNS);
+    let (start, filled) = rings.kept.fill();
+    for (sheet, tensor) in Sheet::<T, P>::several::<2>(start, ROWS).iter().zip(maps) {
+        sheet.load(tensor, [tile, piece.head, piece.batch], filled);
+    }
+    let (sight, group) = (args.problem.sight(piece.batch, true), args.problem.group);
+    let sweep = sight.queries_seeing(tile, queries);
+    for step in 0..sweep.steps * group.divisor {
+        let (step, member) = group.div_rem(step);
+        let (head, first) = (piece.head * group.divisor + member, sweep.first(step));
+        let (start, filled) = rings.swept.fill();
+        let sheets = Sheet::<T, P>::several::<2>(start, queries);
+        for (sheet, tensor) in sheets.iter().zip(&maps[2..]) {
+            sheet.load(tensor, [first as u32, head, piece.batch], filled);
+        }
+        let statistics = args.statistics_at(piece.batch, head, first - sight.queries);
+        tma::load_bytes(statistics, sheets[1].end(), InColumns::bytes(queries), filled);
+    }
+}
+
+fn consume<T: Half, const P: usize, const N: usize>(
+    Mapped { maps, args }: &Args,
+    consumer: &mut Consumer<T>,
+    piece: Piece,
+) {
+    let Consumer { rings: Rings { kept, swept }, turns, .. } = consumer;
+    let (problem, queries) = (&args.problem, N as u32 * PATCH_COLUMNS);
+    let sheets = |stage: Stage| Sheet::<T, P>::several::<2>(stage.start, queries);
+    let (sight, tile) = (problem.sight(piece.batch, false).uniform(), piece.rank * ROWS);
+    let (sweep, top) = (sight.queries_seeing(tile, queries), tile + consumer.top);
+    let (steps, slab) = (sweep.steps * problem.group.divisor, consumer.top / SLAB_ROWS * SLAB_ROWS);
+
+    let keys = kept.wait();
+    let [k, v] = Sheet::<T, P>::several(keys.start, ROWS);
+    // The rest of a step, once its scores are under way. It gives the weights, and the scores' gradients.
+    let differentiate = |mut weights: Strip<N>, stage, step, turns: &Turns| {
+        let [_, dy] = sheets(stage);
+        let (mut gradients, statistics) = (dy.start_dot_with(v, slab), InColumns(dy.end()));
+        turns.pass();
+        wgmma::wait::<1>();
+        wgmma::pin(weights.as_flattened_mut());
+        statistics.weigh(&mut weights, problem.binary_scale);
+        sight.mask_queries(&mut weights, top, sweep.first(problem.group.div_rem(step).0));
+        wgmma::pin(weights.as_flattened_mut());
+        wgmma::finish(gradients.as_flattened_mut());
+        let mut both =
+            [strip::pack::<T, N>(&weights), statistics.score_gradients::<T, N>(&weights, gradients)];
+        wgmma::pin(both.as_flattened_mut().as_flattened_mut());
+        both
+    };
+    let start_summing = |[dk, dv]: &mut [Strip<P>; 2], [weights, gradients]: &[Packed<N>; 2], stage| {
+        let [q, dy] = sheets(stage);
+        dy.start_weighing(dv, weights);
+        q.start_weighing(dk, gradients);
+    };
+
+    let mut sums = [[[0.0; _]; P]; 2];
+    if steps == 0 {
+        kept.release_unused(keys);
+    } else {
+        let mut stage = swept.wait();
+        turns.take();
+        let mut factors = differentiate(sheets(stage)[0].start_dot_with(k, slab), stage, 0, turns);
+        wgmma::pin(sums.as_flattened_mut().as_flattened_mut());
+        for step in 1..steps {
+            let next = swept.wait();
+            turns.take();
+            start_summing(&mut sums, &factors, stage);
+            let scores = sheets(next)[0].start_dot_with(k, slab);
+            // The next product needs the registers of the old factors.
+            wgmma::wait::<1>();
+            swept.release(stage);
+            (stage, factors) = (next, differentiate(scores, next, step, turns));
+        }
+        kept.release(keys);
+        start_summing(&mut sums, &factors, stage);
+        wgmma::finish(sums.as_flattened_mut().as_flattened_mut());
+        swept.release(stage);
+    }
+
+    let rows = Rows::new(piece.batch, piece.head, top, problem.keys, |key| sight.has_key(key));
+    let ([.., dk, dv], [dk_sums, dv_sums]) = (tma::in_arguments(maps), &mut sums);
+    let mut store = |target: &Target, tensor, sums: &mut Strip<P>, scale| {
+        if target.heads.is_present() {
+            target.complete::<T, P>(sums, scale, &rows, problem.width);
+            consumer.store(sums, tensor, &piece, top);
+        }
+    };
+    store(&args.dk, dk, dk_sums, problem.scale);
+    store(&args.dv, dv, dv_sums, 1.0);
+}

@@ -1,0 +1,110 @@
+//! The first backward pass. A turn has the previous step's part of `dq`, the scores, and the weights' gradients,
+//! whose product runs while the scores become weights.
+
+use super::{Consumer, Loads, Mapped, ROWS, Rings, Stage, run};
+use crate::attention::Half;
+use crate::attention::gradients::{ByQuery, InRows};
+use crate::attention::operands::{Backward, Rows};
+use crate::attention::order::Piece;
+use crate::attention::sight::{Sight, Sweep};
+use crate::tile::strip::{self, Strip};
+use crate::tile::{PATCH_COLUMNS, Sheet, Turns};
+use warpsmith_simt::{tma, wgmma};
+
+type Args = Mapped<Backward, 6>;
+
+/// A step has `N` patches of keys.
+pub fn gradients<T: Half, const P: usize, const N: usize>(args: &Args) {
+    run(
+        &args.maps,
+        &args.args.order,
+        Loads::backward(P, 3, false),
+        |rings, piece| produce::<T, P, N>(args, rings, piece),
+        |consumer, piece| consume::<T, P, N>(args, consumer, piece),
+    );
+}
+
+/// With no `dq` to compute, the pass only leaves the statistics.
+fn sweep(args: &Backward, sight: &Sight, tile: u32, keys: u32) -> Sweep {
+    sight.keys_seen_by(tile..tile + ROWS, keys).only_if(args.dq.heads.is_present())
+}
+
+fn produce<T: Half, const P: usize, const N: usize>(
+    Mapped { maps, args }: &Args,
+    rings: &mut Rings,
+    piece: Piece,
+) {
+    let (maps, tile, keys) = (tma::in_arguments(maps), piece.rank_from_end * ROWS, N as u32 * PATCH_COLUMNS);
+    let (start, filled) = rings.kept.fill();
+    for (sheet, tensor) in Sheet::<T, P>::several::<3>(start, ROWS).iter().zip(maps) {
+        sheet.load(tensor, [tile, piece.head, piece.batch], filled);
+    }
+    let sweep = sweep(args, &args.problem.sight(piece.batch, true), tile, keys);
+    let head = args.problem.group.div_rem(piece.head).0;
+    for step in 0..sweep.steps {
+        let (start, filled) = rings.swept.fill();
+        for (sheet, tensor) in Sheet::<T, P>::several::<2>(start, keys).iter().zip(&maps[3..]) {
+            sheet.load(tensor, [sweep.first(step) as u32, head, piece.batch], filled);
+        }
+    }
+}
+
+fn consume<T: Half, const P: usize, const N: usize>(
+    Mapped { maps, args }: &Args,
+    consumer: &mut Consumer<T>,
+    piece: Piece,
+) {
+    let Consumer { rings: Rings { kept, swept }, turns, .. } = consumer;
+    let (problem, keys) = (&args.problem, N as u32 * PATCH_COLUMNS);
+    let sheets = |stage: Stage| Sheet::<T, P>::several::<2>(stage.start, keys);
+    let (sight, tile) = (problem.sight(piece.batch, false).uniform(), piece.rank_from_end * ROWS);
+    let (sweep, top) = (sweep(args, &sight, tile, keys), tile + consumer.top);
+    let rows = Rows::new(piece.batch, piece.head, top, problem.queries, |query| sight.sees(query));
+
+    let (statistics, queries) = (InRows::load(args, &rows), kept.wait());
+    let [q, dy, y] = Sheet::<T, P>::several::<3>(queries.start, ROWS).map(|sheet| sheet.strip(consumer.top));
+    let statistics = statistics.with_means::<T, P>(&dy, &y, &rows);
+    // The rest of a step, once its scores are under way.
+    let score_gradients = |mut weights: Strip<N>, stage, step, turns: &Turns| {
+        let mut gradients = sheets(stage)[1].start_dot(&dy);
+        turns.pass();
+        wgmma::wait::<1>();
+        wgmma::pin(weights.as_flattened_mut());
+        statistics.weigh(&mut weights, problem.binary_scale);
+        sight.mask_keys(&mut weights, strip::rows(top), top, sweep.first(step), 0.0);
+        wgmma::pin(weights.as_flattened_mut());
+        wgmma::finish(gradients.as_flattened_mut());
+        let mut gradients = statistics.score_gradients::<T, N>(&weights, gradients);
+        wgmma::pin(gradients.as_flattened_mut());
+        gradients
+    };
+
+    let mut dq = [[0.0; _]; P];
+    if sweep.steps == 0 {
+        kept.release_unused(queries);
+    } else {
+        let mut stage = swept.wait();
+        turns.take();
+        let mut gradients = score_gradients(sheets(stage)[0].start_dot(&q), stage, 0, turns);
+        kept.release(queries);
+        wgmma::pin(dq.as_flattened_mut());
+        for step in 1..sweep.steps {
+            let next = swept.wait();
+            turns.take();
+            sheets(stage)[0].start_weighing(&mut dq, &gradients);
+            let scores = sheets(next)[0].start_dot(&q);
+            // The next product needs the registers of the old gradients.
+            wgmma::wait::<1>();
+            swept.release(stage);
+            (stage, gradients) = (next, score_gradients(scores, next, step, turns));
+        }
+        sheets(stage)[0].start_weighing(&mut dq, &gradients);
+        wgmma::finish(dq.as_flattened_mut());
+        swept.release(stage);
+    }
+    statistics.store(args, &rows, &sight);
+    if args.dq.heads.is_present() {
+        args.dq.complete::<T, P>(&mut dq, problem.scale, &rows, problem.width);
+        consumer.store(&dq, &tma::in_arguments(maps)[5], &piece, top);
+    }
+}

@@ -1,0 +1,97 @@
+//! `y = softmax(scale Q K^T) V` and its gradients, with no matrix of scores in memory.
+//!
+//! In every pass a block keeps one tile of rows, and sweeps over the tiles of the other side that those see:
+//!
+//! | pass | keeps | sweeps over | gives |
+//! |---|---|---|---|
+//! | forward | `q` | `k`, `v` | `y` and the log-sum-exp |
+//! | backward, first | `q`, `dy` | `k`, `v` | `dq`, and each query's [`Statistics`] |
+//! | backward, second | `k`, `v` | `q`, `dy` | `dk`, `dv` |
+//!
+//! So the backward pass computes the weights twice. In return each gradient is summed in one warp's registers, in
+//! a fixed order, with no atomics and no f32 copy in memory.
+//!
+//! [`hopper`] and [`portable`] move the tiles and multiply them. They share what happens between the products, in
+//! `sight`, `softmax` and `gradients`. Dropout would be one more step there, on the weights.
+
+pub mod combine;
+mod gradients;
+pub mod hopper;
+mod operands;
+mod order;
+pub mod portable;
+mod sight;
+mod softmax;
+
+pub use gradients::Statistics;
+pub use operands::{Backward, Forward, Heads, Problem, Target};
+pub use order::Order;
+
+use crate::element::Float;
+use crate::kernels;
+use hopper::Mapped;
+use warpsmith_simt::mma::Factor;
+
+/// An element type that attention takes.
+trait Half: Factor + Float<Real = f32> {}
+
+impl<T: Factor + Float<Real = f32>> Half for T {}
+
+// A variant is the number of patches across a head. A narrower head is padded with zeros as it is loaded.
+kernels! {
+    /// The forward pass on any GPU, and for a few queries on Hopper too.
+    FORWARD = "attention": Family<Forward, usize> {
+        types: [f16, bf16],
+        variants: [head64 = 1, head128 = 2],
+        bounds: portable::bounds(if VARIANT == 1 { 3 } else { 2 }),
+        body: portable::forward::<T, VARIANT>,
+    }
+
+    /// The end of a forward pass whose keys were split.
+    COMBINE = "attention_combine": Family<Forward, ()> {
+        types: [f16, bf16],
+        variants: [splits = ()],
+        bounds: combine::BOUNDS,
+        body: combine::combine::<T>,
+    }
+
+    /// The first backward pass on any GPU.
+    QUERY_GRADIENTS = "attention_dq": Family<Backward, usize> {
+        types: [f16, bf16],
+        variants: [head64 = 1, head128 = 2],
+        bounds: portable::bounds(2),
+        body: portable::query_gradients::<T, VARIANT>,
+    }
+
+    /// The second.
+    KEY_GRADIENTS = "attention_dkv": Family<Backward, usize> {
+        types: [f16, bf16],
+        variants: [head64 = 1, head128 = 2],
+        bounds: portable::bounds(2),
+        body: portable::key_gradients::<T, VARIANT>,
+    }
+
+    /// The forward pass on Hopper. Its maps are of `q`, `k`, `v` and `y`.
+    HOPPER_FORWARD = "attention_hopper": Family<Mapped<Forward, 4>, usize> {
+        types: [f16, bf16],
+        variants: [head64 = 1, head128 = 2],
+        bounds: hopper::BOUNDS,
+        body: hopper::forward::forward::<T, VARIANT>,
+    }
+
+    /// The first backward pass on Hopper. Its maps are of `q`, `dy`, `y`, `k`, `v` and `dq`.
+    HOPPER_QUERY_GRADIENTS = "attention_hopper_dq": Family<Mapped<Backward, 6>, usize> {
+        types: [f16, bf16],
+        variants: [head64 = 1, head128 = 2],
+        bounds: hopper::BOUNDS,
+        body: hopper::queries::gradients::<T, VARIANT, { hopper::backward_patches(VARIANT) }>,
+    }
+
+    /// The second. Its maps are of `k`, `v`, `q`, `dy`, `dk` and `dv`.
+    HOPPER_KEY_GRADIENTS = "attention_hopper_dkv": Family<Mapped<Backward, 6>, usize> {
+        types: [f16, bf16],
+        variants: [head64 = 1, head128 = 2],
+        bounds: hopper::BOUNDS,
+        body: hopper::keys::gradients::<T, VARIANT, { hopper::backward_patches(VARIANT) }>,
+    }
+}

@@ -1,0 +1,202 @@
+//! The kernels' arguments, and a lane's accesses to its two rows of an operand.
+
+use super::sight::Sight;
+use super::{Half, Order, Statistics};
+use crate::ids::Ids;
+use crate::tile::Reciprocal;
+use crate::tile::strip::{self, Packed, Strip};
+use core::array::from_fn;
+use core::f64::consts::LOG2_E;
+use warpsmith_simt::{Global, Plain};
+
+/// What all passes know.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Problem {
+    pub(super) batches: u32,
+    pub(super) heads: u32,
+    /// The query heads that share a key head.
+    pub(super) group: Reciprocal,
+    pub(super) queries: u32,
+    pub(super) keys: u32,
+    /// The size of a head.
+    pub(super) width: u32,
+    pub(super) scale: f32,
+    /// The scale for exponents of 2.
+    pub(super) binary_scale: f32,
+    causal: bool,
+    /// Of the queries, and of the keys.
+    lengths: [Ids; 2],
+}
+
+impl Problem {
+    /// The most positions, heads or batches. Sums of a few such numbers fit an `i32`.
+    pub const MOST: usize = 1 << 29;
+
+    /// For `q` and `k` of these shapes. `lengths` are those of the queries and of the keys.
+    pub fn new(q: [usize; 4], k: [usize; 4], scale: f64, causal: bool, lengths: [Ids; 2]) -> Self {
+        let [batches, heads, queries, width] = q.map(|size| size as u32);
+        let (group, keys) = (Reciprocal::of(q[1] / k[1].max(1)), k[2] as u32);
+        let (scale, binary_scale) = (scale as f32, (scale * LOG2_E) as f32);
+        Self { batches, heads, group, queries, keys, width, scale, binary_scale, causal, lengths }
+    }
+
+    /// Who sees whom in a batch. A length that is out of range counts as 0, and some thread should `report` it.
+    pub(super) fn sight(&self, batch: u32, report: bool) -> Sight {
+        let length =
+            |ids: &Ids, all: u32| ids.get_or(batch as usize, all as usize, report).unwrap_or(0) as i32;
+        Sight::new(length(&self.lengths[0], self.queries), length(&self.lengths[1], self.keys), self.causal)
+    }
+}
+
+/// The arguments of the forward pass.
+#[derive(Clone, Copy)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct Forward {
+    pub problem: Problem,
+    pub order: Order,
+    pub q: Heads,
+    pub k: Heads,
+    pub v: Heads,
+    pub y: Heads,
+    /// An f32 for each query, if it is wanted.
+    pub lse: Heads,
+    /// The blocks that share a tile's keys. More than one leave `partials` for [`combine`](super::combine).
+    pub splits: u32,
+    pub partials: Global<f32>,
+}
+
+/// The arguments of both backward passes.
+#[derive(Clone, Copy)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct Backward {
+    pub problem: Problem,
+    pub order: Order,
+    pub q: Heads,
+    pub k: Heads,
+    pub v: Heads,
+    pub y: Heads,
+    pub dy: Heads,
+    pub lse: Heads,
+    pub statistics: Statistics,
+    pub dq: Target,
+    pub dk: Target,
+    pub dv: Target,
+}
+
+/// A lane's two rows of a strip.
+#[derive(Clone, Copy)]
+pub(super) struct Rows {
+    pub batch: u32,
+    pub heads: [u32; 2],
+    pub positions: [u32; 2],
+    /// Whether the tensor has the row.
+    pub exist: [bool; 2],
+    /// Whether it takes part. The result for any other row is 0, whatever its inputs hold.
+    pub live: [bool; 2],
+}
+
+impl Rows {
+    /// Of a strip from position `top` on, in a tensor of so many `positions`.
+    pub fn new(batch: u32, head: u32, top: u32, positions: u32, is_live: impl Fn(u32) -> bool) -> Self {
+        let rows = strip::rows(top);
+        let (exist, live) = (rows.map(|row| row < positions), rows.map(is_live));
+        Self { batch, heads: [head; 2], positions: rows, exist, live }
+    }
+
+    /// `[batch, head, position]` of row 0 or 1.
+    pub fn at(&self, row: usize) -> [u32; 3] {
+        [self.batch, self.heads[row], self.positions[row]]
+    }
+}
+
+/// A `[batch, head, position, width]` tensor whose rows are contiguous and start at multiples of 16 bytes.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Heads {
+    /// Null if the operand is absent.
+    pub start: Global<u8>,
+    /// Elements between neighbours along the first three axes.
+    pub strides: [usize; 3],
+}
+
+impl Heads {
+    /// An operand that is absent.
+    pub const ABSENT: Self = Self { start: Global::NULL, strides: [0; 3] };
+
+    pub(super) fn is_present(&self) -> bool {
+        !self.start.is_null()
+    }
+
+    pub(super) fn row<T: Plain>(&self, at: [u32; 3]) -> Global<T> {
+        (0..3).fold(self.start.cast(), |row, axis| row.offset(at[axis] as usize * self.strides[axis]))
+    }
+
+    /// The `rows` that are `wanted`, and zeros for the others.
+    pub(super) fn load<T: Half, const P: usize>(
+        &self,
+        rows: &Rows,
+        wanted: [bool; 2],
+        width: u32,
+    ) -> Packed<P> {
+        let pair = self.pairs::<T>(rows, wanted, width);
+        from_fn(|patch| {
+            from_fn(|i| {
+                let (at, exists) = pair(16 * patch + i);
+                at.load_if(exists, 0)
+            })
+        })
+    }
+
+    pub(super) fn store<T: Half, const P: usize>(&self, rows: &Rows, width: u32, values: &Strip<P>) {
+        let pair = self.pairs::<T>(rows, rows.exist, width);
+        for (i, &word) in strip::pack::<T, P>(values).as_flattened().iter().enumerate() {
+            let (at, exists) = pair(i);
+            at.store_if(exists, word);
+        }
+    }
+
+    /// For each word of a packed strip: its address, and whether to access it.
+    fn pairs<T: Half>(
+        &self,
+        rows: &Rows,
+        wanted: [bool; 2],
+        width: u32,
+    ) -> impl Fn(usize) -> (Global<u32>, bool) {
+        let starts =
+            [0, 1].map(|row| self.row::<T>(rows.at(row)).offset(strip::first_column() as usize).settled());
+        move |word| {
+            let (row, column) = strip::place(2 * word);
+            (starts[row].offset(column as usize).cast(), wanted[row] && column < width)
+        }
+    }
+}
+
+/// Where a gradient goes.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Target {
+    /// Absent if the gradient is not wanted.
+    pub heads: Heads,
+    /// Whether it is added to the contents.
+    pub accumulate: bool,
+}
+
+impl Target {
+    /// Turns `sums` into what is to be stored.
+    pub(super) fn complete<T: Half, const P: usize>(
+        &self,
+        sums: &mut Strip<P>,
+        scale: f32,
+        rows: &Rows,
+        width: u32,
+    ) {
+        strip::update(sums, |sum, row, _| if rows.live[row] { sum * scale } else { 0.0 });
+        if self.accumulate {
+            let old = strip::unpack::<T, P>(&self.heads.load::<T, P>(rows, rows.exist, width));
+            *sums = from_fn(|patch| from_fn(|i| old[patch][i] + sums[patch][i]));
+        }
+    }
+}

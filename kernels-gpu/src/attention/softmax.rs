@@ -1,0 +1,85 @@
+//! A softmax that sees its rows one tile at a time.
+
+use super::operands::{Heads, Rows};
+use crate::tile::strip::{self, Strip};
+use core::f32::consts::LN_2;
+use warpsmith_simt::float::{exp2_flushed_f32 as exp2, fma_f32, log2_f32, max_f32, recip_flushed_f32};
+
+/// The score of a key that is not seen.
+pub const HIDDEN: f32 = f32::NEG_INFINITY;
+/// Below this, rounding a scaled maximum moves it by at most 1/8.
+const LARGE: f32 = (1 << 22) as f32;
+
+/// What the weights of a row with this `max` are relative to. A row that has seen nothing must not get NaN.
+pub fn origin(max: f32) -> f32 {
+    if max == HIDDEN { 0.0 } else { max }
+}
+
+/// The factor that normalises a row, and its log-sum-exp.
+pub fn conclude(max: f32, total: f32) -> (f32, f32) {
+    if total == 0.0 { (0.0, HIDDEN) } else { (recip_flushed_f32(total), (max + log2_f32(total)) * LN_2) }
+}
+
+/// The state of a lane's two rows. Exponents are of 2.
+pub struct Softmax {
+    scale: f32,
+    /// The largest scaled score so far.
+    pub max: [f32; 2],
+    /// This lane's part of the sum of the weights so far.
+    total: [f32; 2],
+}
+
+impl Softmax {
+    pub fn new(binary_scale: f32) -> Self {
+        Self { scale: binary_scale, max: [HIDDEN; 2], total: [0.0; 2] }
+    }
+
+    /// Turns the next `scores` into weights, after `mask` has [`HIDDEN`] some. It returns the factors that bring
+    /// sums over earlier weights into line with these.
+    pub fn weigh<const N: usize>(
+        &mut self,
+        scores: &mut Strip<N>,
+        mask: impl FnOnce(&mut Strip<N>),
+    ) -> [f32; 2] {
+        // Scaling is part of the subtraction below, except in two rare cases.
+        let mut scale = self.scale;
+        let scale_now = |scores: &mut Strip<N>, scale: &mut f32| {
+            strip::update(scores, |score, _, _| score * *scale);
+            *scale = 1.0;
+        };
+        // It would not keep the order of the scores.
+        if scale <= 0.0 {
+            scale_now(scores, &mut scale);
+        }
+        mask(scores);
+        let largest = strip::across_lanes(strip::fold(scores, max_f32), max_f32);
+        let max = [0, 1].map(|row| max_f32(self.max[row], largest[row] * scale));
+        let origins = max.map(origin);
+        // The largest score would be so far from its own rounded value that its weight could overflow.
+        if max_f32(origins[0].abs(), origins[1].abs()) > LARGE {
+            scale_now(scores, &mut scale);
+        }
+        strip::update(scores, |score, row, _| exp2(fma_f32(score, scale, -origins[row])));
+
+        let factors = [0, 1].map(|row| exp2(self.max[row] - origins[row]));
+        let sums = strip::fold(scores, |a, b| a + b);
+        (self.max, self.total) = (max, [0, 1].map(|row| fma_f32(self.total[row], factors[row], sums[row])));
+        factors
+    }
+
+    /// The sum of each row's weights.
+    pub fn totals(&self) -> [f32; 2] {
+        strip::across_lanes(self.total, |a, b| a + b)
+    }
+
+    /// Normalises the weighted `sums`, and stores the log-sum-exp if it is wanted.
+    pub fn finish<const P: usize>(&self, sums: &mut Strip<P>, rows: &Rows, lse: &Heads) {
+        let totals = self.totals();
+        let ends = [0, 1].map(|row| conclude(self.max[row], if rows.live[row] { totals[row] } else { 0.0 }));
+        strip::update(sums, |sum, row, _| if rows.live[row] { sum * ends[row].0 } else { 0.0 });
+        for (row, (_, value)) in ends.iter().enumerate() {
+            let is_mine = lse.is_present() && rows.exist[row] && strip::first_column() == 0;
+            lse.row(rows.at(row)).store_if(is_mine, *value);
+        }
+    }
+}
