@@ -12,12 +12,12 @@ use warpsmith_simt::Arch;
 const HOPPER_STEPS: [(Shape, [f64; 2]); 6] = [
     (Shape::WIDE, [1110.0, 1060.0]),
     (Shape::MEDIUM, [860.0, 815.0]),
-    (Shape::SQUARE, [660.0, 610.0]),
-    (Shape::SMALL, [460.0, 410.0]),
-    (Shape::TINY, [320.0, 290.0]),
+    (Shape::SQUARE, [630.0, 610.0]),
+    (Shape::SMALL, [440.0, f64::INFINITY]),
+    (Shape::TINY, [340.0, f64::INFINITY]),
     (Shape::THIN, [280.0, f64::INFINITY]),
 ];
-const CLUSTER_START: f64 = 300.0;
+const CLUSTER_START: f64 = 600.0;
 
 /// For each size of element: the time of a step of the portable square tile, and of the thin one.
 const PORTABLE_STEPS: [(usize, [f64; 2]); 3] =

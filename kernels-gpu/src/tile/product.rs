@@ -209,6 +209,10 @@ impl Product for f32 {
                 if pass < 3 {
                     next = load(pass + 1);
                 }
+                // Otherwise ptxas moves the first loads in among the products.
+                if pass == 0 {
+                    warp::sync_warp();
+                }
                 // This always holds. It keeps ptxas from mixing the passes, which costs it the reuse of operands
                 // and a fifth of the speed in register bank conflicts. With both factors transposed it gains nothing.
                 if A && B || thread::opaque(thread::block_dim_x()) > pass as u32 {
