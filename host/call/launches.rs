@@ -1,7 +1,9 @@
 //! What a call knows of its device, and how it launches kernels there.
 
-use super::Call;
+use super::{Call, Operand};
 use crate::backend::{Launch, Recorded};
+use crate::memory::UNPOOLED;
+use crate::ops::copy::fill_bits;
 use crate::{DType, Result};
 use warpsmith_kernels::kernel::Kernel;
 use warpsmith_simt::tma::{TensorLayout, TensorMap};
@@ -31,6 +33,13 @@ impl Call<'_> {
 
     pub fn tensor_map(&self, layout: &TensorLayout) -> Result<TensorMap> {
         self.device.backend.tensor_map(layout)
+    }
+
+    /// Announces that TMA will overwrite all of `output`. compute-sanitizer does not see such stores, and would
+    /// report each later read as uninitialised. So in a run that is set up for it, this first writes NaN there.
+    pub fn before_tma_stores(&mut self, output: &Operand) -> Result<()> {
+        let is_plan = self.recording.as_ref().is_some_and(|recording| recording.memory.is_none());
+        if *UNPOOLED && !is_plan { fill_bits(self, u64::MAX, output) } else { Ok(()) }
     }
 
     /// Enqueues `kernel`, unless its grid is empty.

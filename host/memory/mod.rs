@@ -6,6 +6,6 @@ mod storage;
 mod timeline;
 
 pub use pool::MemoryUsage;
-pub(crate) use pool::{PoolOwner, rounded_size};
+pub(crate) use pool::{PoolOwner, UNPOOLED, rounded_size};
 pub(crate) use storage::Storage;
 pub(crate) use timeline::{Access, Timeline, Uses};

@@ -12,7 +12,7 @@ const ALIGNMENT: usize = 256;
 const SEGMENT_BYTES: usize = 2 << 20;
 
 /// Gives each tensor a driver allocation of its exact size, so that a memory checker sees its bounds.
-static UNPOOLED: LazyLock<bool> =
+pub static UNPOOLED: LazyLock<bool> =
     LazyLock::new(|| std::env::var_os("WARPSMITH_NO_POOL").is_some_and(|v| v == "1"));
 
 static STREAM_POOLS: Mutex<Vec<Weak<Pool>>> = Mutex::new(Vec::new());

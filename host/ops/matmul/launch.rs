@@ -94,8 +94,11 @@ fn on_hopper(
         (call.resident_blocks(&kernel, geometry)? / cluster).min(tiling.count() as u32) * cluster;
 
     let ((a, a_reading), (b, b_reading)) = (a.for_hopper(shape.rows), b.for_hopper(shape.columns / cluster));
-    let result = |operand: Option<&Operand>| match operand {
-        Some(operand) if direct => call.tensor_map(&tensor_layout(operand, PATCH_ROWS)),
+    let mut result = |operand: Option<&Operand>| match operand {
+        Some(operand) if direct => {
+            call.before_tma_stores(operand)?;
+            call.tensor_map(&tensor_layout(operand, PATCH_ROWS))
+        }
         _ => Ok(TensorMap([0; _])),
     };
     let (out, pre_activation) = (result(Some(&problem.out))?, result(problem.pre_activation.as_ref())?);
