@@ -84,6 +84,14 @@ impl<T: Plain> Global<T> {
         }
     }
 
+    /// [`store_if`](Self::store_if) of a value that the caches give up first, to keep room for what is being read.
+    pub fn store_streaming_if(self, condition: bool, value: T) {
+        forms! {
+            ptx: st!("st.global.cs", T, reg64 self.address, value, if condition),
+            cpu: self.store_if(condition, value),
+        }
+    }
+
     /// The same pointer, worked out once. Otherwise LLVM folds the sum that made it into each offset from it,
     /// which takes several 64-bit instructions an access instead of one.
     pub fn settled(self) -> Self {

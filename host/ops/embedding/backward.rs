@@ -6,18 +6,21 @@ use crate::call::Operand;
 use crate::launch::output::output;
 use crate::ops::copy::fill_bits;
 use crate::tensor::{Dims, RawGradient, RawView};
-use crate::{Error, Result, Stream, launch};
+use crate::{DType, Error, Result, Stream, launch};
 use warpsmith_kernels::divisor::Divisor;
+use warpsmith_kernels::element::Type;
 use warpsmith_kernels::embedding::backward::{Args, items};
-use warpsmith_kernels::embedding::{BACKWARD, THREADS};
+use warpsmith_kernels::embedding::{BACKWARD, STARTS, THREADS};
 use warpsmith_kernels::output::Output;
 use warpsmith_kernels::row::Rows;
 use warpsmith_kernels::walk::Width;
-use warpsmith_simt::Geometry;
+use warpsmith_simt::{Geometry, Global};
 
 pub const OP: &str = "embedding_backward";
 /// One thread may have to add up the whole top level.
-const MOST_ITEMS_AT_THE_TOP: usize = 64;
+const MOST_ITEMS_AT_THE_TOP: usize = 128;
+/// With more rows than this for each id, zeroing the whole table first wastes little.
+const MOST_ROWS_AN_ID: usize = 8;
 
 pub fn table_shape(dy: &[usize], ids: &[usize], rows: usize) -> Result<Vec<usize>> {
     let refusal = || Error::invalid(OP, "dy", format!("a shape that starts with {ids:?}"), Dims::from(dy));
@@ -49,7 +52,9 @@ pub fn run(stream: &Stream, dy: RawView, ids: RawView, dtable: RawGradient) -> R
         let first_row = |level: u32| (1..level).map(|below| items(len, below)).sum::<usize>();
         let levels = call.scratch(dy.dtype.real(), &[first_row(top + 1), width])?;
         let sorted = sort(call, checked, len)?;
-        if !dtable.accumulate {
+        let by_row = !dtable.accumulate && limit <= len * MOST_ROWS_AN_ID;
+        let starts = if by_row { call.scratch(DType::I64, &[limit])?.pointer() } else { Global::NULL };
+        if !dtable.accumulate && !by_row {
             fill_bits(call, 0, &dtable)?;
         }
 
@@ -67,6 +72,7 @@ pub fn run(stream: &Stream, dy: RawView, ids: RawView, dtable: RawGradient) -> R
             let args = Args {
                 sorted,
                 len,
+                starts: if making == 0 { starts } else { Global::NULL },
                 limit,
                 dy: Rows { base: dy.pointer(), stride: dy_stride },
                 accesses: Divisor::new(accesses),
@@ -77,9 +83,16 @@ pub fn run(stream: &Stream, dy: RawView, ids: RawView, dtable: RawGradient) -> R
                 output,
                 output_stride,
             };
-            let blocks = call.blocks((items(len, making) * accesses).div_ceil(THREADS as usize))?;
-            // SAFETY: the rows have these strides and alignment, each level is made before it is read, and only
-            // the first entry of an id that is in range writes its row.
+            let mut count = items(len, making);
+            if !args.starts.is_null() {
+                count = limit;
+                let geometry = Geometry::new(call.blocks(limit.div_ceil(THREADS as usize))?, THREADS);
+                // SAFETY: each thread writes its own row's start.
+                unsafe { call.launch(STARTS.get(Type::U64, ()), geometry, &args)? };
+            }
+            let blocks = call.blocks((count * accesses).div_ceil(THREADS as usize))?;
+            // SAFETY: the rows have these strides and alignment, each level is made before it is read, and each
+            // row of the table has at most one item.
             unsafe { call.launch(BACKWARD.get(element, access), Geometry::new(blocks, THREADS), &args)? };
         }
         Ok(())

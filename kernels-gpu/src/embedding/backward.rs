@@ -31,6 +31,8 @@ pub struct Args {
     pub sorted: Sorted,
     /// Their number.
     pub len: usize,
+    /// Each row's first entry, or null. With it the gradient's items are the table's rows, which are all written.
+    pub starts: Global<usize>,
     /// Rows in the table.
     pub limit: usize,
     /// A row for each id.
@@ -51,22 +53,40 @@ pub struct Args {
     pub output_stride: usize,
 }
 
+impl Args {
+    /// The entry from which `item` sums and the id, unless it has nothing to write.
+    fn work_of(&self, item: usize) -> Option<(usize, usize)> {
+        if !self.starts.is_null() {
+            return (item < self.limit).then(|| (self.starts.offset(item).load_constant(), item));
+        }
+        let entry = Some(item << (GROUP_LOG2 * self.making)).filter(|&entry| entry < self.len)?;
+        let ([id, _], [previous, _]) = (self.sorted.get(entry), self.sorted.get(entry.saturating_sub(1)));
+        let continues = entry > 0 && previous == id;
+        (id < self.limit && continues == (self.making > 0)).then_some((entry, id))
+    }
+}
+
+/// Finds each row's first entry by bisection, or writes the number of entries where it has none.
+pub(super) fn find_starts(args: &Args) {
+    let (row, mut low, mut high, mut found) = (thread_in_grid(), 0, args.len, args.len);
+    while low < high {
+        let middle = (low + high) / 2;
+        let [id, _] = args.sorted.get(middle);
+        found = if id == row { middle } else { found };
+        (low, high) = if id < row { (middle + 1, high) } else { (low, middle) };
+    }
+    args.starts.offset(row).store_if(row < args.limit, found);
+}
+
 pub(super) fn sum_runs<T: Float, const V: usize>(args: &Args) {
     let (item, access) = args.accesses.div_rem(thread_in_grid());
-    let (entry, column) = (item << (GROUP_LOG2 * args.making), access * V);
-    if entry >= args.len {
-        return;
-    }
-    let ([id, _], [previous, _]) = (args.sorted.get(entry), args.sorted.get(entry.saturating_sub(1)));
-    let (continues, is_gradient) = (entry > 0 && previous == id, args.making == 0);
-    if id >= args.limit || continues == is_gradient {
-        return;
-    }
+    let Some((entry, id)) = args.work_of(item) else { return };
+    let (column, is_gradient) = (access * V, args.making == 0);
 
     let mut run = Run { args, id, total: [T::Real::ZERO; V] };
-    let (mut level, mut first) = if is_gradient { (0, item) } else { (args.making - 1, item << GROUP_LOG2) };
+    let (mut level, mut first) = if is_gradient { (0, entry) } else { (args.making - 1, item << GROUP_LOG2) };
     let mut first_row = args.first_row;
-    loop {
+    while entry < args.len {
         let next_group = (first >> GROUP_LOG2) + 1;
         let rest = first..if level == args.top { args.len } else { next_group << GROUP_LOG2 };
         let goes_on = if level == 0 {

@@ -44,6 +44,14 @@ kernels! {
         body: |args| sort::pass(args, VARIANT),
     }
 
+    /// Where each id's run starts among the sorted ones.
+    STARTS = "sort_ids": Family<backward::Args, ()> {
+        types: [u64],
+        variants: [starts = ()],
+        bounds: BOUNDS,
+        body: backward::find_starts,
+    }
+
     /// Sums the rows of `dy` that have the same id.
     BACKWARD = "embedding_backward": Family<backward::Args, Width> {
         types: [f16, bf16, f32, f64],

@@ -87,8 +87,10 @@ fn move_row<X: Plain>(args: &Args, member: usize, from: Option<usize>, to: usize
         false => X::ZEROED,
     });
     for slot in 0..SLOTS {
-        if access(slot) < args.accesses {
-            destination.offset(offsets[slot][1]).cast().store(values[slot]);
-        }
+        // Ids repeat, so the L2 cache is better spent on the table.
+        destination
+            .offset(offsets[slot][1])
+            .cast()
+            .store_streaming_if(access(slot) < args.accesses, values[slot]);
     }
 }

@@ -15,7 +15,7 @@ pub const DIGIT_BITS: u32 = THREADS.ilog2();
 pub const SHARED_BYTES: u32 = THREADS * (WARPS * size_of::<usize>() as u32 + size_of::<u32>() as u32);
 
 const WARPS: u32 = THREADS / WARP_SIZE;
-const COUNTS_IN_FLIGHT: u32 = 16;
+const COUNTS_IN_FLIGHT: u32 = 44;
 const NO_DIGIT: u32 = THREADS;
 
 /// Entries of an id and its position. Ids that are out of range stand as the limit, and so sort last.
