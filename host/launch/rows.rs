@@ -9,7 +9,7 @@ use warpsmith_kernels::element::Type;
 use warpsmith_kernels::kernel::{Family, Kernel};
 use warpsmith_kernels::row::{
     Budget, CACHE_THREADS, Form, GradientRows, MAX_CLUSTER, Mapping, Parameter, Residence, Rows, RowsMut,
-    Teams, cache_bytes, column_sums_bytes, lookahead_bytes,
+    Teams, cache_bytes, column_sums_bytes, lookahead_bytes, squad_log2,
 };
 use warpsmith_simt::warp::WARP_SIZE;
 use warpsmith_simt::{Arch, Geometry, Global};
@@ -102,14 +102,13 @@ impl RowShape {
             1
         } else if persistent {
             // Large blocks leave fewer partial sums, but the rows should still reach every multiprocessor.
-            let wanted = self
-                .rows
-                .div_ceil(call.multiprocessors() as usize)
-                .clamp(1, (budget.threads / threads) as usize);
-            (wanted as u32).next_multiple_of(WARP_SIZE.div_ceil(threads))
+            self.rows.div_ceil(call.multiprocessors() as usize).clamp(1, (budget.threads / threads) as usize)
+                as u32
         } else {
             (BLOCK_THREADS / threads).max(1)
         };
+        // A block is whole warps.
+        let per_block = per_block.next_multiple_of(WARP_SIZE >> squad_log2(threads));
         let mut geometry = Geometry {
             blocks: 0,
             threads: threads * per_block,
@@ -131,7 +130,7 @@ impl RowShape {
         }
         geometry.blocks = call.blocks(groups * blocks as usize)?;
         let teams = Teams::new(self.rows, self.width, threads, per_block, groups as u32);
-        Ok(RowGrid { kernel, geometry, teams, groups })
+        Ok(RowGrid { kernel, geometry, mapping, teams, groups })
     }
 }
 
@@ -146,6 +145,7 @@ pub fn dense_parameter(operand: &Operand, activations: DType) -> Parameter {
 pub struct RowGrid<Args> {
     kernel: Kernel<Args>,
     geometry: Geometry,
+    pub mapping: Mapping,
     pub teams: Teams,
     /// Blocks, or clusters: each leaves one row of column sums.
     pub groups: usize,
@@ -188,6 +188,9 @@ impl Team {
         let team = |residence, threads: usize, blocks: usize| {
             let threads = if threads < WARP_SIZE as usize {
                 threads.next_power_of_two()
+            } else if packed && residence == Residence::Block && threads < BLOCK_THREADS as usize {
+                // Whole warps would leave a quarter of the threads idle at a width such as 768.
+                threads.next_multiple_of(16)
             } else {
                 threads.next_multiple_of(32)
             };
@@ -198,7 +201,7 @@ impl Team {
             }
         };
         let (packs, most) = (width.div_ceil(element.lanes()), budget.threads as usize);
-        let needed = packs.div_ceil(budget.slots(element));
+        let needed = packs.div_ceil(budget.slots(element, packed));
         let persistent = budget == Budget::COLUMN_SUMS;
         let (caches, bytes) =
             (Mapping { packed, residence: Residence::Cluster, budget }.is_cached(), width * element.size());
@@ -211,9 +214,8 @@ impl Team {
                 1,
             )
         } else if arch == Arch::Sm90 && caches && bytes <= MOST_CACHED_BYTES * MAX_CLUSTER as usize {
-            let wanted =
-                bytes.div_ceil(USUAL_CACHED_BYTES).min(USUAL_CLUSTER).max(bytes.div_ceil(MOST_CACHED_BYTES));
-            let blocks = wanted.next_power_of_two().max(2);
+            let blocks =
+                bytes.div_ceil(USUAL_CACHED_BYTES).next_power_of_two().clamp(2, MAX_CLUSTER as usize);
             team(
                 Residence::Cluster,
                 packs.div_ceil(blocks * CACHED_SLOTS).min(CACHE_THREADS as usize),
@@ -241,10 +243,16 @@ mod tests {
         for (width, element) in
             widths.flat_map(|width| [Type::Bf16, Type::F32, Type::F64].map(|t| (width, t)))
         {
-            for budget in [Budget::ONE_ROW, Budget::TWO_ROWS, Budget::FUSED, Budget::COLUMN_SUMS] {
+            for budget in
+                [Budget::ONE_ROW, Budget::SUM_OF_ROWS, Budget::TWO_ROWS, Budget::FUSED, Budget::COLUMN_SUMS]
+            {
                 let team = Team::choose(width, width % element.lanes() == 0, element, budget, Arch::Sm90);
-                let room = (team.threads * team.blocks) as usize * budget.slots(element) * element.lanes();
+                let room = (team.threads * team.blocks) as usize
+                    * budget.slots(element, team.mapping.packed)
+                    * element.lanes();
                 assert!(room >= width || team.mapping.held_slots(element) == 0, "{width}: {team:?}");
+                let first_packs = (team.threads * team.blocks) as usize * element.lanes();
+                assert!(first_packs <= width || !team.mapping.is_cached(), "{width}: {team:?}");
                 assert!(team.threads <= budget.threads && team.blocks <= MAX_CLUSTER, "{width}: {team:?}");
             }
         }

@@ -46,7 +46,7 @@ impl Rule {
         let (rule, words, first) = (*self, self.random.open(), row.index() * row.width());
         Fragment::new(move |slot: Slot| {
             let mut pack = values.pack(slot);
-            if rule.changes_nothing() {
+            if rule.changes_nothing() || !slot.has(0) {
                 return pack;
             }
             // Words that go unused cost nothing.

@@ -32,10 +32,11 @@ fn embedding_norm<S: Share>(args: &Args) {
     let kind = row.gather(args.types, id(&args.type_ids).filter(|_| args.types.is_present()));
     let place = args.positions.is_present().then(|| args.sequence_len.div_rem(row.index()).1);
     let sum = row.hold(word + kind + row.gather(args.positions, place));
-    row.store(*y, norm.affine(norm.standardise(row, sum)));
+    let standard = norm.standardise(row, sum);
+    norm.specialised::<S>(|norm| row.store_streaming(*y, norm.affine(standard)));
 }
 
 row_kernels! {
     /// `y = norm(words[id] + types[type_id] + positions[place])`.
-    FORWARD = "embedding_norm": embedding_norm(Args) within Budget::FUSED,
+    FORWARD = "embedding_norm": embedding_norm(Args) within Budget::SUM_OF_ROWS,
 }

@@ -45,13 +45,23 @@ fn group_norm<S: Share>(args: &Args<ForwardArgs>) {
 }
 
 fn group_norm_backward<S: Share>(args: &Args<BackwardArgs>) {
-    let BackwardArgs { teams, norm, x, dy, dx, .. } = &args.rows;
+    let BackwardArgs { teams, norm, x, dy, dx, partials } = &args.rows;
     let team = Team::<S>::new(teams);
     let row = team.row();
     let (x, dy) = (row.load(*x), row.load(*dy));
     let weight = args.by_channel(row, norm.weight, S::Real::ONE);
     let (mean, rstd) = (row.load_scalar(norm.mean.cast()), row.load_scalar(norm.rstd.cast()));
-    row.store(*dx, norm.input_gradient(row, (row.hold((x - mean) * rstd), rstd), dy * weight));
+    let standard = row.hold((x - mean) * rstd);
+    if S::PACKED && S::HELD && partials.iter().any(|sums| !sums.is_null()) {
+        // Each piece of a sample's channels is a row of partial sums.
+        let ((sample, group), channels) = (args.groups.div_rem(row.index()), args.channels.get());
+        let first_row = sample * teams.pieces(args.channel_len.get() / S::LANES);
+        row.segment_sums((dy, standard), args.channel_len, |channel, piece, sums| {
+            let at = ((first_row + piece) * args.groups.get() + group) * channels + channel;
+            (0..2).for_each(|i| partials[i].cast().offset(at).store_if(!partials[i].is_null(), sums[i]));
+        });
+    }
+    row.store(*dx, norm.input_gradient(row, (standard, rstd), dy * weight));
 }
 
 /// Here a row is one sample's channel, and each sample gives a row of partial sums.
@@ -71,8 +81,8 @@ fn group_norm_channel_sums<S: Share>(args: &Args<BackwardArgs>) {
 row_kernels! {
     /// `y = (x - mean) * rstd * weight[channel] + bias[channel]`.
     FORWARD = "group_norm": group_norm(Args<ForwardArgs>) within Budget::ONE_ROW,
-    /// The gradient of `x`.
+    /// The gradient of `x` and, where its mapping sums segments, partial sums of the others.
     BACKWARD = "group_norm_backward": group_norm_backward(Args<BackwardArgs>) within Budget::FUSED,
-    /// Partial sums of the gradients of the weight and the bias.
+    /// Those partial sums alone.
     CHANNEL_SUMS = "group_norm_channel_sums": group_norm_channel_sums(Args<BackwardArgs>) within Budget::TWO_ROWS,
 }

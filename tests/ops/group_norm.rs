@@ -20,7 +20,12 @@ fn both_sides_of_every_dispatch_boundary() {
         // Groups of one channel, so that a group and a channel cross each boundary together.
         for width in boundary_widths::<T, _>(stream, |width| case(1, &[1, 1, width]).calls::<T>(stream)) {
             let channels = if stream.device().is_gpu() || width < 1000 { 3 } else { 1 };
-            case(channels, &[1, channels, width]).check::<T, T>(coverage);
+            let case = case(channels, &[1, channels, width]);
+            case.check::<T, T>(coverage);
+            // With `dx`, the sums of packed channels come from its kernel.
+            if width.is_multiple_of(16 / size_of::<T>()) {
+                Case { gradients: [false, true, true], ..case }.check::<T, T>(coverage);
+            }
         }
     }
     cover_on_each_device(FAMILIES, |coverage| for_each_float!(check(coverage)));
@@ -35,6 +40,16 @@ fn channels_of_any_length_share_a_group() {
         }
         for shape in [[1, 700, 48], [1, 1500, 23]] {
             case(1, &shape).check::<f32, f32>(&coverage);
+        }
+    }
+}
+
+#[test]
+fn channels_start_and_end_anywhere_in_a_warp() {
+    for stream in streams() {
+        let coverage = Coverage::new(&stream);
+        for (channels, packs) in [(3, 1), (5, 3), (6, 15), (5, 17), (7, 31), (5, 33), (3, 65), (40, 21)] {
+            case(2, &[2, 2 * channels, 8 * packs]).check::<bf16, f32>(&coverage);
         }
     }
 }

@@ -296,9 +296,12 @@ impl Backward {
         let Problem { shape, ref split, .. } = self.problem;
         let samples = if self.x.is_empty() { 0 } else { split.statistics[0] };
         let grid = shape.grid(call, &group_norm::BACKWARD)?;
-        let (args, sums) = self.args(call, grid.teams, samples)?;
+        let in_one_pass =
+            self.dx.is_some() && samples > 0 && grid.mapping.sums_segments(shape.dtype.on_device());
+        let pieces = if in_one_pass { grid.teams.pieces(split.channel_len / shape.dtype.lanes()) } else { 1 };
+        let (args, sums) = self.args(call, grid.teams, samples * pieces)?;
         // The sums come first, since `dx` may overwrite `dy`.
-        if self.parameters.iter().any(Option::is_some) {
+        if !in_one_pass && self.parameters.iter().any(Option::is_some) {
             let channels = RowShape { rows: samples * split.parameter[0], width: split.channel_len, ..shape };
             let channel_grid = channels.grid(call, &group_norm::CHANNEL_SUMS)?;
             let (x, dy) = (channels.input(call, &self.x)?, channels.input(call, &self.dy)?);
@@ -307,7 +310,7 @@ impl Backward {
             unsafe { channel_grid.launch(call, &args)? };
         }
         if self.dx.is_some() {
-            // SAFETY: every operand has been checked against the shape.
+            // SAFETY: every operand has been checked against the shape, and each piece has a row of partial sums.
             unsafe { grid.launch(call, &self.problem.by_channel(args))? };
         }
         sums.fold(call)

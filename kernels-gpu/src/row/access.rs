@@ -132,7 +132,7 @@ impl<S: Share> Row<'_, S> {
         let (start, present) = (rows.at::<S::Element>(index.unwrap_or(0)), index.is_some());
         let read = move |slot: Slot| S::load(start, slot.only_if(present));
         // Nothing is widened until all loads are on their way.
-        let held: S::Held<_> = Array::from_fn(|index| read(self.slot(index)));
+        let held = self.held(read);
         let cached = S::CACHED.then(|| Cached::load(self, start));
         Fragment::new(move |slot: Slot| {
             S::widen(if S::HELD {
@@ -147,6 +147,18 @@ impl<S: Share> Row<'_, S> {
     pub fn store(self, to: impl Into<GradientRows>, values: impl Expression<S>) {
         let write = self.writer(to.into(), false);
         self.for_all(|slot| write(slot, values.pack(slot)));
+    }
+
+    /// As [`store`](Self::store), for a kernel that has a better use for the L2 cache.
+    pub fn store_streaming(self, to: RowsMut, values: impl Expression<S>) {
+        if !S::PACKED {
+            return self.store(to, values);
+        }
+        let start = to.0.at::<S::Element>(self.index);
+        self.for_all(|slot| {
+            let pack = S::round::<S::Element>(values.pack(slot));
+            start.offset(slot.column).cast().store_streaming_if(slot.has(0), pack);
+        });
     }
 
     /// Writes those of two outputs that are present, in one pass: each may overwrite an input of the other.

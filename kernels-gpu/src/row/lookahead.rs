@@ -1,12 +1,12 @@
-//! Loads for a persistent team, one row ahead. Column sums leave a thread no registers for a second row, so the
-//! next row's packs wait in shared memory, each thread's in cells of its own.
+//! Loads for a persistent team, ahead of their use. Column sums leave a thread no registers for a second row, so
+//! the next rows' packs wait in shared memory, each thread's in cells of its own.
 
 use super::access::Rows;
 use super::fragment::{Expression, Fragment};
 use super::mapping::Mapping;
 use super::share::{Array, Share, Slot};
 use super::team::{Row, Team};
-use crate::element::{PACK_BYTES, Type};
+use crate::element::{Element, PACK_BYTES, Type};
 use warpsmith_simt::{Global, Plain, Shared, async_copy, thread};
 
 /// How many operands are loaded ahead, and how many vectors with an element for each row.
@@ -15,35 +15,53 @@ const OPERANDS: usize = 2;
 /// The shared memory that a block of `threads` loads ahead into.
 pub const fn lookahead_bytes(threads: u32, mapping: Mapping, element: Type) -> u32 {
     let packs = if mapping.packed { mapping.held_slots(element) } else { 0 };
-    threads * (OPERANDS * (packs * PACK_BYTES + element.real().size())) as u32
+    threads * depth(element) * stage_bytes(packs, element)
+}
+
+/// Rows on their way. A thread has half as many bytes of a 16-bit row as of another.
+const fn depth(element: Type) -> u32 {
+    if element.size() == 2 { 2 } else { 1 }
+}
+
+/// A thread's cells for one row.
+const fn stage_bytes(packs: usize, element: Type) -> u32 {
+    (OPERANDS * (packs * PACK_BYTES + element.real().size())) as u32
 }
 
 /// Two operands and two vectors of statistics. Rows that are not packed and held are only prefetched into L2.
 pub struct Lookahead<S: Share> {
     operands: [Rows; OPERANDS],
     vectors: [Global<S::Real>; OPERANDS],
-    cells: Shared<u8>,
+    /// The cells of the team's next row, and of the one after it, which are the same at a depth of 1.
+    stages: [Shared<u8>; 2],
 }
 
 impl<S: Share> Lookahead<S> {
     const STAGED: bool = S::PACKED && S::HELD;
+    const DEPTH: u32 = depth(S::Element::TYPE);
 
-    /// Starts on the team's first row. A vector may be null.
+    /// Starts on the team's first rows. A vector may be null.
     pub fn new(team: &Team<S>, operands: [Rows; OPERANDS], vectors: [Global<u8>; OPERANDS]) -> Self {
         let cells = super::column_sums::end_of_shared::<S>();
-        let lookahead = Self { operands, vectors: vectors.map(Global::cast), cells };
-        lookahead.request(team.row());
+        let apart = (Self::DEPTH - 1) * stage_bytes(S::SLOTS, S::Element::TYPE) * thread::block_dim_x();
+        let stages = [cells, cells.offset(apart)];
+        let mut lookahead = Self { operands, vectors: vectors.map(Global::cast), stages };
+        (0..Self::DEPTH).for_each(|trips| lookahead.request(team.row().later(trips)));
         lookahead
     }
 
     /// The operands' rows and the vectors' elements for the team's current `row`.
     pub fn take(
-        &self,
+        &mut self,
         row: Row<S>,
     ) -> ([Fragment<S, impl Expression<S> + use<S>>; OPERANDS], [S::Real; OPERANDS]) {
         let mut scalars =
             [0, 1].map(|i| if Self::STAGED { Plain::ZEROED } else { row.load_scalar(self.vectors[i]) });
-        async_copy::wait::<0>();
+        if Self::DEPTH == 1 {
+            async_copy::wait::<0>()
+        } else {
+            async_copy::wait::<1>()
+        }
         let fragments = [0, 1].map(|i| {
             let direct = (!Self::STAGED).then(|| row.load(self.operands[i]));
             let staged: S::Held<S::Pack<S::Element>> =
@@ -57,7 +75,7 @@ impl<S: Share> Lookahead<S> {
         if Self::STAGED {
             scalars = [0, 1].map(|i| self.scalar_cell(i).load());
         }
-        self.request(row.next());
+        self.request(row.later(Self::DEPTH));
         (fragments, scalars)
     }
 
@@ -66,8 +84,8 @@ impl<S: Share> Lookahead<S> {
         async_copy::wait::<0>();
     }
 
-    /// What is outside the rows becomes zeros.
-    fn request(&self, row: Row<S>) {
+    /// Fills the first stage, which then becomes the last. What is outside the rows becomes zeros.
+    fn request(&mut self, row: Row<S>) {
         if !Self::STAGED {
             return;
         }
@@ -82,17 +100,20 @@ impl<S: Share> Lookahead<S> {
             copy(self.scalar_cell(i), vector.offset(row.index), !vector.is_null() & row.exists());
         }
         async_copy::commit();
+        if Self::DEPTH > 1 {
+            self.stages = [self.stages[1], self.stages[0]];
+        }
     }
 
     fn pack_cell(&self, operand: usize, slot: usize) -> Shared<S::Pack<S::Element>> {
-        let own = self.cells.cast::<S::Pack<S::Element>>().offset(thread::thread_idx_x());
+        let own = self.stages[0].cast::<S::Pack<S::Element>>().offset(thread::thread_idx_x());
         own.offset((operand * S::SLOTS + slot) as u32 * thread::block_dim_x())
     }
 
     fn scalar_cell(&self, vector: usize) -> Shared<S::Real> {
         let threads = thread::block_dim_x();
         let scalars =
-            self.cells.offset((OPERANDS * S::SLOTS * PACK_BYTES) as u32 * threads).cast::<S::Real>();
+            self.stages[0].offset((OPERANDS * S::SLOTS * PACK_BYTES) as u32 * threads).cast::<S::Real>();
         scalars.offset(vector as u32 * threads + thread::thread_idx_x())
     }
 }

@@ -43,8 +43,9 @@ pub struct Mapping {
 /// How a kernel spends its registers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Budget {
-    /// Registers that a thread has for the widened values of one row.
-    registers_a_row: usize,
+    /// Registers that a thread has for the widened values of one row: usually, and if it is loaded
+    /// two values to a register.
+    registers_a_row: [usize; 2],
     one_row: bool,
     /// The most threads in a block. With `blocks_per_sm`, this caps a thread's registers.
     pub threads: u32,
@@ -53,19 +54,24 @@ pub struct Budget {
 
 impl Budget {
     /// For a kernel that holds one row: 80 registers.
-    pub const ONE_ROW: Self = Self { registers_a_row: 32, one_row: true, threads: 384, blocks_per_sm: 2 };
+    pub const ONE_ROW: Self =
+        Self { registers_a_row: [32; 2], one_row: true, threads: 384, blocks_per_sm: 2 };
+    /// For a kernel that adds several rows up, and then holds one: 80 registers.
+    pub const SUM_OF_ROWS: Self = Self { registers_a_row: [16, 32], ..Self::FUSED };
     /// For a kernel that holds two: 64 registers.
     pub const TWO_ROWS: Self =
-        Self { registers_a_row: 16, one_row: false, threads: MAX_THREADS, blocks_per_sm: 2 };
+        Self { registers_a_row: [16; 2], one_row: false, threads: MAX_THREADS, blocks_per_sm: 2 };
     /// For a kernel that holds two, and has more to keep track of: 80 registers.
-    pub const FUSED: Self = Self { registers_a_row: 16, one_row: false, threads: 384, blocks_per_sm: 2 };
+    pub const FUSED: Self = Self { registers_a_row: [16; 2], one_row: false, threads: 384, blocks_per_sm: 2 };
     /// For a persistent kernel that holds two rows and two of column sums: 128 registers.
     pub const COLUMN_SUMS: Self =
-        Self { registers_a_row: 16, one_row: false, threads: MAX_THREADS, blocks_per_sm: 1 };
+        Self { registers_a_row: [16; 2], one_row: false, threads: MAX_THREADS, blocks_per_sm: 1 };
 
     /// How many packs of a row a thread can hold.
-    pub const fn slots(self, element: Type) -> usize {
-        self.registers_a_row * size_of::<u32>() / element.real().size() / element.lanes()
+    pub const fn slots(self, element: Type, packed: bool) -> usize {
+        self.registers_a_row[(packed && element.size() == 2) as usize] * size_of::<u32>()
+            / element.real().size()
+            / element.lanes()
     }
 }
 
@@ -97,8 +103,13 @@ impl Mapping {
         if matches!(self.residence, Residence::Streamed) || self.is_cached() {
             0
         } else {
-            self.budget.slots(element)
+            self.budget.slots(element, self.packed)
         }
+    }
+
+    /// Whether [`Row::segment_sums`](super::Row::segment_sums) works.
+    pub const fn sums_segments(self, element: Type) -> bool {
+        self.packed && self.held_slots(element) > 0
     }
 
     /// The shared memory that reductions use. A cached row, or column sums, come after it.

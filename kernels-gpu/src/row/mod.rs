@@ -11,6 +11,7 @@ mod fragment;
 mod lookahead;
 mod mapping;
 mod reduce;
+mod segments;
 mod share;
 mod team;
 
@@ -21,7 +22,7 @@ pub use fragment::{Expression, Fragment};
 pub use lookahead::{Lookahead, lookahead_bytes};
 pub use mapping::{Budget, CACHE_THREADS, MAX_CLUSTER, Mapping, Residence};
 pub use share::{Array, Share, ShareOf, Slot};
-pub use team::{Row, Team, Teams};
+pub use team::{Row, Team, Teams, squad_log2};
 
 /// Declares families of row kernels, as [`kernels!`](crate::kernels) does: each `body`, generic over its
 /// [`Share`], for every float type and [`Mapping`]. Other families may follow a `;`.

@@ -1,7 +1,7 @@
 //! Reductions over a row: within a thread, a warp, a block and a cluster, always in the same order.
 
 use super::fragment::Expression;
-use super::share::Share;
+use super::share::{Share, Slot};
 use super::team::Row;
 use crate::real::Real;
 use core::cell::Cell;
@@ -17,7 +17,12 @@ const VALUE_BYTES: u32 = 16;
 
 /// The shared memory, from its start, in which so many `warps` reduce: two buffers, and a barrier for each.
 pub(super) const fn reduction_shared_bytes(warps: u32) -> u32 {
-    2 * (warps * VALUE_BYTES + size_of::<u64>() as u32)
+    2 * (buffer_bytes(warps) + size_of::<u64>() as u32)
+}
+
+/// A block's worth of half warps fits too.
+const fn buffer_bytes(warps: u32) -> u32 {
+    (if warps < WARP_SIZE { WARP_SIZE } else { warps }) * VALUE_BYTES
 }
 
 /// How the warps of a team trade their partial results.
@@ -27,16 +32,17 @@ pub(super) const fn reduction_shared_bytes(warps: u32) -> u32 {
 pub(super) struct Exchange<S> {
     /// The team's threads in this block.
     threads: u32,
-    /// The team's first warp in this block.
-    first_warp: u32,
+    /// The team's first thread in this block.
+    first_thread: u32,
+    squad_log2: u32,
     done: Cell<u32>,
     share: PhantomData<S>,
 }
 
 impl<S: Share> Exchange<S> {
-    const BUFFER_BYTES: u32 = S::MOST_WARPS * VALUE_BYTES;
+    const BUFFER_BYTES: u32 = buffer_bytes(S::MOST_WARPS);
 
-    pub fn new(threads: u32, team_in_block: u32) -> Self {
+    pub fn new(threads: u32, squad_log2: u32, team_in_block: u32) -> Self {
         if S::CLUSTERED {
             if thread::thread_idx_x() == 0 {
                 Self::barrier(0).init(1);
@@ -48,7 +54,8 @@ impl<S: Share> Exchange<S> {
         }
         Self {
             threads,
-            first_warp: team_in_block * threads / WARP_SIZE,
+            first_thread: team_in_block * threads,
+            squad_log2: if S::CLUSTERED { WARP_SIZE.ilog2() } else { squad_log2 },
             done: Cell::new(0),
             share: PhantomData,
         }
@@ -56,7 +63,7 @@ impl<S: Share> Exchange<S> {
 
     /// Every thread's `value`, combined. `combine` is commutative, so all threads get the same bits.
     fn reduce<X: Plain>(&self, value: X, identity: X, combine: impl Fn(X, X) -> X + Copy) -> X {
-        let value = butterfly(value, self.threads, combine);
+        let value = butterfly(value, 1 << self.squad_log2, combine);
         if !S::CLUSTERED && self.threads <= WARP_SIZE {
             return value;
         }
@@ -73,29 +80,30 @@ impl<S: Share> Exchange<S> {
         value
     }
 
-    /// Shares this warp's `value`, and returns those of all the team's warps, and their number.
+    /// Shares this squad's `value`, and returns those of all the team's squads, and their number.
     fn publish<X: Plain>(&self, value: X) -> (Shared<X>, u32) {
         let turn = self.done.replace(self.done.get() + 1);
         let buffer = Shared::<u8>::base().offset(turn % 2 * Self::BUFFER_BYTES).cast::<X>();
-        let (lane, warp, warps) =
-            (warp::lane_id(), thread::thread_idx_x() / WARP_SIZE, self.threads / WARP_SIZE);
+        let squad_log2 = self.squad_log2;
+        let (squad, squads) = (thread::thread_idx_x() >> squad_log2, self.threads >> squad_log2);
+        let lane = thread::thread_idx_x() - (squad << squad_log2);
         if !S::CLUSTERED {
             if lane == 0 {
-                buffer.offset(warp).store(value);
+                buffer.offset(squad).store(value);
             }
             thread::sync_threads();
-            return (buffer.offset(self.first_warp), warps);
+            return (buffer.offset(self.first_thread >> squad_log2), squads);
         }
         if turn == 0 {
             cluster::wait();
         }
         // Messages, since a cluster-wide barrier would also wait for the last row's stores to land.
-        let (barrier, count) = (Self::barrier(turn % 2), cluster::size() * warps);
+        let (barrier, count) = (Self::barrier(turn % 2), cluster::size() * squads);
         if thread::thread_idx_x() == 0 {
             barrier.arrive_expecting(count * size_of::<X>() as u32);
         }
         if lane < cluster::size() {
-            cluster::send(lane, buffer.offset(cluster::block_rank() * warps + warp), value, barrier);
+            cluster::send(lane, buffer.offset(cluster::block_rank() * squads + squad), value, barrier);
         }
         barrier.wait(turn / 2 % 2);
         (buffer, count)
@@ -106,7 +114,7 @@ impl<S: Share> Exchange<S> {
     }
 }
 
-/// Combines each aligned group of `lanes` lanes, or the whole warp if there are more.
+/// Combines each aligned group of `lanes` lanes.
 fn butterfly<X: Plain>(mut value: X, lanes: u32, combine: impl Fn(X, X) -> X) -> X {
     for step in 0..WARP_SIZE.ilog2() {
         let other = warp::shuffle_xor(value, 1 << step);
@@ -136,7 +144,35 @@ impl<S: Share> Row<'_, S> {
 
     /// The mean of the row's `values`, as exact as a division would make it: a constant row minus its mean is 0.
     pub fn mean(self, values: impl Expression<S>) -> S::Real {
-        let sum = self.sum(values);
+        self.mean_of_sum(self.sum(values))
+    }
+
+    /// The mean of the row's `values`, and the sum of their squared distances from it, for one pass over them.
+    ///
+    /// Each thread measures from the mean of its first pack, which must be whole, so few digits cancel while it has
+    /// few packs. Both hold for a cached row.
+    pub fn mean_and_spread(self, values: impl Expression<S>) -> [S::Real; 2] {
+        let (zero, first) = (S::Real::ZERO, values.pack(Slot { whole: true, ..self.slot(0) }));
+        let origin =
+            (0..S::LANES).fold(zero, |sum, lane| sum + first[lane]) * S::Real::of(1.0 / S::LANES as f64);
+        let (mut count, mut sum, mut squares) = (zero, zero, zero);
+        self.for_each(|slot| {
+            let (pack, mut own) = (values.pack(slot), [zero; 3]);
+            for lane in 0..S::LANES {
+                if S::also_has(slot, lane) {
+                    let distance = pack[lane] - origin;
+                    own = [own[0] + S::Real::ONE, own[1] + distance, distance.fma(distance, own[2])];
+                }
+            }
+            (count, sum, squares) = (count + own[0], sum + own[1], squares + own[2]);
+        });
+        let mean = self.mean_of_sum(self.team.exchange.reduce(count.fma(origin, sum), zero, add));
+        let offset = origin - mean;
+        let spread = offset.fma(count.fma(offset, sum + sum), squares);
+        [mean, self.team.exchange.reduce(spread, zero, add)]
+    }
+
+    fn mean_of_sum(self, sum: S::Real) -> S::Real {
         let rough = self.per_column(sum);
         let mean = rough + self.per_column((-rough).fma(self.team.teams.columns.get(), sum));
         // An infinite sum leaves no remainder to speak of.

@@ -67,7 +67,8 @@ impl Slot {
 
     /// The same pack if `condition` holds, or one that is outside the row.
     pub fn only_if(self, condition: bool) -> Self {
-        Self { room: if condition { self.room } else { 0 }, whole: false, ..self }
+        let room = if self.whole { i32::MAX } else { self.room };
+        Self { room: if condition { room } else { 0 }, whole: false, ..self }
     }
 }
 

@@ -5,7 +5,12 @@ use super::reduce::Exchange;
 use super::share::{Array, Share, Slot};
 use crate::real::Scalar;
 use warpsmith_simt::warp::WARP_SIZE;
-use warpsmith_simt::{cluster, thread};
+use warpsmith_simt::{Plain, cluster, thread};
+
+/// The logarithm of the size of a squad: the neighbouring lanes of a warp that are sure to be in one team.
+pub const fn squad_log2(team_threads: u32) -> u32 {
+    (team_threads | WARP_SIZE).trailing_zeros()
+}
 
 /// The rows of a launch, and the size of the teams that take them.
 #[derive(Clone, Copy, Debug)]
@@ -18,17 +23,20 @@ pub struct Teams {
     threads: u32,
     /// `2^20 / threads`, rounded up, which divides every thread index exactly.
     threads_inverse: u32,
+    pub(super) squad_log2: u32,
     per_block: u32,
     /// Blocks or clusters in the grid.
     groups: u32,
 }
 
 impl Teams {
-    /// A team has `threads` in each of its blocks: a power of two below a warp, or whole warps.
+    /// A team has `threads` in each of its blocks: a power of two below a warp, or whole warps. A packed row
+    /// in one block may also have up to 16 half warps.
     pub fn new(rows: usize, width: usize, threads: u32, per_block: u32, groups: u32) -> Self {
         let (columns, per_column) = (Scalar::new(width as f64), Scalar::new(1.0 / width as f64));
         let threads_inverse = (1u32 << 20).div_ceil(threads);
-        Self { rows, width, columns, per_column, threads, threads_inverse, per_block, groups }
+        let squad_log2 = squad_log2(threads);
+        Self { rows, width, columns, per_column, threads, threads_inverse, squad_log2, per_block, groups }
     }
 }
 
@@ -56,7 +64,7 @@ impl<S: Share> Team<S> {
             let in_block = (thread * teams.threads_inverse) >> 20;
             (thread::block_idx_x(), in_block, thread - in_block * threads, threads)
         };
-        let exchange = Exchange::new(threads, in_block);
+        let exchange = Exchange::new(threads, teams.squad_log2, in_block);
         Self { teams: *teams, group, in_block, member, members, exchange }
     }
 
@@ -138,9 +146,9 @@ impl<S: Share> Row<'_, S> {
         Self { width: self.width.min(end), ..self }
     }
 
-    /// The row that a persistent team takes after this one.
-    pub(super) fn next(self) -> Self {
-        self.team.row_at(self.index + self.team.stride(), None)
+    /// The row that a persistent team takes so many `trips` after this one.
+    pub(super) fn later(self, trips: u32) -> Self {
+        self.team.row_at(self.index + trips as usize * self.team.stride(), None)
     }
 
     /// Where the thread's pack `index` lies.
@@ -178,11 +186,11 @@ impl<S: Share> Row<'_, S> {
         });
     }
 
-    /// Also visits held packs that are outside the row. With no branches, the compiler overlaps the packs, and
+    /// May also visit held packs that are outside the row. With no branches, the compiler overlaps the packs, and
     /// frees each one's registers as soon as it is used.
     pub(super) fn for_all(self, mut visit: impl FnMut(Slot)) {
         if S::HELD {
-            return (0..S::SLOTS).for_each(|index| visit(self.slot(index)));
+            return (0..S::SLOTS).for_each(|index| self.with_slot(index, || (), &mut visit));
         }
         // Whole packs need no predicates.
         let mut index = 0;
@@ -195,10 +203,26 @@ impl<S: Share> Row<'_, S> {
         }
     }
 
+    /// `pack` of each held slot. Those outside the row are unspecified, or zeros.
+    pub(super) fn held<X: Plain>(self, pack: impl Fn(Slot) -> X) -> S::Held<X> {
+        Array::from_fn(|index| self.with_slot(index, || X::ZEROED, &pack))
+    }
+
+    /// `visit` of one held slot. A predicate for each element of a spread pack costs more than the work on it, so
+    /// a wide row, of which nearly all packs are whole or `outside`, branches instead.
+    fn with_slot<R>(self, index: usize, outside: impl Fn() -> R, mut visit: impl FnMut(Slot) -> R) -> R {
+        match self.slot(index) {
+            slot if S::PACKED || !S::CLUSTERED => visit(slot),
+            slot if slot.has(S::LANES - 1) => visit(Slot { whole: true, ..slot }),
+            slot if slot.has(0) => visit(slot),
+            _ => outside(),
+        }
+    }
+
     /// Works `values` out now and holds them, so that later passes do not repeat the work. For a row that is
     /// not in registers, they do.
     pub fn hold<E: Expression<S>>(self, values: E) -> Fragment<S, impl Expression<S> + use<S, E>> {
-        let held: S::Held<_> = Array::from_fn(|index| values.pack(self.slot(index)));
+        let held = self.held(|slot| values.pack(slot));
         Fragment::new(move |slot| if S::HELD { held[slot.index] } else { values.pack(slot) })
     }
 

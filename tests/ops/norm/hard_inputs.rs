@@ -25,6 +25,21 @@ fn variance_counts_no_padding_and_survives_a_large_mean() {
 }
 
 #[test]
+fn a_wide_row_survives_a_large_mean_and_an_outlier() {
+    for stream in streams() {
+        for (width, mean, first) in [(16_384, 40_000.0, 1.0), (16_386, 40_000.0, 1.0), (16_386, 0.0, 1e4)] {
+            let mut x = [mean + 1.0, mean - 1.0].repeat(width / 2);
+            x[..2].copy_from_slice(&[mean + first, mean - first]);
+            let x = stream.upload(&Array::new(&[width], x).elements::<f32>(), [1, width]).unwrap();
+            let (_, statistics) = LayerNorm::new(0.0).forward_saving(&stream, &x).unwrap();
+            let variance = ((width - 2) as f64 + 2.0 * first * first) / width as f64;
+            let rstd = f64::from(stream.download(&statistics.rstd).unwrap()[0]);
+            assert!((rstd * variance.sqrt() - 1.0).abs() < 1e-5, "{width}, {mean}: {rstd}");
+        }
+    }
+}
+
+#[test]
 fn squares_of_f16_do_not_overflow() {
     for stream in streams() {
         let x = stream

@@ -31,11 +31,11 @@ pub fn boundary_widths<T: Float, R>(stream: &Stream, calls: impl Fn(usize) -> Re
     widths
 }
 
-/// Each power of two, one less, one more and one pack more, where a team changes its size but not its kernel.
-/// The executor, which is slow, stops early.
+/// Each power of two, one less, one more and one pack more, where a team changes its size but not its kernel, and
+/// half as much again, where it can end in the middle of a warp. The executor, which is slow, stops early.
 pub fn widths_around_powers_of_two(stream: &Stream) -> Vec<usize> {
     let powers = (1..=if stream.device().is_gpu() { 17 } else { 10 }).map(|power| 1usize << power);
-    powers.flat_map(|width| [width - 1, width, width + 1, width + 8]).collect()
+    powers.flat_map(|width| [width - 1, width, width + 1, width + 8, width / 2 * 3]).collect()
 }
 
 /// A number of rows that leaves the last block partly empty, and is small where rows are wide.
