@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 aten = torch.ops.aten
 
@@ -14,6 +16,7 @@ DROPOUT = 0.1
 GROUPS = 32
 SEQUENCE = 512
 ROPE_BASE = 10000.0
+DECODING_GROUP = 4
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64}
 
 # A function, and the tensors to call it with.
@@ -301,6 +304,31 @@ def matmul(p: Problem) -> Call:
     return lambda bias, a, b: activation(torch.addmm(bias, a, b)), [p.normal(n), a, b]
 
 
+def attention(p: Problem) -> Call:
+    """The name says which kind: `attention_causal_packed_backward`, `attention_decode`."""
+    batch, heads, positions, size = p.shape
+    if "decode" in p.op:
+        q = p.normal(batch, DECODING_GROUP * heads, 1, size)
+        return partial(F.scaled_dot_product_attention, enable_gqa=True), [q, p.normal(), p.normal()]
+
+    def parts(count: int) -> list[Any]:
+        if "packed" in p.op:
+            return list(p.normal(batch, positions, count, heads, size).permute(2, 0, 3, 1, 4))
+        return [p.normal() for _ in range(count)]
+
+    def forward(q: Any, k: Any, v: Any) -> Any:
+        with sdpa_kernel(SDPBackend.MATH if p.device == "cpu" else SDPBackend.CUDNN_ATTENTION):
+            return F.scaled_dot_product_attention(q, k, v, is_causal="causal" in p.op)
+
+    def backward(dy: Any, y: Any, *inputs: Any) -> Any:
+        return torch.autograd.grad(y, inputs, dy, retain_graph=True)
+
+    if "backward" not in p.op:
+        return forward, parts(3)
+    inputs = [part.detach().requires_grad_() for part in parts(3)]
+    return backward, [*parts(1), forward(*inputs), *inputs]
+
+
 OTHERS: dict[str, Callable[[Problem], Call]] = {
     "rms_norm": rms_norm,
     "layer_norm": layer_norm,
@@ -328,7 +356,7 @@ def build(p: Problem) -> Call:
         last = p.parameter() if p.op.endswith("_bias") else p.normal()
         last = last.uniform_(0.25, 4) if p.op in POSITIVE else last
         return (UNARY[p.op], [last]) if p.op in UNARY else (BINARY[p.op], [p.normal(), last])
-    for family in (residual, cross_entropy, rope, adamw, matmul):
+    for family in (attention, residual, cross_entropy, rope, adamw, matmul):
         if p.op.startswith(family.__name__):
             return family(p)
     return OTHERS[p.op](p)

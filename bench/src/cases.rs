@@ -139,6 +139,15 @@ const OTHER_MATMULS: &[(Group, &Target)] = &[
     ((FUSED, "bf16", &[8192, 3072, 768]), targets::FUSED_MATMUL),
 ];
 
+/// Attention's shapes are those of its keys. The first three have 16384 tokens of width 2048; the last is GPT-2's.
+const ATTENTION: [(&str, &[usize]); 4] = [
+    ("attention_causal", &[16, 32, 1024, 64]),
+    ("attention", &[4, 16, 4096, 128]),
+    ("attention_causal", &[4, 16, 4096, 128]),
+    ("attention_causal_packed", &[16, 12, 1024, 64]),
+];
+const DECODING: Group = (&["attention_decode"], "bf16", &[32, 8, 8192, 128]);
+
 const HOST_TIME: &[Group] = &[
     (&["copy", "add", "rms_norm", "layer_norm", "softmax", "dropout", "sum_axis1"], "bf16", &[8, 4096]),
     (&["matmul_nt"], "bf16", &[128, 128, 128]),
@@ -160,6 +169,7 @@ pub fn all() -> Vec<Case> {
     cases.add_groups(HOST_TIME, Method::HostTime, Peers::None, targets::HOST_TIME);
     cases.add_widths();
     cases.add_matmuls();
+    cases.add_attention();
     cases.add_first_calls();
     cases.0
 }
@@ -260,6 +270,20 @@ impl Cases {
         for (group, target) in OTHER_MATMULS {
             self.add_groups(&[*group], Method::Arithmetic, Peers::Eager, target);
         }
+    }
+
+    fn add_attention(&mut self) {
+        for (pass, target) in [("", targets::ATTENTION), ("_backward", targets::ATTENTION_BACKWARD)] {
+            let case = |op: String, shape, target| {
+                Case::new(problem(&op, "bf16", shape), Method::Arithmetic, Peers::Eager, target)
+            };
+            for (op, shape) in ATTENTION {
+                self.add(case(format!("{op}{pass}"), shape, Some(target)));
+            }
+            let (op, shape) = ATTENTION[2];
+            self.add(case(format!("{op}{pass}_sm80"), shape, None));
+        }
+        self.add_groups(&[DECODING], Method::Bandwidth, Peers::Eager, targets::DECODING);
     }
 
     /// One for each op, on the first problem that it has above.

@@ -143,8 +143,8 @@ impl Bench {
                 self.worker(contender).ask(&Request::Capture { contender, problem, calls, copies });
             samples.extend(found.attempt(contender, captured).map(|()| (contender, Vec::new())));
         }
-        // Matmul heats the card, which lowers its clocks, so the contenders take turns.
-        let (rounds, count) = if case.problem.is_matmul() { (replays, 1) } else { (1, replays) };
+        // Arithmetic heats the card, which lowers its clocks, so the contenders take turns.
+        let (rounds, count) = if case.method == Method::Arithmetic { (replays, 1) } else { (1, replays) };
         for _ in 0..rounds {
             samples.retain(|&contender, seconds| {
                 let replays = self.worker(contender).ask::<Vec<f64>>(&Request::Replay { contender, count });

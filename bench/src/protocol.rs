@@ -10,13 +10,20 @@ pub struct Problem {
     pub op: String,
     pub dtype: String,
     /// That of the main input. For matmul, `[m, n, k]` or `[batch, m, n, k]`; for ops on a table,
-    /// `[tokens, rows, width]`; for `col2im`, that of the images.
+    /// `[tokens, rows, width]`; for `col2im`, that of the images; for attention, that of the keys.
     pub shape: Vec<usize>,
 }
 
 impl Problem {
-    pub fn is_matmul(&self) -> bool {
-        self.op.starts_with("matmul")
+    /// The floating-point operations of a matmul or of attention. As is usual, causal attention counts half, and the
+    /// backward pass five products.
+    pub fn operations(&self) -> f64 {
+        let product = 2.0 * self.shape.iter().product::<usize>() as f64;
+        if self.op.starts_with("matmul") {
+            return product;
+        }
+        let products = if self.op.contains("_backward") { 5.0 } else { 2.0 };
+        products * product * self.shape[2] as f64 / if self.op.contains("_causal") { 2.0 } else { 1.0 }
     }
 
     /// Makes it small enough for the CPU executor. Odd sizes stay odd, and the axes differ, so that a check

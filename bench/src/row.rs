@@ -48,7 +48,7 @@ impl Row {
         let over = |baselines: &[Contender]| Some(measurement.fastest(baselines)? / ours?);
         let work = match case.method {
             Method::Bandwidth => Some(measurement.gigabytes()),
-            Method::Arithmetic => Some(2.0 * case.problem.shape.iter().product::<usize>() as f64 / 1e12),
+            Method::Arithmetic => Some(case.problem.operations() / 1e12),
             _ => None,
         };
         let rate = work.zip(ours).map(|(work, seconds)| work / seconds);

@@ -7,7 +7,7 @@ use serde::Serialize;
 pub enum Baseline {
     /// The bandwidth of a 256 MiB device copy.
     Copy,
-    /// The faster of PyTorch eager and compiled, which for matmul is cuBLAS.
+    /// The faster of PyTorch eager and compiled, which for matmul is cuBLAS, and for attention cuDNN.
     Peer,
     /// Our matmul, with nothing fused into it.
     Plain,
@@ -55,6 +55,9 @@ targets! {
     DOUBLE_MATMUL: "Matmul, f64", 0.70, Peer;
     PORTABLE_MATMUL: "Matmul, portable kernel", 0.55, Peer;
     FUSED_MATMUL: "Matmul with bias and activation", 1.0 / 1.1, Plain;
+    ATTENTION: "Attention", 0.85, Peer;
+    ATTENTION_BACKWARD: "Its backward", 0.65, Peer;
+    DECODING: "Decoding", 0.75, Copy;
     HOST_TIME: "Host time of a small call", 1.0 / 1.5, Launch;
     SMALL: "Small problems in a graph", 1.0, Peer;
     FIRST_CALL: "First call, driver's cache empty", 1.0, OneSecond;

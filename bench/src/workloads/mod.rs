@@ -1,5 +1,6 @@
 //! For each op: its operands, the call that is timed, and the reference that checks it.
 
+mod attention;
 mod dropout;
 mod elementwise;
 mod embedding;
@@ -99,6 +100,7 @@ fn build_typed<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Result<W
         "global_norm" => training::global_norm::<T>(data, shape),
         _ if op.starts_with("cross_entropy") => training::cross_entropy::<T>(data, op, shape),
         _ if op.starts_with("rope") => training::rope::<T>(data, op, shape),
+        _ if op.starts_with("attention") => attention::build::<T>(data, op, shape),
         _ if op.starts_with("matmul") => matmul::build::<T>(data, op, shape),
         _ => elementwise::build::<T>(data, op, shape),
     }
