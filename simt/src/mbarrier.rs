@@ -42,6 +42,21 @@ impl Mbarrier {
         }
     }
 
+    /// Arrives once for the whole warp, when all its lanes are here. It is never a branch, after which ptxas would
+    /// take them to have diverged.
+    #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
+    pub fn arrive_as_warp(self) {
+        forms! {
+            ptx: asm!(
+                "{{ .reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [{}]; }}",
+                in(reg32) self.address, options(nostack),
+            ),
+            cpu: if crate::warp::elect() {
+                self.arrive()
+            },
+        }
+    }
+
     /// Arrives, and makes the phase wait for `bytes` more, which may have landed already.
     pub fn arrive_expecting(self, bytes: u32) {
         forms! {

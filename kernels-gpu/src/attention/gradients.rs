@@ -14,7 +14,7 @@ use warpsmith_simt::float::{exp2_flushed_f32 as exp2, fma_f32};
 use warpsmith_simt::{Global, Shared};
 
 /// What the first pass leaves for the second: for every 64 queries, their levels and then their means. A *level* is
-/// the log-sum-exp to base 2, or infinity for a query that has no weights.
+/// what is added to the scaled scores: minus the log-sum-exp to base 2, or -inf for a query that has no weights.
 ///
 /// A head's last query has its last place, so each tile of a sweep is aligned. The rows past the length go round
 /// to the start, where they stand for the padding.
@@ -36,7 +36,7 @@ pub(super) trait ByQuery {
     fn weigh<const N: usize>(&self, scores: &mut Strip<N>, binary_scale: f32) {
         for (index, four) in scores.as_flattened_mut().as_chunks_mut::<4>().0.iter_mut().enumerate() {
             let levels = self.levels(index);
-            *four = core::array::from_fn(|i| exp2(fma_f32(four[i], binary_scale, -levels[i])));
+            *four = core::array::from_fn(|i| exp2(fma_f32(four[i], binary_scale, levels[i])));
         }
     }
 
@@ -88,7 +88,7 @@ impl InRows {
     }
 
     fn level(&self, row: usize) -> f32 {
-        if self.lse[row] == HIDDEN { f32::INFINITY } else { self.lse[row] * LOG2_E }
+        if self.lse[row] == HIDDEN { HIDDEN } else { self.lse[row] * -LOG2_E }
     }
 }
 

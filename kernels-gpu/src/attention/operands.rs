@@ -67,6 +67,16 @@ pub struct Forward {
     pub partials: Global<f32>,
 }
 
+impl Forward {
+    /// Stores the log-sum-exp, if it is wanted.
+    pub(super) fn store_lse(&self, rows: &Rows, lse: [f32; 2]) {
+        for (row, &value) in lse.iter().enumerate() {
+            let is_mine = self.lse.is_present() && rows.exist[row] && strip::first_column() == 0;
+            self.lse.row(rows.at(row)).store_if(is_mine, value);
+        }
+    }
+}
+
 /// The arguments of both backward passes.
 #[derive(Clone, Copy)]
 #[repr(C)]

@@ -122,7 +122,7 @@ pub(super) fn forward<T: Half, const P: usize>(args: &Forward) {
     if args.splits > 1 {
         return args.store_partials(&rows, split, &softmax, &y);
     }
-    softmax.finish(&mut y, &rows, &args.lse);
+    args.store_lse(&rows, softmax.finish(&mut y, &rows));
     args.y.store::<T, P>(&rows, problem.width, &y);
 }
 

@@ -1,6 +1,6 @@
 //! A softmax that sees its rows one tile at a time.
 
-use super::operands::{Heads, Rows};
+use super::operands::Rows;
 use crate::tile::strip::{self, Strip};
 use core::f32::consts::LN_2;
 use warpsmith_simt::float::{exp2_flushed_f32 as exp2, fma_f32, log2_f32, max_f32, recip_flushed_f32};
@@ -72,14 +72,11 @@ impl Softmax {
         strip::across_lanes(self.total, |a, b| a + b)
     }
 
-    /// Normalises the weighted `sums`, and stores the log-sum-exp if it is wanted.
-    pub fn finish<const P: usize>(&self, sums: &mut Strip<P>, rows: &Rows, lse: &Heads) {
+    /// Normalises the weighted `sums`, and returns each row's log-sum-exp.
+    pub fn finish<const P: usize>(&self, sums: &mut Strip<P>, rows: &Rows) -> [f32; 2] {
         let totals = self.totals();
         let ends = [0, 1].map(|row| conclude(self.max[row], if rows.live[row] { totals[row] } else { 0.0 }));
         strip::update(sums, |sum, row, _| if rows.live[row] { sum * ends[row].0 } else { 0.0 });
-        for (row, (_, value)) in ends.iter().enumerate() {
-            let is_mine = lse.is_present() && rows.exist[row] && strip::first_column() == 0;
-            lse.row(rows.at(row)).store_if(is_mine, *value);
-        }
+        ends.map(|(_, lse)| lse)
     }
 }

@@ -82,6 +82,11 @@ impl Pipeline {
         }
     }
 
+    /// As [`release`](Self::release), with no branch, for a block that is in no cluster.
+    pub fn release_locally(self, cursor: Cursor) {
+        self.emptied(cursor.stage).arrive_as_warp();
+    }
+
     fn filled(self, stage: u32) -> Mbarrier {
         Mbarrier::at(self.barriers.offset(stage))
     }

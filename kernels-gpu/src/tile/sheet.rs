@@ -96,24 +96,14 @@ impl<T: Factor, const P: usize> Sheet<T, P> {
     /// Starts `A S^T` for a sheet of `64 N` rows, as one group of [`wgmma`]s.
     pub fn start_dot<const N: usize>(self, a: &Packed<P>) -> Strip<N> {
         Self::start_group(|sums, index| {
-            wgmma::multiply_held::<T, false>(
-                sums,
-                strip::slice(a, index),
-                self.descriptor(0, index),
-                index > 0,
-            )
+            wgmma::multiply_held::<T, false>(sums, strip::slice(a, index), self.descriptor(index), index > 0)
         })
     }
 
-    /// As [`start_dot`](Self::start_dot), where `A` is the 64 rows of another sheet from `top` on.
-    pub fn start_dot_with<const N: usize>(self, a: Self, top: u32) -> Strip<N> {
+    /// As [`start_dot`](Self::start_dot), where `A` is the first 64 rows of another sheet.
+    pub fn start_dot_with<const N: usize>(self, a: Self) -> Strip<N> {
         Self::start_group(|sums, index| {
-            wgmma::multiply::<T, false, false>(
-                sums,
-                a.descriptor(top, index),
-                self.descriptor(0, index),
-                index > 0,
-            )
+            wgmma::multiply::<T, false, false>(sums, a.descriptor(index), self.descriptor(index), index > 0)
         })
     }
 
@@ -154,10 +144,10 @@ impl<T: Factor, const P: usize> Sheet<T, P> {
         (self.tile(index / SLICES), (index % SLICES) as u32 * SLICE)
     }
 
-    fn descriptor(self, top: u32, index: usize) -> Descriptor {
+    fn descriptor(self, index: usize) -> Descriptor {
         // The panels follow one another, so all are offsets from one descriptor.
         let (panel, k) = ((index / SLICES) as u32, (index % SLICES) as u32 * SLICE);
-        self.tile(0).skip(top).descriptor([panel * self.rows, k])
+        self.tile(0).descriptor([panel * self.rows, k])
     }
 }
 

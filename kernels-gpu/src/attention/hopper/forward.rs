@@ -57,7 +57,7 @@ fn consume<T: Half, const P: usize>(Mapped { maps, args }: &Args, consumer: &mut
 
     let queries = kept.wait();
     if sweep.steps == 0 {
-        kept.release_unused(queries);
+        kept.release(queries);
     } else {
         let (q, k) = (sheet(queries).strip(consumer.top), swept.wait());
         turns.take();
@@ -82,6 +82,11 @@ fn consume<T: Half, const P: usize>(Mapped { maps, args }: &Args, consumer: &mut
             swept.release(k);
             let factors = weigh(&mut scores, step);
             wgmma::pin(scores.as_flattened_mut());
+            // ptxas would move the wait for the product above the exponentials, but not across this loop. A narrow
+            // head's product is over by then, and its rescaling is best mixed in with them.
+            if P > 1 {
+                swept.look_ahead();
+            }
             wgmma::finish(y.as_flattened_mut());
             swept.release(v);
             wgmma::pin(scores.as_flattened_mut());
@@ -96,6 +101,7 @@ fn consume<T: Half, const P: usize>(Mapped { maps, args }: &Args, consumer: &mut
         swept.release(v);
     }
     let rows = Rows::new(piece.batch, piece.head, top, args.problem.queries, |query| sight.sees(query));
-    softmax.finish(&mut y, &rows, &args.lse);
+    let lse = softmax.finish(&mut y, &rows);
     consumer.store(&y, &tma::in_arguments(maps)[3], &piece, top);
+    args.store_lse(&rows, lse);
 }

@@ -8,8 +8,8 @@ use crate::attention::operands::{Backward, Rows, Target};
 use crate::attention::order::Piece;
 use crate::tile::strip::{self, Packed, Strip};
 use crate::tile::warpgroup::SLAB_ROWS;
-use crate::tile::{PATCH_COLUMNS, Sheet, Turns};
-use warpsmith_simt::{tma, wgmma};
+use crate::tile::{PATCH_COLUMNS, ROW_BYTES, Sheet, Turns};
+use warpsmith_simt::{thread, tma, wgmma};
 
 type Args = Mapped<Backward, 6>;
 
@@ -62,11 +62,14 @@ fn consume<T: Half, const P: usize, const N: usize>(
     let (steps, slab) = (sweep.steps * problem.group.divisor, consumer.top / SLAB_ROWS * SLAB_ROWS);
 
     let keys = kept.wait();
-    let [k, v] = Sheet::<T, P>::several(keys.start, ROWS);
+    // Descriptors that were worked out ahead of the loop would take more registers than there are.
+    let own = |index: usize| {
+        Sheet::<T, P>::several::<2>(keys.start.offset(thread::opaque(slab) * ROW_BYTES), ROWS)[index]
+    };
     // The rest of a step, once its scores are under way. It gives the weights, and the scores' gradients.
     let differentiate = |mut weights: Strip<N>, stage, step, turns: &Turns| {
         let [_, dy] = sheets(stage);
-        let (mut gradients, statistics) = (dy.start_dot_with(v, slab), InColumns(dy.end()));
+        let (mut gradients, statistics) = (dy.start_dot_with(own(1)), InColumns(dy.end()));
         turns.pass();
         wgmma::wait::<1>();
         wgmma::pin(weights.as_flattened_mut());
@@ -87,17 +90,17 @@ fn consume<T: Half, const P: usize, const N: usize>(
 
     let mut sums = [[[0.0; _]; P]; 2];
     if steps == 0 {
-        kept.release_unused(keys);
+        kept.release(keys);
     } else {
         let mut stage = swept.wait();
         turns.take();
-        let mut factors = differentiate(sheets(stage)[0].start_dot_with(k, slab), stage, 0, turns);
+        let mut factors = differentiate(sheets(stage)[0].start_dot_with(own(0)), stage, 0, turns);
         wgmma::pin(sums.as_flattened_mut().as_flattened_mut());
         for step in 1..steps {
             let next = swept.wait();
             turns.take();
             start_summing(&mut sums, &factors, stage);
-            let scores = sheets(next)[0].start_dot_with(k, slab);
+            let scores = sheets(next)[0].start_dot_with(own(0));
             // The next product needs the registers of the old factors.
             wgmma::wait::<1>();
             swept.release(stage);

@@ -132,14 +132,13 @@ impl Ring {
         stage
     }
 
-    fn release(&self, stage: Stage) {
-        self.pipeline.release(stage.cursor);
+    /// Likewise, but leaves it to be taken by the next [`wait`](Self::wait).
+    fn look_ahead(&self) {
+        self.pipeline.wait(self.cursor);
     }
 
-    /// Releases a buffer that no product has read, so that some lanes may still be waiting for it.
-    fn release_unused(&self, stage: Stage) {
-        warp::sync_warp();
-        self.release(stage);
+    fn release(&self, stage: Stage) {
+        self.pipeline.release_locally(stage.cursor);
     }
 
     fn advance(&mut self) -> Stage {
@@ -166,6 +165,8 @@ struct Consumer<T> {
 
 impl<T: Half> Consumer<T> {
     /// Starts storing this warp's strip of a result, from row `top` of the piece's head on.
+    ///
+    /// It has a fence, which would wait for any ordinary stores just before it.
     fn store<const P: usize>(&mut self, values: &Strip<P>, tensor: &TensorMap, piece: &Piece, top: u32) {
         for (patch, values) in values.iter().enumerate() {
             self.outgoing.store(

@@ -81,7 +81,7 @@ fn consume<T: Half, const P: usize, const N: usize>(
 
     let mut dq = [[0.0; _]; P];
     if sweep.steps == 0 {
-        kept.release_unused(queries);
+        kept.release(queries);
     } else {
         let mut stage = swept.wait();
         turns.take();
@@ -102,9 +102,9 @@ fn consume<T: Half, const P: usize, const N: usize>(
         wgmma::finish(dq.as_flattened_mut());
         swept.release(stage);
     }
-    statistics.store(args, &rows, &sight);
     if args.dq.heads.is_present() {
         args.dq.complete::<T, P>(&mut dq, problem.scale, &rows, problem.width);
         consumer.store(&dq, &tma::in_arguments(maps)[5], &piece, top);
     }
+    statistics.store(args, &rows, &sight);
 }
