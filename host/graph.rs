@@ -2,7 +2,7 @@
 
 use crate::backend::{Executable, Recorded};
 use crate::mailbox::Mailbox;
-use crate::memory::{Access, PoolOwner, Storage, Uses};
+use crate::memory::{Access, MemoryUsage, PoolOwner, Storage, Uses};
 use crate::{DType, Result, Stream};
 use std::collections::HashMap;
 use std::fmt;
@@ -136,6 +136,11 @@ impl Graph {
         });
         timeline.end_call();
         result
+    }
+
+    /// How much memory the graph's own pool holds, for the scratch and the tensors made during its capture.
+    pub fn memory_usage(&self) -> MemoryUsage {
+        self.pool.0.usage()
     }
 }
 

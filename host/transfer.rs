@@ -53,6 +53,21 @@ impl Stream {
         })
     }
 
+    /// A new tensor whose values are unspecified, for an op to overwrite. It costs no launch.
+    ///
+    /// ```
+    /// # use warpsmith::*;
+    /// let stream = Device::cpu().stream()?;
+    /// let x = stream.upload(&[bf16::ONE; 6], [3, 2])?;
+    /// let mut sums = stream.empty::<f32>([2])?;
+    /// sum_into(&stream, &x, 0, &mut sums)?;
+    /// assert_eq!(stream.download(&sums)?, [3.0, 3.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn empty<T: Element>(&self, shape: impl AsRef<[usize]>) -> Result<Tensor<T>> {
+        self.allocate("empty", shape.as_ref())
+    }
+
     /// A new tensor of zeros.
     pub fn zeros<T: Element>(&self, shape: impl AsRef<[usize]>) -> Result<Tensor<T>> {
         let mut tensor = self.allocate("zeros", shape.as_ref())?;

@@ -24,6 +24,15 @@ impl Call<'_> {
         Ok(self.device.backend.resident_blocks(kernel.entry, geometry)?.max(geometry.cluster))
     }
 
+    /// [`Self::resident_blocks`], where it decides nothing but the size of the grid. A plan does not report that,
+    /// so it need not compile the kernel here, and `Plan::preload` can compile it beside others.
+    pub fn persistent_grid<Args>(&self, kernel: &Kernel<Args>, geometry: Geometry) -> Result<u32> {
+        match &self.recording {
+            Some(recording) if recording.memory.is_none() => Ok(geometry.cluster),
+            _ => self.resident_blocks(kernel, geometry),
+        }
+    }
+
     /// `count` as the size of a grid.
     pub fn blocks(&self, count: usize) -> Result<u32> {
         let blocks = i32::try_from(count)

@@ -22,7 +22,7 @@ pub fn rounded_size(bytes: usize) -> usize {
     bytes.next_multiple_of(ALIGNMENT)
 }
 
-/// The state of a stream's pool.
+/// The state of a stream's or a graph's pool.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemoryUsage {

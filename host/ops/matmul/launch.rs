@@ -91,7 +91,7 @@ fn on_hopper(
     let mut geometry =
         Geometry { blocks: 0, threads: hopper::BOUNDS.threads, cluster, shared_bytes: shape.shared_bytes() };
     geometry.blocks =
-        (call.resident_blocks(&kernel, geometry)? / cluster).min(tiling.count() as u32) * cluster;
+        (call.persistent_grid(&kernel, geometry)? / cluster).min(tiling.count() as u32) * cluster;
 
     let ((a, a_reading), (b, b_reading)) = (a.for_hopper(shape.rows), b.for_hopper(shape.columns / cluster));
     let mut result = |operand: Option<&Operand>| match operand {

@@ -64,6 +64,21 @@ fn a_graph_keeps_its_inputs_and_its_temporaries_to_itself() -> Result<()> {
 }
 
 #[test]
+fn a_graph_says_what_its_own_pool_holds() -> Result<()> {
+    const BYTES: usize = 8 << 20;
+    for stream in streams().into_iter().filter(|_| is_pooled_or_skipped()) {
+        let (graph, _kept) = stream.capture(|| {
+            drop([stream.empty::<u8>([BYTES])?, stream.empty([BYTES])?]);
+            stream.empty::<u8>([BYTES])
+        })?;
+        let usage = graph.memory_usage();
+        assert_eq!([usage.used_bytes, usage.held_bytes], [BYTES, 2 * BYTES]);
+        assert_eq!(stream.memory_usage().held_bytes, 0);
+    }
+    Ok(())
+}
+
+#[test]
 fn huge_temporaries_share_their_memory() {
     if is_pooled_or_skipped() {
         huge(|stream| {

@@ -18,6 +18,16 @@ fn a_plan_writes_nothing_and_takes_no_memory() -> Result<()> {
 }
 
 #[test]
+fn an_empty_tensor_costs_no_launch() -> Result<()> {
+    for stream in streams() {
+        assert_eq!(stream.empty::<f16>([3, 5])?.shape(), [3, 5]);
+        assert_eq!(stream.plan(|| stream.empty::<f16>([3, 5]))?.kernels().count(), 0);
+        assert_refused(stream.empty::<f16>([1; MAX_RANK + 1]), "empty", "shape");
+    }
+    Ok(())
+}
+
+#[test]
 fn a_plan_names_its_kernels_scratch_and_accumulator() -> Result<()> {
     for stream in streams() {
         let (half, double) = (stream.zeros::<f16>([64, 64])?, stream.zeros::<f64>([64])?);
