@@ -1,6 +1,5 @@
 //! Finding a model: in a folder, in the cache that Hugging Face's tools share, or on the hub.
 
-use crate::{config, tokens, weights};
 use anyhow::{Context, Result, bail, ensure};
 use hf_hub::{Cache, CacheRepo};
 use std::path::{Path, PathBuf};
@@ -9,42 +8,49 @@ use std::{env, fs, io};
 use ureq::Agent;
 use ureq::tls::{RootCerts, TlsConfig};
 
-const REQUIRED: [&str; 3] = [config::FILE, tokens::FILE, weights::FILE];
-const OPTIONAL: [&str; 3] = [tokens::SETTINGS_FILE, config::MODULES_FILE, config::POOLING_FILE];
 const PATIENCE: Duration = Duration::from_secs(60);
 
+/// The files of a model that a program reads.
+#[derive(Clone, Copy)]
+pub struct Files<'a> {
+    /// At least one. The first lies directly in the model's folder.
+    pub required: &'a [&'static str],
+    /// Those that a model may lack.
+    pub optional: &'a [&'static str],
+}
+
 /// The folder with `model`'s files. Those of a hub model are downloaded once.
-pub fn folder_of(model: &str) -> Result<PathBuf> {
+pub fn folder_of(model: &str, files @ Files { required, optional }: Files) -> Result<PathBuf> {
     if Path::new(model).is_dir() {
         return Ok(model.into());
     }
     ensure!(is_hub_name(model), "`{model}` is neither a folder nor the name of a model on the hub");
     let cache = cache()?.model(model.into());
-    let has = |files: [&str; 3]| files.iter().all(|file| cache.get(file).is_some());
+    let has = |files: &[&str]| files.iter().all(|file| cache.get(file).is_some());
     let cached =
-        cache.get(config::FILE).filter(|_| has(REQUIRED)).and_then(|file| Some(file.parent()?.into()));
+        cache.get(required[0]).filter(|_| has(required)).and_then(|file| Some(file.parent()?.into()));
     let is_offline = variable("HF_HUB_OFFLINE").is_some_and(|value| is_true(&value));
     match cached {
-        Some(folder) if is_offline || has(OPTIONAL) => Ok(folder),
-        Some(folder) => Ok(download(model, &cache).unwrap_or_else(|error| {
+        Some(folder) if is_offline || has(optional) => Ok(folder),
+        Some(folder) => Ok(download(model, files, &cache).unwrap_or_else(|error| {
             eprintln!("warning: using the cached `{model}` as it is: {error:#}");
             folder
         })),
         None if is_offline => bail!("`{model}` is not a folder, nor in the cache, and HF_HUB_OFFLINE is set"),
-        None => download(model, &cache)
+        None => download(model, files, &cache)
             .with_context(|| format!("`{model}` is not a folder, and cannot be fetched")),
     }
 }
 
 /// Completes the cache's snapshot of the model's newest commit.
-fn download(model: &str, cache: &CacheRepo) -> Result<PathBuf> {
+fn download(model: &str, Files { required, optional }: Files, cache: &CacheRepo) -> Result<PathBuf> {
     let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
     let url = |revision: &str, file: &str| {
         format!("{}/{model}/resolve/{revision}/{file}", endpoint.trim_end_matches('/'))
     };
     let agent = agent();
 
-    let head = match agent.head(url("main", config::FILE)).call() {
+    let head = match agent.head(url("main", required[0])).call() {
         Err(ureq::Error::StatusCode(401 | 403 | 404)) => bail!("{endpoint} has no public model of that name"),
         head => head.with_context(|| endpoint.clone())?,
     };
@@ -55,9 +61,9 @@ fn download(model: &str, cache: &CacheRepo) -> Result<PathBuf> {
     let commit = commit.with_context(|| format!("{endpoint} did not name a commit"))?;
 
     let folder = cache.pointer_path(commit);
-    for file in OPTIONAL.into_iter().chain(REQUIRED).filter(|file| !folder.join(file).exists()) {
+    for &file in optional.iter().chain(required).filter(|file| !folder.join(file).exists()) {
         match agent.get(url(commit, file)).call() {
-            Err(ureq::Error::StatusCode(404)) if OPTIONAL.contains(&file) => {}
+            Err(ureq::Error::StatusCode(404)) if optional.contains(&file) => {}
             response => {
                 let body = response.context(file)?.into_body();
                 eprintln!("Downloading {model}/{file}");

@@ -1,6 +1,10 @@
-//! What the programs share: naming a device, reading safetensors files, and reporting errors.
+//! What the programs share: naming a device, finding a model, reading its files, and reporting errors.
 
 mod device;
+#[cfg(feature = "hub")]
+pub mod hub;
+#[cfg(feature = "hub")]
+pub mod model_files;
 mod tensor_file;
 
 pub use device::DeviceOption;

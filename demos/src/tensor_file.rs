@@ -6,7 +6,7 @@ use safetensors::{Dtype, SafeTensors};
 use std::collections::{BTreeMap, HashMap};
 use std::fs;
 use std::path::Path;
-use warpsmith::{DType, Element, Stream, Tensor, View};
+use warpsmith::{DType, Element, Stream, Tensor, View, bf16, f16};
 
 const DTYPES: [(Dtype, DType); 8] = [
     (Dtype::F16, DType::F16),
@@ -62,6 +62,16 @@ impl HostTensor {
         let dtype = self.dtype()?;
         ensure!(dtype == T::DTYPE, "expected the type {}, found {dtype}", T::DTYPE);
         Ok(bytemuck::pod_collect_to_vec(&self.bytes))
+    }
+
+    /// The elements of a type that f32 holds exactly.
+    pub fn to_f32(&self) -> Result<Vec<f32>> {
+        Ok(match self.dtype()? {
+            DType::F16 => self.elements()?.into_iter().map(f16::to_f32).collect(),
+            DType::Bf16 => self.elements()?.into_iter().map(bf16::to_f32).collect(),
+            DType::F32 => self.elements()?,
+            other => bail!("expected f32, f16 or bf16, found {other}"),
+        })
     }
 }
 

@@ -5,3 +5,5 @@ mod demo;
 mod embed;
 mod replay;
 mod support;
+#[cfg(feature = "train")]
+mod train;

@@ -2,13 +2,11 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use std::path::Path;
-use std::{fs, io};
 use warpsmith::Activation;
+use warpsmith_demos::model_files::{CONFIG, read_json};
 
-pub const FILE: &str = "config.json";
 pub const MODULES_FILE: &str = "modules.json";
 pub const POOLING_FILE: &str = "1_Pooling/config.json";
 
@@ -27,8 +25,8 @@ pub struct Config {
 
 impl Config {
     pub fn read(folder: &Path) -> Result<Self> {
-        let json: Value = read_json(folder, FILE)?.with_context(|| format!("{FILE} is missing"))?;
-        let config = Self::from_json(json).context(FILE)?;
+        let json: Value = read_json(folder, CONFIG)?.with_context(|| format!("{CONFIG} is missing"))?;
+        let config = Self::from_json(json).context(CONFIG)?;
         expect_mean_pooling(folder)?;
         Ok(config)
     }
@@ -60,14 +58,6 @@ impl Config {
             "{heads} heads cannot share a hidden_size of {hidden}"
         );
         Ok(config)
-    }
-}
-
-/// `None` if there is no such file.
-pub fn read_json<J: DeserializeOwned>(folder: &Path, name: &'static str) -> Result<Option<J>> {
-    match fs::read(folder.join(name)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        bytes => serde_json::from_slice(&bytes.context(name)?).map(Some).context(name),
     }
 }
 

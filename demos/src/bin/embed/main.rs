@@ -2,7 +2,6 @@
 
 mod bert;
 mod config;
-mod hub;
 mod tokens;
 mod weights;
 
@@ -15,11 +14,17 @@ use std::path::Path;
 use std::process::ExitCode;
 use tokens::Tokenizer;
 use warpsmith::{Float, Stream, bf16, f16};
-use warpsmith_demos::{DeviceOption, report};
+use warpsmith_demos::model_files::{CONFIG, TOKENIZER, WEIGHTS};
+use warpsmith_demos::{DeviceOption, hub, report};
 use weights::Weights;
 
 /// The most sentences in one padded batch, which bounds the memory for attention scores.
 const BATCH: usize = 32;
+
+const FILES: hub::Files = hub::Files {
+    required: &[CONFIG, TOKENIZER, WEIGHTS],
+    optional: &[tokens::SETTINGS_FILE, config::MODULES_FILE, config::POOLING_FILE],
+};
 
 /// Embeds sentences with a BERT model, and prints how similar they are
 #[derive(Parser)]
@@ -56,7 +61,7 @@ fn run(Options { device, dtype, model, json, sentences }: &Options) -> Result<()
         ensure!(!sentence.trim().is_empty(), "sentence {number} is empty");
     }
     let stream = device.open()?.stream()?;
-    let folder = hub::folder_of(model)?;
+    let folder = hub::folder_of(model, FILES)?;
     let vectors = match dtype {
         Precision::F32 => embed::<f32>(&stream, &folder, sentences),
         Precision::F16 => embed::<f16>(&stream, &folder, sentences),

@@ -1,13 +1,11 @@
 //! From sentences to token ids.
 
-use crate::config::read_json;
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
-use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
 use tokenizers::{PostProcessor, TruncationParams};
+use warpsmith_demos::model_files::{TOKENIZER, guarded, read_json};
 
-pub const FILE: &str = "tokenizer.json";
 pub const SETTINGS_FILE: &str = "sentence_bert_config.json";
 
 /// The rows of a model's tables.
@@ -31,7 +29,7 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     pub fn read(folder: &Path, limits: Limits) -> Result<Self> {
-        let mut tokenizer = guarded(|| tokenizers::Tokenizer::from_file(folder.join(FILE)))?;
+        let mut tokenizer = guarded(|| tokenizers::Tokenizer::from_file(folder.join(TOKENIZER)))?;
         let settings: Settings = read_json(folder, SETTINGS_FILE)?.unwrap_or_default();
         let max_length = settings.max_seq_length.map(|length| length.min(limits.positions));
         let special = tokenizer.get_post_processor().map_or(0, |processor| processor.added_tokens(false));
@@ -68,13 +66,4 @@ impl Tokenizer {
         }
         Ok(encoding.get_ids().to_vec())
     }
-}
-
-/// The tokenizers crate panics on some corrupt files, as it reads them or later.
-fn guarded<R>(call: impl FnOnce() -> tokenizers::Result<R>) -> Result<R> {
-    let usual_hook = panic::take_hook();
-    panic::set_hook(Box::new(|_| {}));
-    let outcome = panic::catch_unwind(AssertUnwindSafe(call));
-    panic::set_hook(usual_hook);
-    outcome.map_err(|_| anyhow!("{FILE} is corrupt"))?.map_err(|error| anyhow!("{FILE}: {error}"))
 }

@@ -4,9 +4,8 @@ use crate::config::Config;
 use anyhow::{Context, Result, bail, ensure};
 use std::path::Path;
 use warpsmith::{DType, Float, LayerNorm, Matmul, Stream, Tensor, bf16, cast, f16};
+use warpsmith_demos::model_files::WEIGHTS;
 use warpsmith_demos::{HostTensor, TensorFile};
-
-pub const FILE: &str = "model.safetensors";
 
 /// `x @ weight.t() + bias`. Parameters with one axis are small, so they stay in f32.
 pub struct Linear<T> {
@@ -43,7 +42,7 @@ pub struct Weights<'a> {
 
 impl<'a> Weights<'a> {
     pub fn read(stream: &'a Stream, folder: &Path) -> Result<Self> {
-        let mut file = TensorFile::read(&folder.join(FILE)).context(FILE)?;
+        let mut file = TensorFile::read(&folder.join(WEIGHTS)).context(WEIGHTS)?;
         file.tensors = file.tensors.into_iter().map(|(name, tensor)| (usual_name(&name), tensor)).collect();
         Ok(Self { stream, file })
     }
@@ -67,7 +66,7 @@ impl<'a> Weights<'a> {
     }
 
     fn find(&self, name: &str) -> Result<&HostTensor> {
-        self.file.tensors.get(name).with_context(|| format!("{FILE} has no tensor `{name}`"))
+        self.file.tensors.get(name).with_context(|| format!("{WEIGHTS} has no tensor `{name}`"))
     }
 
     fn upload<T: Float>(&self, name: &str, shape: &[usize]) -> Result<Tensor<T>> {
@@ -82,7 +81,7 @@ impl<'a> Weights<'a> {
                 other => bail!("expected f32, f16 or bf16, found {other}"),
             })
         };
-        convert().with_context(|| format!("{FILE}: `{name}`"))
+        convert().with_context(|| format!("{WEIGHTS}: `{name}`"))
     }
 }
 

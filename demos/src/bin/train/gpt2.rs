@@ -1,0 +1,157 @@
+//! GPT-2: the forward pass, the backward pass, and the forward pass again with a cache, for sampling.
+//!
+//! A tensor that is dropped leaves its memory to the next, in a captured graph too. So the backward pass consumes
+//! what the forward pass saved, and needs little memory of its own.
+
+use crate::config::Config;
+use crate::layers::{Attended, Gradients, Normed, SelfAttention, Weights};
+use crate::parameters::{Block, Parameters};
+use warpsmith::*;
+
+pub struct Gpt2<'a> {
+    pub stream: &'a Stream,
+    pub config: &'a Config,
+    pub weights: Parameters<Weights<'a>>,
+}
+
+/// What the forward pass saves for the backward pass.
+pub struct Activations {
+    blocks: Vec<BlockActivations>,
+    head_input: Normed,
+}
+
+struct BlockActivations {
+    attention_input: Normed,
+    qkv: Tensor<bf16>,
+    attended: Attended,
+    mlp_input: Normed,
+    before_gelu: Tensor<bf16>,
+    hidden: Tensor<bf16>,
+}
+
+impl Gpt2<'_> {
+    /// From `[sequences, length]` tokens to their `[sequences * length, padded vocabulary]` logits. `dropout` gives
+    /// the mask of each branch, by its number.
+    pub fn forward(
+        &self,
+        tokens: View<u32>,
+        dropout: impl Fn(usize) -> Option<Dropout>,
+    ) -> Result<(Tensor<bf16>, Activations)> {
+        let Self { stream, weights, .. } = self;
+        let (attention, length) = (self.attention(tokens.shape()[0]), tokens.shape()[1]);
+        let mut blocks = Vec::<BlockActivations>::new();
+
+        // Each norm first adds the branch before it to the residual stream. The first adds tokens to positions.
+        let (mut branch, positions) = self.embed(tokens, 0)?;
+        let mut mask = None;
+        for (i, block) in weights.blocks.iter().enumerate() {
+            let residual = blocks.last().map_or(&positions, |last| &last.mlp_input.sum);
+            let attention_input = block.attention_norm.forward(stream, branch, mask, residual)?;
+            let qkv = block.qkv.forward(stream, &attention_input.y)?;
+            let attended = attention.forward(stream, qkv.view(), length)?;
+            branch = block.projection.forward(stream, &attended.y)?;
+
+            let mlp_input = block.mlp_norm.forward(stream, branch, dropout(2 * i), &attention_input.sum)?;
+            let (hidden, before_gelu) = up(block).forward_saving(stream, &mlp_input.y, block.up.weight)?;
+            (branch, mask) = (block.down.forward(stream, &hidden)?, dropout(2 * i + 1));
+            blocks.push(BlockActivations { attention_input, qkv, attended, mlp_input, before_gelu, hidden });
+        }
+        let residual = blocks.last().map_or(&positions, |last| &last.mlp_input.sum);
+        let head_input = weights.final_norm.forward(stream, branch, mask, residual)?;
+        let logits = matmul(stream, &head_input.y, weights.tokens.t())?;
+        Ok((logits, Activations { blocks, head_input }))
+    }
+
+    /// Overwrites the `gradients` of all parameters, but those of positions past the tokens.
+    pub fn backward(
+        &self,
+        dlogits: Tensor<bf16>,
+        tokens: View<u32>,
+        Activations { blocks, head_input }: Activations,
+        mut gradients: Parameters<Gradients>,
+    ) -> Result<()> {
+        let Self { stream, weights, config } = self;
+        let (sequences, length) = (tokens.shape()[0], tokens.shape()[1]);
+
+        matmul_into(stream, dlogits.t(), &head_input.y, &mut gradients.tokens)?;
+        let dy = matmul(stream, &dlogits, weights.tokens)?;
+        drop(dlogits);
+        let dresidual = &mut stream.zeros(dy.shape())?;
+        let mut dbranch =
+            weights.final_norm.backward(stream, dy, head_input, dresidual, &mut gradients.final_norm)?;
+
+        for ((block, d), saved) in weights.blocks.iter().zip(&mut gradients.blocks).zip(blocks).rev() {
+            let mut dhidden = block.down.backward(stream, &dbranch, &saved.hidden, &mut d.down)?;
+            gelu_tanh_backward_into(stream, InPlace, &saved.before_gelu, &mut dhidden)?;
+            let dy = block.up.backward(stream, &dhidden, &saved.mlp_input.y, &mut d.up)?;
+            dbranch = block.mlp_norm.backward(stream, dy, saved.mlp_input, dresidual, &mut d.mlp_norm)?;
+
+            let dy = block.projection.backward(stream, &dbranch, &saved.attended.y, &mut d.projection)?;
+            let dqkv = self.attention(sequences).backward(stream, &dy, &saved.qkv, saved.attended)?;
+            let (dy, input) = (
+                block.qkv.backward(stream, &dqkv, &saved.attention_input.y, &mut d.qkv)?,
+                saved.attention_input,
+            );
+            dbranch = block.attention_norm.backward(stream, dy, input, dresidual, &mut d.attention_norm)?;
+        }
+
+        let dembedded = dbranch.reshape([sequences, length, config.width])?;
+        embedding_backward_into(stream, dembedded, tokens, Accumulate(gradients.tokens))?;
+        sum_into(stream, dembedded, 0, gradients.positions.slice(0, ..length)?)
+    }
+
+    /// Room for the keys and values of one sequence. Each block's lie as its matmul writes them, beside the queries.
+    pub fn new_cache(&self) -> Result<Tensor<bf16>> {
+        self.stream.zeros([self.config.layers, self.config.positions, 3 * self.config.width])
+    }
+
+    /// Continues the sequence whose first `start` tokens are in the `cache` with `[1, length]` more. It returns the
+    /// input of the head for each.
+    pub fn extend(&self, cache: &mut Tensor<bf16>, start: usize, tokens: View<u32>) -> Result<Tensor<bf16>> {
+        let Self { stream, weights, .. } = self;
+        let (mut branch, mut residual) = self.embed(tokens, start)?;
+        for (i, block) in weights.blocks.iter().enumerate() {
+            let mut qkv = cache.view_mut().select(0, i)?.slice(0, ..start + tokens.len())?;
+            let input = block.attention_norm.forward(stream, branch, None, &residual)?;
+            block.qkv.op().forward_into(
+                stream,
+                &input.y,
+                block.qkv.weight,
+                qkv.view_mut().slice(0, start..)?,
+            )?;
+            let attended = self.attention(1).forward(stream, qkv.view(), tokens.len())?;
+            branch = block.projection.forward(stream, &attended.y)?;
+
+            let input = block.mlp_norm.forward(stream, branch, None, &input.sum)?;
+            let hidden = up(block).forward(stream, &input.y, block.up.weight)?;
+            (branch, residual) = (block.down.forward(stream, &hidden)?, input.sum);
+        }
+        Ok(weights.final_norm.forward(stream, branch, None, &residual)?.y)
+    }
+
+    /// The head, for sampling. A trained model's logits are near -100, where bf16 would round them by up to 0.25.
+    pub fn exact_logits(&self, head_input: View<bf16>) -> Result<Tensor<f32>> {
+        let mut logits = self.stream.empty([head_input.shape()[0], self.config.vocabulary])?;
+        let table = self.weights.tokens.slice(0, ..self.config.vocabulary)?;
+        matmul_into(self.stream, head_input, table.t(), &mut logits)?;
+        Ok(logits)
+    }
+
+    /// The embeddings of `tokens`, and of their positions from `start` on.
+    fn embed(&self, tokens: View<u32>, start: usize) -> Result<(Tensor<bf16>, Tensor<bf16>)> {
+        let embedded = embedding(self.stream, self.weights.tokens, tokens)?;
+        let positions = self.weights.positions.slice(0, start..start + tokens.shape()[1])?;
+        let positions = copy(self.stream, positions.broadcast(embedded.shape())?)?;
+        let rows = [tokens.len(), self.config.width];
+        Ok((embedded.into_shape(rows)?, positions.into_shape(rows)?))
+    }
+
+    fn attention(&self, sequences: usize) -> SelfAttention {
+        SelfAttention { sequences, heads: self.config.heads, head_size: self.config.head_size() }
+    }
+}
+
+/// The first layer of a block's MLP, with its GELU.
+fn up<'a>(block: &'a Block<Weights>) -> Matmul<'a> {
+    block.up.op().activation(Activation::GeluTanh)
+}
