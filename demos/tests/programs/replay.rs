@@ -113,6 +113,30 @@ fn the_training_ops_take_what_pytorch_dumps() {
 }
 
 #[test]
+fn attention_gives_its_output_and_three_gradients() {
+    let rows =
+        |values: &[f32]| values.iter().flat_map(|&value| [f16::from_f32(value); 8]).collect::<Vec<_>>();
+    let inputs: [(_, &[f32]); 4] =
+        [("q", &[0.0]), ("k", &[0.0, 1.0, f32::NAN]), ("v", &[1.0, 3.0, f32::NAN]), ("dy", &[1.0])];
+    let case = Case::new("attention", json!({"causal": true, "scale": 0.25}))
+        .tensor("key_lengths", HostTensor::new(&[2u32], &[1]));
+    let case = inputs.iter().fold(case, |case, (name, values)| {
+        case.tensor(name, HostTensor::new(&rows(values), &[1, 1, values.len(), 8]))
+    });
+    let outputs: [(_, &[f32]); 4] =
+        [("y", &[2.0]), ("dq", &[1.0]), ("dk", &[0.0; 3]), ("dv", &[0.5, 0.5, 0.0])];
+    for [result] in results([case]) {
+        for (name, values) in outputs {
+            assert_eq!(
+                result.tensors[&format!("out.{name}")].elements::<f16>().unwrap(),
+                rows(values),
+                "{name}"
+            );
+        }
+    }
+}
+
+#[test]
 fn each_family_gives_its_outputs_and_gradients() {
     let norm = Case::new("residual_layer_norm", json!({"axes": 1, "eps": 0}))
         .input("x", &[1.0, 2.0], &[1, 2])

@@ -13,6 +13,9 @@ use warpsmith_simt::{tma, wgmma};
 
 type Args = Mapped<Backward, 6>;
 
+/// The log-sum-exps in a line of the cache.
+const LSE_A_LINE: u32 = 32;
+
 /// A step has `N` patches of keys.
 pub fn gradients<T: Half, const P: usize, const N: usize>(args: &Args) {
     run(
@@ -38,6 +41,10 @@ fn produce<T: Half, const P: usize, const N: usize>(
     let (start, filled) = rings.kept.fill();
     for (sheet, tensor) in Sheet::<T, P>::several::<3>(start, ROWS).iter().zip(maps) {
         sheet.load(tensor, [tile, piece.head, piece.batch], filled);
+    }
+    // The consumers load these themselves, and can do little until they arrive.
+    for query in (0..ROWS / LSE_A_LINE).map(|line| tile + line * LSE_A_LINE) {
+        args.lse.row::<f32>([piece.batch, piece.head, query]).prefetch_if(query < args.problem.queries);
     }
     let sweep = sweep(args, &args.problem.sight(piece.batch, true), tile, keys);
     let head = args.problem.group.div_rem(piece.head).0;
