@@ -6,6 +6,7 @@
 pub mod activation;
 pub mod adamw;
 pub mod attention;
+pub mod block;
 pub mod cast;
 pub mod copy;
 pub mod cross_entropy;

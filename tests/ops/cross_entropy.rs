@@ -93,10 +93,26 @@ fn both_sides_of_every_dispatch_boundary() {
         let calls = |width| op.forward(stream, &stream.zeros::<T>([1, width])?, &stream.zeros::<u32>([1])?);
         for width in boundary_widths::<T, _>(stream, calls) {
             let shape = [few_rows(stream, width), width];
-            check::<T>(coverage, &shape, Reduction::Mean, Placement::Dense, stream.device().is_gpu());
+            check::<T>(coverage, &shape, Reduction::Mean, Placement::Dense, width > 4000);
         }
     }
     cover_on_each_device(FAMILIES, |coverage| for_each_float!(check_type(coverage)));
+}
+
+#[test]
+fn wide_rows_at_every_alignment_and_past_shared_memory() {
+    for stream in streams() {
+        let coverage = Coverage::new(&stream);
+        // The dense copy that each is compared with has other alignments.
+        for placement in [Placement::Shifted, Placement::Padded] {
+            for_each_float!(check(&coverage, &[9, 8193], Reduction::Sum, placement, true));
+        }
+        // Around the widest rows that Hopper and other GPUs cache whole, and far past both.
+        for width in [50_447, 50_448, 115_983, 115_984, 151_939] {
+            check::<bf16>(&coverage, &[2, width], Reduction::None, Placement::Shifted, true);
+        }
+        check::<f32>(&coverage, &[2, 70_001], Reduction::None, Placement::Padded, true);
+    }
 }
 
 #[test]
@@ -180,6 +196,12 @@ fn hard_rows() -> Result<()> {
         let got = op.forward_backward(&stream, &logits, &target)?;
         assert_eq!(stream.download(&got.loss)?, [0.0]);
         assert!(stream.download(&got.dlogits)?.iter().all(|&dx| dx == 0.0));
+        for spoiled in [LOW, f32::INFINITY, f32::NAN] {
+            wide[17_000] = spoiled;
+            let got = op.forward_backward(&stream, &stream.upload(&wide, [20_001])?, &target)?;
+            let values = [stream.download(&got.loss)?, stream.download(&got.dlogits)?].concat();
+            assert!(values.iter().all(|value| value.is_nan()), "{spoiled}");
+        }
     }
     Ok(())
 }
@@ -210,6 +232,11 @@ fn a_mean_counts_the_rows_that_are_not_ignored() -> Result<()> {
 
 #[test]
 fn a_target_out_of_range_is_an_error_at_the_next_wait() -> Result<()> {
+    for stream in streams() {
+        let (logits, target) = (stream.zeros::<f16>([9000])?, stream.upload(&[9000u32], [])?);
+        CrossEntropy::new().backward(&stream, &stream.zeros([])?, &logits, &target)?;
+        assert_out_of_range(&stream, "cross_entropy_backward", 9000, 9000);
+    }
     for (stream, id) in streams().iter().flat_map(|stream| [2i64, -1, 1 << 32].map(|id| (stream, id))) {
         let (logits, targets) = (stream.zeros::<f32>([2, 2])?, stream.upload(&[id, 1], [2])?);
         let got =

@@ -193,6 +193,7 @@ fn table<T: Float>(stream: &Stream, shape: [usize; 2]) -> Vec<Call> {
         inputs.written(s, |y| fill_normal(s, 0.0, 1.0, &inputs.philox, y));
 
         CrossEntropy::new().ignore_index(1).forward_backward(s, x.t(), inputs.ids.slice(0, ..shape[1])?);
+        CrossEntropy::new().forward_backward(s, inputs.rows(4), inputs.ids.slice(0, ..4)?);
         Rope::new(1e4).start(5).forward(s, x.reshape([shape[0] / 4, 4, shape[1]])?);
         inputs.updated(s);
 

@@ -1,17 +1,17 @@
 //! Cross-entropy from logits.
 
+mod launch;
+
 use super::{allocating, reduce};
 use crate::call::{Call, Operand};
 use crate::launch::ids::ids;
-use crate::launch::rows::RowShape;
 use crate::tensor::{RawGradient, RawView};
-use crate::{DType, Float, Gradient, Id, Input, Result, Stream, Tensor, View, ViewMut};
-use warpsmith_kernels::cross_entropy::{
-    Args, COUNT, COUNT_SHARED_BYTES, COUNT_THREADS, CROSS_ENTROPY, CountArgs, Targets,
-};
-use warpsmith_kernels::element::Type;
+use crate::{Float, Gradient, Id, Input, Result, Stream, Tensor, View, ViewMut};
+use launch::{Launch, count};
+use warpsmith_kernels::cross_entropy::Problem;
+use warpsmith_kernels::cross_entropy::targets::Targets;
 use warpsmith_kernels::real::Scalar;
-use warpsmith_simt::{Geometry, Global};
+use warpsmith_simt::Global;
 
 const OP: &str = "cross_entropy";
 const BACKWARD_OP: &str = "cross_entropy_backward";
@@ -203,8 +203,8 @@ impl CrossEntropy {
             if !self.gradient_scale.is_finite() {
                 return Err(call.invalid("gradient_scale", "a finite number", self.gradient_scale));
             }
-            let (shape, is_mean) = (RowShape::of(&logits, 1), self.reduction == Reduction::Mean);
-            let grid = shape.grid(call, &CROSS_ENTROPY)?;
+            let launch = Launch::choose(call, &logits, dlogits.is_some())?;
+            let (shape, is_mean) = (launch.shape, self.reduction == Reduction::Mean);
             let (ids, ignored) = (ids(call, &targets, classes)?, self.ignored.unwrap_or(0));
             let targets = Targets { ids, ignored, ignores: self.ignored.is_some() };
 
@@ -216,8 +216,7 @@ impl CrossEntropy {
             };
             let losses = loss.map(|loss| self.row_losses(call, &loss, shape.rows)).transpose()?;
             let (dloss, dloss_stride) = dloss.map_or(Ok((Global::NULL, 0)), |dloss| by_row(call, &dloss))?;
-            let args = Args {
-                teams: grid.teams,
+            let problem = Problem {
                 logits: shape.input(call, &logits)?,
                 targets,
                 losses: losses.map_or(Global::NULL, |losses| losses.pointer()),
@@ -228,7 +227,7 @@ impl CrossEntropy {
                 count,
             };
             // SAFETY: the logits and their gradient have the shape's rows, and the vectors an element for each.
-            unsafe { grid.launch(call, &args)? };
+            unsafe { launch.run(call, problem)? };
             match loss.zip(losses).filter(|_| self.reduction != Reduction::None) {
                 Some((loss, losses)) => reduce::total(call, &losses, divisor, &loss),
                 None => Ok(()),
@@ -253,13 +252,4 @@ fn by_row(call: &mut Call, dloss: &Operand) -> Result<(Global<u8>, usize)> {
         Some(stride) => Ok((dloss.pointer(), stride)),
         None => Ok((call.dense_copy(dloss)?.pointer(), 1)),
     }
-}
-
-/// Counts the `len` targets that are not ignored, into scratch.
-fn count(call: &mut Call, targets: Targets, len: usize) -> Result<Global<u64>> {
-    let count = call.scratch(DType::I64, &[])?.pointer();
-    let geometry = Geometry { shared_bytes: COUNT_SHARED_BYTES, ..Geometry::new(1, COUNT_THREADS) };
-    // SAFETY: there are so many targets, and one thread writes the count.
-    unsafe { call.launch(COUNT.get(Type::U64, ()), geometry, &CountArgs { targets, len, count })? };
-    Ok(count)
 }

@@ -1,0 +1,181 @@
+//! Cross-entropy from logits. Each kernel gives the loss, the gradient or both, from one read of each row.
+
+mod packs;
+pub mod targets;
+pub mod wide;
+
+use crate::element::{Element, Float};
+use crate::kernels;
+use crate::real::{Real, Scalar};
+use crate::row::{Budget, GradientRows, Mapping, Residence, Rows, Share, ShareOf, Team, Teams};
+use targets::{CountArgs, Targets};
+use warpsmith_simt::{Arch, Bounds, Global, Plain};
+
+/// The operands. Vectors hold the type that the kernel computes in.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Problem {
+    /// The input.
+    pub logits: Rows,
+    /// What each row should predict.
+    pub targets: Targets,
+    /// Receives each row's loss, unless it is null.
+    pub losses: Global<u8>,
+    /// The input's gradient, which may be absent.
+    pub dlogits: GradientRows,
+    /// The gradient of each row's loss, or null for ones.
+    pub dloss: Global<u8>,
+    /// Elements from one of those to the next.
+    pub dloss_stride: usize,
+    /// What the gradient is multiplied by.
+    pub scale: Scalar,
+    /// How many rows a mean is over, which divides losses and gradients. Null for 1.
+    pub count: Global<u64>,
+}
+
+/// What a row has besides its logits, as it was loaded.
+#[derive(Clone, Copy)]
+struct Label<R> {
+    row: usize,
+    id: i64,
+    dloss: R,
+    count: u64,
+}
+
+/// The target's column. One thread deals with it, so that the passes over the row need not look for it.
+struct Column<T> {
+    is_own: bool,
+    logit: T,
+    dlogit: Global<T>,
+    /// What the gradient is added to.
+    old: T,
+}
+
+/// A row's largest logit, and the sum of `exp(logit - max)`.
+#[derive(Clone, Copy)]
+struct Softmax<R> {
+    max: R,
+    total: R,
+}
+
+impl Problem {
+    fn label<R: Real>(&self, row: usize) -> Label<R> {
+        let dloss = self.dloss.cast().offset(row * self.dloss_stride);
+        Label {
+            row,
+            id: self.targets.ids.read(row),
+            dloss: dloss.load_constant_if(!self.dloss.is_null(), R::ONE),
+            count: self.count.load_constant_if(!self.count.is_null(), 1),
+        }
+    }
+
+    /// Reads the column, which must come before any thread stores the gradient there.
+    fn column<T: Float>(&self, row: usize, column: usize, is_own: bool) -> Column<T> {
+        let at = |rows: Rows| rows.base.cast::<T>().offset(row * rows.stride + column);
+        let (logit, dlogit) = (at(self.logits).load_if(is_own, Plain::ZEROED), at(self.dlogits.rows));
+        Column { is_own, logit, dlogit, old: dlogit.load_if(is_own & self.dlogits.accumulate, Plain::ZEROED) }
+    }
+
+    /// Writes the row's loss, which is 0 if it does not count.
+    fn write_loss<T: Float>(
+        &self,
+        label: Label<T::Real>,
+        column: &Column<T>,
+        softmax: Option<Softmax<T::Real>>,
+    ) {
+        let [logit] = T::widen([column.logit]);
+        let loss = softmax.map_or(T::Real::ZERO, |Softmax { max, total }| total.log() - (logit - max));
+        let at = self.losses.cast().offset(label.row);
+        at.store_if(column.is_own & !self.losses.is_null(), loss * label.share());
+    }
+
+    /// What the row's `softmax - one_hot` is multiplied by.
+    fn gradient_scale<R: Real>(&self, label: Label<R>) -> R {
+        label.dloss * self.scale.get() * label.share()
+    }
+}
+
+impl<R: Real> Label<R> {
+    /// The row's share of a mean that the device counts.
+    fn share(self) -> R {
+        R::of(self.count as f64).recip()
+    }
+}
+
+impl<T: Float> Column<T> {
+    /// Replaces what the pass over the row has stored here.
+    fn write_gradient(&self, Softmax { max, total }: Softmax<T::Real>, scale: T::Real) {
+        let [logit, old] = T::widen([self.logit, self.old]);
+        let miss = (logit - max).exp_fast() * total.recip() - T::Real::ONE;
+        self.dlogit.store_if(self.is_own, T::round([miss.fma(scale, old)])[0]);
+    }
+}
+
+/// The arguments of [`NARROW`].
+#[repr(C)]
+pub struct Args {
+    /// The rows.
+    pub teams: Teams,
+    /// The operands.
+    pub problem: Problem,
+}
+
+fn narrow<S: Share>(Args { teams, problem }: &Args) {
+    let team = Team::<S>::new(teams);
+    let row = team.row();
+    // A row past the last stands in for the first, and stores nothing.
+    let label = problem.label(if row.exists() { row.index() } else { 0 });
+    let x = row.load(problem.logits);
+    let target = problem.targets.class(label.id, row.is_leader());
+    let class = target.unwrap_or(0);
+    let column = problem.column::<S::Element>(label.row, class, row.exists() & row.owns(class as u32));
+
+    let max = row.max(x);
+    let weights = row.hold((x - max).map(Real::exp_fast));
+    let softmax = Softmax { max, total: row.sum(weights) };
+    problem.write_loss(label, &column, target.and(Some(softmax)));
+    if !problem.dlogits.rows.is_present() {
+        return;
+    }
+    if target.is_none() {
+        return row.store(problem.dlogits, S::Real::ZERO);
+    }
+    let scale = problem.gradient_scale(label);
+    row.store(problem.dlogits, weights * (scale * softmax.total.recip()));
+    column.write_gradient(softmax, scale);
+}
+
+const fn mapping(packed: bool, residence: Residence) -> Mapping {
+    Mapping { packed, residence, budget: Budget::ONE_ROW }
+}
+
+kernels! {
+    /// `loss = log(sum(exp(x))) - x[target]` and `dx = (softmax(x) - one_hot(target)) * dloss`, for rows that fit a
+    /// block's registers.
+    NARROW = "cross_entropy": Family<Args, Mapping> {
+        types: [f16, bf16, f32, f64],
+        variants: [
+            packed = mapping(true, Residence::Block),
+            spread = mapping(false, Residence::Block),
+            spread_streamed = mapping(false, Residence::Streamed),
+        ],
+        bounds: VARIANT.bounds(),
+        body: narrow::<ShareOf<T, { T::TYPE.lanes() }, { VARIANT.held_slots(T::TYPE) }, { VARIANT.packed }, false>>,
+    }
+
+    /// The same for wider rows, at any alignment.
+    WIDE = "cross_entropy": Family<wide::Args, ()> {
+        types: [f16, bf16, f32, f64],
+        variants: [wide = ()],
+        bounds: Bounds { arch: Arch::Sm80, threads: wide::THREADS, blocks_per_sm: wide::blocks_per_sm(T::TYPE) },
+        body: wide::run::<T, { T::TYPE.lanes() }>,
+    }
+
+    /// Counts the targets that are not ignored.
+    COUNT = "count_targets": Family<CountArgs, ()> {
+        types: [u64],
+        variants: [block = ()],
+        bounds: Bounds { arch: Arch::Sm80, threads: targets::COUNT_THREADS, blocks_per_sm: 1 },
+        body: targets::count,
+    }
+}
