@@ -2,6 +2,7 @@
 
 use crate::backend::cpu::Executor;
 use crate::backend::{Backend, Properties};
+use crate::memory::Timeline;
 use crate::{Result, Stream, lock};
 use std::sync::{Mutex, RwLock};
 use std::{fmt, thread};
@@ -45,7 +46,7 @@ impl Device {
 
     /// A new stream.
     pub fn stream(&self) -> Result<Stream> {
-        Stream::new(self)
+        Ok(Stream::new(Timeline::new(self, self.0.backend.queue()?)))
     }
 
     /// The GPU's name, or "CPU executor".
@@ -56,6 +57,11 @@ impl Device {
     /// Whether this is a GPU rather than the CPU executor.
     pub fn is_gpu(&self) -> bool {
         self.0.properties.ordinal.is_some()
+    }
+
+    /// The GPU's ordinal, with which other libraries open it too. The CPU executor has none.
+    pub fn ordinal(&self) -> Option<usize> {
+        self.0.properties.ordinal
     }
 
     /// The names of all kernels that this device can run.

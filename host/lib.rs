@@ -9,6 +9,7 @@ mod dtype;
 mod error;
 mod event;
 mod graph;
+mod interop;
 mod launch;
 mod mailbox;
 mod memory;
@@ -25,6 +26,7 @@ pub use error::{Error, Result};
 pub use event::Event;
 pub use graph::Graph;
 pub use half::{bf16, f16};
+pub use interop::Loan;
 pub use memory::MemoryUsage;
 pub use ops::*;
 pub use plan::Plan;
@@ -34,6 +36,10 @@ pub use tensor::{Accumulate, Gradient, InPlace, Input, MAX_RANK, Tensor, View, V
 #[cfg(doctest)]
 #[doc = include_str!("../docs/streams.md")]
 mod streams_page {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/interop.md")]
+mod interop_page {}
 
 /// Locks state that every critical section leaves valid, so that another thread's panic does not spread.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -23,17 +23,16 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub(crate) fn new(device: &Device) -> Result<Self> {
-        let timeline = Timeline::new(device)?;
+    pub(crate) fn new(timeline: Arc<Timeline>) -> Self {
         let (mailbox, inbox) = (Mailbox::new(&timeline), Arc::<Inbox>::default());
         inbox.watch(&mailbox);
-        Ok(Self {
+        Self {
             pool: PoolOwner::for_stream(&timeline),
             mailbox,
             inbox,
             timeline,
             recording: RefCell::new(None),
-        })
+        }
     }
 
     /// The device that this stream runs on.

@@ -1,8 +1,9 @@
 //! The CPU executor as a back end. Work runs as it is enqueued, so a queue is always idle.
 
-use super::{Backend, Executable, Launch, MappedWords, Marker, Properties, Queue, Recorded, downcast};
+use super::{Backend, Executable, Launch, MappedWords, Marker, Owner, Properties, Queue, Recorded, downcast};
 use crate::{Error, Result};
 use std::alloc::{self, Layout};
+use std::ffi::c_void;
 use std::sync::atomic::AtomicI64;
 use std::time::{Duration, Instant};
 use warpsmith_simt::tma::{TensorLayout, TensorMap};
@@ -32,7 +33,19 @@ impl Executor {
 
 impl Backend for Executor {
     fn queue(&self) -> Result<Box<dyn Queue>> {
-        Ok(Box::new(*self))
+        Ok(Box::new(Immediate { arch: self.arch, _owner: None }))
+    }
+
+    unsafe fn foreign_queue(&self, handle: *mut c_void, owner: Owner) -> Result<Box<dyn Queue>> {
+        if !handle.is_null() {
+            return Err(Error::invalid(
+                "wrap_stream",
+                "handle",
+                "null, on the CPU executor",
+                format!("{handle:p}"),
+            ));
+        }
+        Ok(Box::new(Immediate { arch: self.arch, _owner: Some(owner) }))
     }
 
     fn load(&self, _: &'static Entry) -> Result<()> {
@@ -56,7 +69,17 @@ impl Backend for Executor {
     }
 }
 
-impl Queue for Executor {
+struct Immediate {
+    arch: Arch,
+    /// It is kept as long as a GPU would keep it.
+    _owner: Option<Owner>,
+}
+
+impl Queue for Immediate {
+    fn handle(&self) -> *mut c_void {
+        std::ptr::null_mut()
+    }
+
     fn allocate(&self, bytes: usize) -> Result<u64> {
         let layout = layout(bytes).ok_or(Error::OutOfMemory { bytes })?;
         // SAFETY: the size is not 0.
@@ -83,7 +106,7 @@ impl Queue for Executor {
     }
 
     unsafe fn upload(&self, data: &[u8], to: u64) -> Result<()> {
-        // SAFETY: the caller vouches for `to`, and no slice ever borrows device memory.
+        // SAFETY: the caller vouches for `to`, and no slice borrows memory that a tensor may write.
         unsafe { pointer(to).copy_from_nonoverlapping(data.as_ptr(), data.len()) };
         Ok(())
     }

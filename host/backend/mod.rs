@@ -6,6 +6,7 @@ pub mod cuda;
 
 use crate::Result;
 use std::any::Any;
+use std::ffi::c_void;
 use std::sync::atomic::AtomicI64;
 use std::time::Duration;
 use warpsmith_simt::cpu::Region;
@@ -62,8 +63,15 @@ impl Recorded {
     }
 }
 
+/// What keeps another library's stream or memory alive.
+pub type Owner = Box<dyn Send + Sync>;
+
 pub trait Backend: Send + Sync {
     fn queue(&self) -> Result<Box<dyn Queue>>;
+    /// # Safety
+    ///
+    /// `handle` is a stream that stays valid until `owner` is dropped.
+    unsafe fn foreign_queue(&self, handle: *mut c_void, owner: Owner) -> Result<Box<dyn Queue>>;
     /// Compiles `entry`, unless that is done.
     fn load(&self, entry: &'static Entry) -> Result<()>;
     /// How many blocks of `geometry` the device runs at once.
@@ -77,6 +85,8 @@ pub trait Backend: Send + Sync {
 /// Work that runs in order. The unsafe methods need addresses that stay valid, and free of races with
 /// other queues, until the work is done.
 pub trait Queue: Any + Send + Sync {
+    /// The driver's stream.
+    fn handle(&self) -> *mut c_void;
     /// Memory aligned to 256 bytes, usable by work enqueued from now on.
     fn allocate(&self, bytes: usize) -> Result<u64>;
     /// Frees an allocation once the work so far is done.

@@ -6,7 +6,7 @@ use crate::{Error, Result, lock};
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock, Mutex, Weak};
 
-/// Every tensor starts at a multiple of this.
+/// Every tensor from a pool starts at a multiple of this.
 const ALIGNMENT: usize = 256;
 /// The driver's own page size.
 const SEGMENT_BYTES: usize = 2 << 20;

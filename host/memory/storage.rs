@@ -1,7 +1,8 @@
 //! The memory behind a tensor. A borrow ends before its kernel does, so this is what tracks its users.
 
 use super::pool::Pool;
-use super::{Access, Uses};
+use super::{Access, Timeline, Uses};
+use crate::backend::Owner;
 use crate::{DType, Device, Result};
 use std::sync::Arc;
 
@@ -14,8 +15,15 @@ pub struct Storage {
     pub address: u64,
     pub bytes: usize,
     pub uses: Uses,
-    /// `None` if there are no bytes, or if they were only planned.
-    pool: Option<Arc<Pool>>,
+    /// `None` if there are no bytes of ours, or if they were only planned.
+    origin: Option<Origin>,
+}
+
+/// Who takes the memory back.
+enum Origin {
+    Pool(Arc<Pool>),
+    /// Another library, in the order of this stream.
+    Foreign(Arc<Timeline>, Owner),
 }
 
 impl Storage {
@@ -24,33 +32,44 @@ impl Storage {
         let mut storage = Self::without_memory(&pool.timeline.device, dtype, bytes);
         if bytes > 0 {
             storage.address = pool.allocate(bytes)?;
-            storage.pool = Some(pool.clone());
+            storage.origin = Some(Origin::Pool(pool.clone()));
             // Earlier work on the pool's stream may still be using the memory.
             storage.uses.add(&pool.timeline, Access::Write)?;
         }
         Ok(Arc::new(storage))
     }
 
+    /// Another library's memory, which `owner` keeps alive.
+    pub fn foreign(timeline: &Arc<Timeline>, dtype: DType, address: u64, bytes: usize, owner: Owner) -> Self {
+        let mut storage = Self::without_memory(&timeline.device, dtype, bytes);
+        storage.origin = Some(Origin::Foreign(timeline.clone(), owner));
+        // An empty buffer may be null, which kernels take for an operand that is absent.
+        storage.address = if bytes > 0 { address } else { NOWHERE };
+        storage
+    }
+
     pub fn without_memory(device: &Device, dtype: DType, bytes: usize) -> Self {
-        Self { device: device.clone(), dtype, address: NOWHERE, bytes, uses: Uses::default(), pool: None }
+        Self { device: device.clone(), dtype, address: NOWHERE, bytes, uses: Uses::default(), origin: None }
     }
 
     pub fn is_only_planned(&self) -> bool {
-        self.pool.is_none() && self.bytes > 0
+        self.origin.is_none() && self.bytes > 0
     }
 
     pub fn is_from(&self, pool: &Arc<Pool>) -> bool {
-        self.pool.as_ref().is_some_and(|own| Arc::ptr_eq(own, pool))
+        matches!(&self.origin, Some(Origin::Pool(own)) if Arc::ptr_eq(own, pool))
     }
 }
 
 impl Drop for Storage {
     fn drop(&mut self) {
-        // Memory that cannot be ordered is leaked rather than reused too early.
-        if let Some(pool) = &self.pool
-            && self.uses.hand_over(&pool.timeline).is_ok()
-        {
-            pool.free(self.address, self.bytes);
+        match self.origin.take() {
+            Some(Origin::Pool(pool)) if self.uses.hand_over(&pool.timeline).is_ok() => {
+                pool.free(self.address, self.bytes)
+            }
+            Some(Origin::Foreign(timeline, owner)) if self.uses.hand_over(&timeline).is_ok() => drop(owner),
+            // Memory that cannot be ordered is leaked rather than reused too early.
+            origin => std::mem::forget(origin),
         }
     }
 }

@@ -18,9 +18,9 @@ pub struct Timeline {
 }
 
 impl Timeline {
-    pub fn new(device: &Device) -> Result<Arc<Self>> {
-        let (device, queue) = (device.clone(), device.shared().backend.queue()?);
-        Ok(Arc::new(Self { device, queue, calls: 0.into(), follows: Mutex::default(), closed: false.into() }))
+    pub fn new(device: &Device, queue: Box<dyn Queue>) -> Arc<Self> {
+        let device = device.clone();
+        Arc::new(Self { device, queue, calls: 0.into(), follows: Mutex::default(), closed: false.into() })
     }
 
     /// The number of the call being enqueued.

@@ -312,6 +312,25 @@ impl Stream {
         )
     }
 
+    /// A stream that its drop leaves alone.
+    ///
+    /// # Safety
+    ///
+    /// `handle` is a stream that outlives the result.
+    pub unsafe fn borrow(context: &'static Context, handle: *mut c_void) -> Result<Self> {
+        extern "C" fn keep(_: sys::CUstream) -> sys::CUresult {
+            sys::CUresult::CUDA_SUCCESS
+        }
+        let (stream, mut its_context) = (Self { context, handle: handle.cast(), destroy: keep }, null_mut());
+        // SAFETY: the stream is live, and the call writes one handle.
+        unsafe { checked!(cuStreamGetCtx(stream.bound(), &mut its_context))? };
+        if its_context != context.primary.as_raw() {
+            let expected = "a stream of this GPU's primary context";
+            return Err(Error::invalid("wrap_stream", "handle", expected, "one of another context"));
+        }
+        Ok(stream)
+    }
+
     pub fn allocate(&self, bytes: usize) -> Result<u64> {
         let mut address = 0;
         // SAFETY: the stream is live, and the call writes one address.

@@ -4,12 +4,13 @@ mod driver;
 mod modules;
 mod queue;
 
-use super::{Backend, Executable, MappedWords, Properties, Queue, Recorded};
+use super::{Backend, Executable, MappedWords, Owner, Properties, Queue, Recorded};
 use crate::recent::Recent;
 use crate::{Error, Result, lock};
 use cust::device::{Device, DeviceAttribute};
 use cust::error::CudaResult;
 use modules::Modules;
+use std::ffi::c_void;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicI64;
 use warpsmith_simt::tma::{TensorLayout, TensorMap};
@@ -95,6 +96,11 @@ fn named<T>(call: &'static str, result: CudaResult<T>) -> Result<T> {
 impl Backend for &'static Gpu {
     fn queue(&self) -> Result<Box<dyn Queue>> {
         Ok(Box::new(queue::GpuQueue::new(self)?))
+    }
+
+    unsafe fn foreign_queue(&self, handle: *mut c_void, owner: Owner) -> Result<Box<dyn Queue>> {
+        // SAFETY: the caller's promise.
+        Ok(Box::new(unsafe { queue::GpuQueue::foreign(self, handle, owner)? }))
     }
 
     fn load(&self, entry: &'static Entry) -> Result<()> {

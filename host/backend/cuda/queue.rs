@@ -2,10 +2,12 @@
 
 use super::Gpu;
 use super::driver::{Event, Graph, Pinned, Stream};
-use crate::backend::{Executable, Launch, Marker, Queue, downcast};
+use crate::backend::{Executable, Launch, Marker, Owner, Queue, downcast};
 use crate::{Result, lock};
+use std::ffi::c_void;
 use std::ops::RangeInclusive;
 use std::sync::Mutex;
+use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 /// The driver makes an upload from pageable memory wait for a busy stream, unless it is small. Uploads of
@@ -13,10 +15,17 @@ use std::time::Duration;
 const STAGED_SIZES: RangeInclusive<usize> = (64 << 10) + 1..=32 << 20;
 const MOST_STAGED_BYTES: usize = 256 << 20;
 
+const LEGACY_STREAM: *mut c_void = std::ptr::without_provenance_mut(1);
+const PER_THREAD_STREAM: *mut c_void = std::ptr::without_provenance_mut(2);
+
 pub struct GpuQueue {
     gpu: &'static Gpu,
     stream: Stream,
+    /// Where `stream` is a thread's default one: that thread, and the legacy stream for all others. They cannot name
+    /// it, but the driver orders the two.
+    home: Option<(ThreadId, Stream)>,
     staging: Mutex<Vec<Staging>>,
+    _owner: Option<Owner>,
 }
 
 struct Staging {
@@ -27,7 +36,31 @@ struct Staging {
 
 impl GpuQueue {
     pub fn new(gpu: &'static Gpu) -> Result<Self> {
-        Ok(Self { gpu, stream: Stream::new(&gpu.context)?, staging: Mutex::default() })
+        Ok(Self {
+            gpu,
+            stream: Stream::new(&gpu.context)?,
+            home: None,
+            staging: Mutex::default(),
+            _owner: None,
+        })
+    }
+
+    /// # Safety
+    ///
+    /// `handle` is a stream that stays valid until `owner` is dropped.
+    pub unsafe fn foreign(gpu: &'static Gpu, handle: *mut c_void, owner: Owner) -> Result<Self> {
+        // SAFETY: the caller vouches for `handle`, and the legacy stream always exists.
+        let borrow = |handle| unsafe { Stream::borrow(&gpu.context, handle) };
+        let legacy = (handle == PER_THREAD_STREAM).then(|| borrow(LEGACY_STREAM)).transpose()?;
+        let home = legacy.map(|legacy| (thread::current().id(), legacy));
+        Ok(Self { gpu, stream: borrow(handle)?, home, staging: Mutex::default(), _owner: Some(owner) })
+    }
+
+    fn stream(&self) -> &Stream {
+        match &self.home {
+            Some((home, legacy)) if *home != thread::current().id() => legacy,
+            _ => &self.stream,
+        }
     }
 
     /// Pinned memory for `bytes` that no copy is reading, and its size, unless too much is pinned already.
@@ -54,18 +87,22 @@ impl Drop for GpuQueue {
 }
 
 impl Queue for GpuQueue {
+    fn handle(&self) -> *mut c_void {
+        self.stream().bound().cast()
+    }
+
     fn allocate(&self, bytes: usize) -> Result<u64> {
-        self.stream.allocate(bytes)
+        self.stream().allocate(bytes)
     }
 
     unsafe fn free(&self, address: u64, _: usize) {
         // SAFETY: the caller's promise.
-        unsafe { self.stream.free(address) }
+        unsafe { self.stream().free(address) }
     }
 
     unsafe fn launch(&self, launch: &Launch) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.stream.launch(self.gpu.function(launch.entry)?, launch.geometry, launch.args) }
+        unsafe { self.stream().launch(self.gpu.function(launch.entry)?, launch.geometry, launch.args) }
     }
 
     unsafe fn upload(&self, data: &[u8], to: u64) -> Result<()> {
@@ -74,38 +111,38 @@ impl Queue for GpuQueue {
         let Some((memory, bytes)) = would_wait.then(|| self.take_staging(&mut staging, data.len())).flatten()
         else {
             // SAFETY: the caller vouches for `to`, and pageable memory is read before the call returns.
-            return unsafe { self.stream.upload(data.as_ptr(), to, data.len()) };
+            return unsafe { self.stream().upload(data.as_ptr(), to, data.len()) };
         };
         let pinned = memory.bound().cast::<u8>();
         // SAFETY: the buffer is large enough and idle, and is kept until the event after the copy.
         unsafe {
             pinned.copy_from_nonoverlapping(data.as_ptr(), data.len());
-            self.stream.upload(pinned, to, data.len())?;
+            self.stream().upload(pinned, to, data.len())?;
         }
-        staging.push(Staging { memory, bytes, copied: self.stream.record(false)? });
+        staging.push(Staging { memory, bytes, copied: self.stream().record(false)? });
         Ok(())
     }
 
     unsafe fn download(&self, from: u64, data: &mut [u8]) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.stream.download(from, data) }
+        unsafe { self.stream().download(from, data) }
     }
 
     fn mark(&self, timed: bool) -> Result<Box<dyn Marker>> {
-        Ok(Box::new(self.stream.record(timed)?))
+        Ok(Box::new(self.stream().record(timed)?))
     }
 
     fn wait_for(&self, marker: &dyn Marker) -> Result<()> {
-        self.stream.wait_for(downcast(marker))
+        self.stream().wait_for(downcast(marker))
     }
 
     fn is_idle(&self) -> bool {
         // A stream that has failed runs nothing more.
-        self.stream.is_idle().unwrap_or(true)
+        self.stream().is_idle().unwrap_or(true)
     }
 
     fn synchronize(&self) -> Result<()> {
-        self.stream.synchronize()
+        self.stream().synchronize()
     }
 }
 
@@ -127,6 +164,6 @@ impl Marker for Event {
 impl Executable for Graph {
     unsafe fn replay(&self, queue: &dyn Queue) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { Graph::replay(self, &downcast::<GpuQueue>(queue).stream) }
+        unsafe { Graph::replay(self, downcast::<GpuQueue>(queue).stream()) }
     }
 }

@@ -1,7 +1,8 @@
-//! All that is not an op: devices, views, transfers, the order of streams, graphs, plans and memory.
+//! All that is not an op: devices, views, transfers, the order of streams, graphs, plans, memory and other libraries.
 
 mod devices;
 mod graphs;
+mod interop;
 mod memory;
 mod order;
 mod plans;
