@@ -137,6 +137,7 @@ const OTHER_MATMULS: &[(Group, &Target)] = &[
     ((&["matmul_nt_sm80"], "bf16", CUBE), targets::PORTABLE_MATMUL),
     ((FUSED, "bf16", CUBE), targets::FUSED_MATMUL),
     ((FUSED, "bf16", &[8192, 3072, 768]), targets::FUSED_MATMUL),
+    ((&["matmul_nt_gelu_backward"], "bf16", &[16384, 3072, 768]), targets::FUSED_MATMUL),
 ];
 
 /// Attention's shapes are those of its keys. The first three have 16384 tokens of width 2048; the last is GPT-2's.

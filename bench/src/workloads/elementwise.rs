@@ -28,7 +28,7 @@ pub fn silu(x: f64) -> f64 {
 }
 
 /// The derivative, to about 1e-10.
-fn slope(f: fn(f64) -> f64, x: f64) -> f64 {
+pub fn slope(f: fn(f64) -> f64, x: f64) -> f64 {
     (f(x + 1e-5) - f(x - 1e-5)) / 2e-5
 }
 

@@ -1,6 +1,6 @@
 //! Matmul. Its name says how A and B are laid out, and perhaps more: `matmul_nn`, `matmul_nt_bias_gelu`.
 
-use super::elementwise::{gelu, silu};
+use super::elementwise::{gelu, silu, slope};
 use super::{Workload, workload};
 use crate::check::{Checker, Tolerance, dot, samples};
 use crate::data::Data;
@@ -52,10 +52,12 @@ pub fn build<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Result<Wor
     let a = Factor::<T>::new(data, batch, [m, k], op.starts_with("matmul_tn"))?;
     let b = Factor::<T>::new(data, batch, [k, n], op.starts_with("matmul_nt"))?;
     let bias = activation.map(|_| data.input::<T>(&[n])).transpose()?;
+    let x = op.ends_with("_gelu_backward").then(|| data.input::<T>(&[m, n])).transpose()?;
     workload(
-        (a, b, bias, data.output::<T>(&[batch, &[m, n]].concat())?),
-        move |stream, (a, b, bias, out)| {
+        (a, b, bias, x, data.output::<T>(&[batch, &[m, n]].concat())?),
+        move |stream, (a, b, bias, x, out)| {
             let matmul = bias.iter().fold(Matmul::new().tf32(tf32), Matmul::bias);
+            let matmul = x.iter().fold(matmul, |matmul, x| matmul.activation_backward(Activation::Gelu, x));
             activation.into_iter().fold(matmul, Matmul::activation).forward_into(
                 stream,
                 a.view(),
@@ -63,7 +65,7 @@ pub fn build<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Result<Wor
                 out,
             )
         },
-        move |checker, (a, b, bias, out)| {
+        move |checker, (a, b, bias, x, out)| {
             let bias = bias.as_ref().map_or(Ok(vec![0.0; n]), |bias| checker.read(bias.view()))?;
             let (mut found, mut expected) = (Vec::new(), Vec::new());
             for index in samples(batches) {
@@ -75,6 +77,11 @@ pub fn build<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Result<Wor
                         expected.push(activate(dot(row, column) + bias[place]));
                     }
                 }
+            }
+            if let Some(x) = x {
+                let rows = sampled_rows(checker, x.view())?;
+                let xs = rows.iter().flat_map(|row| samples(n).into_iter().map(|place| row[place]));
+                expected.iter_mut().zip(xs).for_each(|(dy, x)| *dy *= slope(gelu, x));
             }
             checker.compare("the samples of out", &found, &expected, tolerance)
         },

@@ -1,8 +1,9 @@
 //! Activation functions, and their backward passes.
 
 use super::{Formula, Shapes};
+use crate::call::{Call, Operand};
 use crate::ops::allocating;
-use crate::{Float, Gradient, Input, Result, Stream, Tensor, View, ViewMut};
+use crate::{Activation, Float, Gradient, Input, Result, Stream, Tensor, View, ViewMut};
 use warpsmith_kernels::elementwise::*;
 
 ops! {
@@ -76,4 +77,20 @@ ops! {
     /// The gradient of [`tanh`]'s input, from its output: `dy * (1 - y^2)`.
     tanh_backward, tanh_backward_into() = Formula::of(&TANH_BACKWARD),
         example([4.0, 4.0], [0.0, 0.5]) = [4.0, 3.0];
+}
+
+/// The backward pass of `activation` at `x`, in place on a `gradient` of its shape and type.
+pub(crate) fn multiply_by_slope(
+    call: &mut Call,
+    activation: Activation,
+    x: &Operand,
+    gradient: &Operand,
+) -> Result<()> {
+    let family = match activation {
+        Activation::Relu => &RELU_BACKWARD,
+        Activation::Gelu => &GELU_BACKWARD,
+        Activation::GeluTanh => &GELU_TANH_BACKWARD,
+        Activation::Silu => &SILU_BACKWARD,
+    };
+    Formula::of(family).launch(call, [gradient, x], [Some(gradient)])
 }

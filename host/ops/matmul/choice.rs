@@ -38,6 +38,8 @@ const MEMORY_RATE: f64 = 13.0;
 const BAND_ROWS: usize = 2048;
 /// The elements of `B` from which Hopper's thin tile gains more than copying a transposed `A` takes.
 const THIN_COPY_FROM: usize = 1 << 25;
+/// Beyond so many steps along k, square tiles lose more than a pass over the result takes.
+const MOST_SLOPED_STEPS: usize = 80;
 /// Below it, no coordinate of a tile is too large for TMA.
 const TMA_LIMIT: usize = (1 << 31) - 512;
 
@@ -115,6 +117,15 @@ impl Task {
             }
         }
         best.1
+    }
+
+    /// What replaces the `usual` choice if the kernel can also multiply by a slope. Only the square tile can.
+    pub fn sloped(&self, usual: &Choice) -> Option<Choice> {
+        let Tile::Hopper(shape, cluster) = usual.tile else { return None };
+        (shape.rows == Shape::SQUARE.rows
+            && usual.tiling.splits() == 1
+            && usual.tiling.steps <= MOST_SLOPED_STEPS)
+            .then(|| self.cut(Tile::Hopper(Shape::SQUARE, cluster), 1))
     }
 
     fn allows(&self, tile: Tile) -> bool {

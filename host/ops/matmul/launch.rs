@@ -4,13 +4,16 @@ use super::choice::{Choice, Finish, Task, Tile};
 use super::factor::{Factor, tensor_layout};
 use super::problem::Problem;
 use crate::call::{Call, Operand};
+use crate::ops::elementwise::multiply_by_slope;
 use crate::recent::Recent;
 use crate::{DType, Result};
 use warpsmith_kernels::divisor::Divisor;
 use warpsmith_kernels::matmul::epilogue::{Activation, PACK};
 use warpsmith_kernels::matmul::hopper::{self, Shape};
 use warpsmith_kernels::matmul::portable::{self, Variant};
-use warpsmith_kernels::matmul::{FOLD, HOPPER, HOPPER_DIRECT, HOPPER_F64, HOPPER_TF32, PORTABLE, fold};
+use warpsmith_kernels::matmul::{
+    FOLD, HOPPER, HOPPER_DIRECT, HOPPER_F64, HOPPER_SLOPED, HOPPER_TF32, PORTABLE, fold,
+};
 use warpsmith_kernels::tile::{PATCH_ROWS, Schedule, Tiling};
 use warpsmith_simt::tma::TensorMap;
 use warpsmith_simt::{Arch, Geometry};
@@ -31,6 +34,24 @@ pub fn run(call: &mut Call, problem: &Problem, tf32: bool) -> Result<()> {
         call.scratch(problem.a.dtype.real(), &[task.batch[0], task.batch[1] * splits, task.m, task.n])?;
     multiply(call, &problem.bare(partials), &choice)?;
     fold(call, problem, &partials, splits)
+}
+
+/// [`run`], and then the slope of `activation` at the problem's `x`: in one launch if that is possible, and pays.
+pub fn run_sloped(
+    call: &mut Call,
+    problem: &Problem,
+    tf32: bool,
+    activation: crate::Activation,
+) -> Result<()> {
+    let (product, x) = (Problem { x: None, ..*problem }, problem.x.expect("a slope has its input"));
+    let task = describe(call, &product, tf32);
+    let usual = Recent::get(&CHOICES, task, || Ok(task.choose()))?;
+    if let Some(choice) = task.sloped(&usual).filter(|_| problem.is_plain() && problem.is_direct()) {
+        call.blocks(choice.tiling.count())?;
+        return multiply(call, &Problem { activation: activation.on_device(), ..*problem }, &choice);
+    }
+    run(call, &product, tf32)?;
+    multiply_by_slope(call, activation, &x, &problem.out)
 }
 
 fn describe(call: &Call, problem: &Problem, tf32: bool) -> Task {
@@ -84,6 +105,7 @@ fn on_hopper(
     let (dtype, direct) = (problem.a.dtype, problem.is_direct());
     let family = match dtype {
         DType::F32 => &HOPPER_TF32,
+        _ if problem.x.is_some() => &HOPPER_SLOPED,
         _ if direct => &HOPPER_DIRECT,
         _ => &HOPPER,
     };

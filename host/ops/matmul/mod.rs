@@ -58,6 +58,17 @@ pub enum Activation {
     Silu,
 }
 
+impl Activation {
+    fn on_device(self) -> epilogue::Activation {
+        match self {
+            Self::Relu => epilogue::Activation::Relu,
+            Self::Gelu => epilogue::Activation::Gelu,
+            Self::GeluTanh => epilogue::Activation::GeluTanh,
+            Self::Silu => epilogue::Activation::Silu,
+        }
+    }
+}
+
 /// `out = activation(alpha * a @ b + beta * c + bias)`, for an `a` of `[..., m, k]` and a `b` of `[..., k, n]`,
 /// whose leading axes broadcast.
 ///
@@ -85,6 +96,8 @@ pub struct Matmul<'a> {
     c: Option<RawView<'a>>,
     bias: Option<RawView<'a>>,
     activation: epilogue::Activation,
+    /// For [`Self::activation_backward`].
+    slope: Option<(Activation, RawView<'a>)>,
     tf32: bool,
 }
 
@@ -103,6 +116,7 @@ impl<'a> Matmul<'a> {
             c: None,
             bias: None,
             activation: epilogue::Activation::Identity,
+            slope: None,
             tf32: false,
         }
     }
@@ -129,13 +143,25 @@ impl<'a> Matmul<'a> {
 
     /// Applies `activation` last.
     pub fn activation(self, activation: Activation) -> Self {
-        let activation = match activation {
-            Activation::Relu => epilogue::Activation::Relu,
-            Activation::Gelu => epilogue::Activation::Gelu,
-            Activation::GeluTanh => epilogue::Activation::GeluTanh,
-            Activation::Silu => epilogue::Activation::Silu,
-        };
-        Self { activation, ..self }
+        Self { activation: activation.on_device(), ..self }
+    }
+
+    /// Takes the rounded result as the gradient of `activation(x)`, and gives that of `x`, which has the result's
+    /// shape and type. That is [`gelu_backward`](crate::gelu_backward) of the result, say, but Hopper needs no second
+    /// launch for a large 16-bit product with no other option.
+    ///
+    /// ```
+    /// # use warpsmith::*;
+    /// let stream = Device::cpu().stream()?;
+    /// // The backward pass of `relu(x) @ w`.
+    /// let x = stream.upload(&[-1.0f32, 1.0], [1, 2])?;
+    /// let (w, dy) = (stream.upload(&[3.0f32, 4.0], [2, 1])?, stream.upload(&[10.0f32], [1, 1])?);
+    /// let dx = Matmul::new().activation_backward(Activation::Relu, &x).forward(&stream, &dy, w.t())?;
+    /// assert_eq!(stream.download(&dx)?, [0.0, 40.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn activation_backward<X: Float>(self, activation: Activation, x: impl Into<View<'a, X>>) -> Self {
+        Self { slope: Some((activation, x.into().raw)), ..self }
     }
 
     /// Whether f32 factors may be cut to TF32's 10 bits of fraction, which lets Hopper's tensor cores multiply
@@ -218,11 +244,15 @@ impl<'a> Matmul<'a> {
             let (a, b, out) = (call.input("a", a)?, call.input("b", b)?, call.output("out", out)?);
             let (c, bias) = (call.input_or("c", self.c, &out)?, call.optional_input("bias", self.bias)?);
             let pre_activation = call.optional_output("pre_activation", saved)?;
+            let x = call.optional_input("x", self.slope.map(|(_, x)| x))?;
+            if let Some(x) = x.filter(|x| x.dtype != out.dtype) {
+                return Err(call.invalid("x", out.dtype, x.dtype));
+            }
             let shape = result_shape(a.shape(), b.shape())?;
             for operand in [Some(out), Some(c), bias, pre_activation].iter().flatten() {
                 call.expect_type_or_wider(operand, a.dtype)?;
             }
-            call.expect_shapes([Some(&out), pre_activation.as_ref()], &shape)?;
+            call.expect_shapes([Some(&out), pre_activation.as_ref(), x.as_ref()], &shape)?;
             call.expect_shapes([bias.as_ref()], &shape[shape.len() - 1..])?;
             let addend = Some(call.broadcast(&c, &shape)?).filter(|_| self.beta != 0.0);
             if out.is_empty() {
@@ -237,9 +267,12 @@ impl<'a> Matmul<'a> {
             };
             let (a, b) = (batched(a)?, batched(b.with(b.layout.t()))?);
             let Self { alpha, beta, activation, tf32, .. } = *self;
-            let mut problem = Problem { a, b, out, addend, pre_activation, bias, alpha, beta, activation };
+            let mut problem = Problem { a, b, out, addend, pre_activation, x, bias, alpha, beta, activation };
             problem.simplify(call)?;
-            launch::run(call, &problem, tf32)
+            match self.slope {
+                Some((activation, _)) => launch::run_sloped(call, &problem, tf32, activation),
+                None => launch::run(call, &problem, tf32),
+            }
         })
     }
 }

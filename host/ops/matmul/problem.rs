@@ -17,6 +17,8 @@ pub struct Problem {
     pub out: Operand,
     pub addend: Option<Operand>,
     pub pre_activation: Option<Operand>,
+    /// Where the slope that multiplies the result is taken.
+    pub x: Option<Operand>,
     pub bias: Option<Operand>,
     pub alpha: f64,
     pub beta: f64,
@@ -49,7 +51,7 @@ impl Problem {
         let cut = (0..batch_rank).min_by_key(|&cut| misfits(cut)).unwrap_or(0);
         // `b` has one matrix for the whole stack.
         self.b.layout.shape[batch_rank..row_axis].fill(1);
-        for input in [&mut self.a, &mut self.b].into_iter().chain(&mut self.addend) {
+        for input in [&mut self.a, &mut self.b].into_iter().chain(&mut self.addend).chain(&mut self.x) {
             if !fits(input, cut) {
                 *input = call.dense_copy(input)?;
             }
@@ -72,6 +74,11 @@ impl Problem {
     pub fn bare(&self, out: Operand) -> Self {
         let (addend, pre_activation, bias) = (None, None, None);
         Self { out, addend, pre_activation, bias, alpha: 1.0, activation: Activation::Identity, ..*self }
+    }
+
+    /// Whether the sums are only scaled.
+    pub fn is_plain(&self) -> bool {
+        self.addend.or(self.bias).or(self.pre_activation).is_none() && self.activation == Activation::Identity
     }
 
     /// Whether Hopper's direct epilogue will do: nothing but a bias is added, and TMA can write the 16-bit results.
@@ -101,7 +108,7 @@ impl Problem {
             beta: self.beta,
             addend: matrix(self.addend),
             bias: matrix(self.bias),
-            pre_activation: matrix(self.pre_activation),
+            pre_activation: matrix(self.pre_activation.or(self.x)),
             out: matrix(Some(self.out)),
             size: [self.out.shape()[2], self.out.shape()[3]],
             activation: self.activation,
@@ -111,11 +118,11 @@ impl Problem {
 
     /// The operands that have the result's shape.
     fn results(&self) -> impl Iterator<Item = &Operand> {
-        [&self.out].into_iter().chain(&self.addend).chain(&self.pre_activation)
+        [&self.out].into_iter().chain(&self.addend).chain(&self.pre_activation).chain(&self.x)
     }
 
     fn results_mut(&mut self) -> impl Iterator<Item = &mut Operand> {
-        [&mut self.out].into_iter().chain(&mut self.addend).chain(&mut self.pre_activation)
+        [&mut self.out].into_iter().chain(&mut self.addend).chain(&mut self.pre_activation).chain(&mut self.x)
     }
 }
 

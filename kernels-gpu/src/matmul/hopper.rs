@@ -7,6 +7,7 @@
 
 use super::direct::{self, Bias, Target};
 use super::epilogue::Epilogue;
+use super::sloped;
 use crate::element::Float;
 use crate::tile::warpgroup::{SLAB_ROWS, start_product};
 use crate::tile::{Cursor, Pipeline, ROW_BYTES, Schedule, Staging, Tile, TmaStaging, Turns, Work};
@@ -108,17 +109,22 @@ pub struct Args {
     pub epilogue: Epilogue,
 }
 
-/// The product, with the `DIRECT` epilogue or the general one. An entry with both would take too long to compile.
+/// The epilogues. An entry with several would take too long to compile.
+pub(super) const GENERAL: u8 = 0;
+pub(super) const DIRECT: u8 = 1;
+pub(super) const SLOPED: u8 = 2;
+
+/// The product, with one of the epilogues as its `ENDING`.
 pub(super) fn matmul<
     T: Factor + Float<Real = f32>,
     const ROWS: u32,
     const COLUMNS: u32,
     const SLOTS: u32,
-    const DIRECT: bool,
+    const ENDING: u8,
 >(
     args: &Args,
 ) {
-    let block = Block::<T, ROWS, COLUMNS, SLOTS, DIRECT> { args, element: PhantomData };
+    let block = Block::<T, ROWS, COLUMNS, SLOTS, ENDING> { args, element: PhantomData };
     // After a shuffle, ptxas knows that all lanes agree, and keeps descriptors in uniform registers.
     let warp = warp::shuffle(thread::thread_idx_x() / WARP_SIZE, 0);
     if warp == 0 && warp::elect() {
@@ -143,13 +149,13 @@ pub(super) fn matmul<
     }
 }
 
-struct Block<'a, T, const ROWS: u32, const COLUMNS: u32, const SLOTS: u32, const DIRECT: bool> {
+struct Block<'a, T, const ROWS: u32, const COLUMNS: u32, const SLOTS: u32, const ENDING: u8> {
     args: &'a Args,
     element: PhantomData<T>,
 }
 
-impl<T: Factor + Float<Real = f32>, const ROWS: u32, const COLUMNS: u32, const SLOTS: u32, const DIRECT: bool>
-    Block<'_, T, ROWS, COLUMNS, SLOTS, DIRECT>
+impl<T: Factor + Float<Real = f32>, const ROWS: u32, const COLUMNS: u32, const SLOTS: u32, const ENDING: u8>
+    Block<'_, T, ROWS, COLUMNS, SLOTS, ENDING>
 {
     const SHAPE: Shape = Shape { rows: ROWS, columns: COLUMNS, slots: SLOTS };
     const TAKES_TURNS: bool = Self::SHAPE.takes_turns();
@@ -187,7 +193,7 @@ impl<T: Factor + Float<Real = f32>, const ROWS: u32, const COLUMNS: u32, const S
 
     fn init(&self) {
         let maps = tma::in_arguments(&self.args.maps);
-        maps[..if DIRECT { 3 } else { 2 }].iter().for_each(TensorMap::prefetch);
+        maps[..if ENDING == GENERAL { 2 } else { 3 }].iter().for_each(TensorMap::prefetch);
         Self::pipeline().init(2, if Self::TAKES_TURNS { GROUP_WARPS } else { 2 * GROUP_WARPS });
         Turns::init(Self::shared(Self::TURNS));
         mbarrier::fence_init();
@@ -239,11 +245,19 @@ impl<T: Factor + Float<Real = f32>, const ROWS: u32, const COLUMNS: u32, const S
         thread::wait_for_previous_kernel();
 
         for (index, (work, [top, left])) in (0u32..).zip(self.share()) {
+            if Self::TAKES_TURNS && index % 2 != consumer {
+                cursor = pipeline.skip(cursor, work.steps);
+                continue;
+            }
+            let corner = |patch| {
+                let top = top + first_line + warp % GROUP_WARPS * PATCH_ROWS;
+                [top + patch / Self::ACROSS * SLAB_ROWS, left + patch % Self::ACROSS * PATCH_COLUMNS]
+            };
+            if ENDING == SLOPED {
+                const { assert!(ENDING != SLOPED || Self::PATCHES == SLOTS) };
+                sloped::fetch(epilogue, work.result, &outgoing, corner);
+            }
             if Self::TAKES_TURNS {
-                if index % 2 != consumer {
-                    cursor = pipeline.skip(cursor, work.steps);
-                    continue;
-                }
                 turns.take();
             }
             // Transposing is part of the instruction. The loops are short, so one entry has all four.
@@ -257,25 +271,27 @@ impl<T: Factor + Float<Real = f32>, const ROWS: u32, const COLUMNS: u32, const S
                 turns.pass();
             }
             // The last product hides the time that this takes.
-            let bias = DIRECT.then(|| Bias::load::<T>(epilogue, left, Self::ACROSS));
+            let bias = (ENDING == DIRECT).then(|| Bias::load::<T>(epilogue, left, Self::ACROSS));
             wgmma::finish(sums.as_flattened_mut());
             pipeline.release(last);
             cursor = pipeline.next(last);
 
-            let top = top + first_line + warp % GROUP_WARPS * PATCH_ROWS;
-            let corner =
-                |patch| [top + patch / Self::ACROSS * SLAB_ROWS, left + patch % Self::ACROSS * PATCH_COLUMNS];
+            let [.., out, pre_activation] = tma::in_arguments(&self.args.maps);
+            let place = |patch| {
+                let [row, column] = corner(patch);
+                [column, row, work.result[1], work.result[0]]
+            };
             if ROWS < SLAB_ROWS && warp % GROUP_WARPS * PATCH_ROWS >= ROWS {
                 // This warp's rows are not the tile's.
+            } else if ENDING == SLOPED {
+                sloped::finish(epilogue, sums, &mut outgoing, out, place);
             } else if let Some(bias) = bias {
-                let [.., out, pre_activation] = tma::in_arguments(&self.args.maps);
                 direct::finish(epilogue, sums, Self::ACROSS, bias, |target, patch, values| {
-                    let [row, column] = corner(patch);
                     let tensor = match target {
                         Target::Out => out,
                         Target::PreActivation => pre_activation,
                     };
-                    outgoing.store(values, tensor, [column, row, work.result[1], work.result[0]]);
+                    outgoing.store(values, tensor, place(patch));
                 });
             } else {
                 let corner = |patch| corner(patch).map(|index| index as usize);

@@ -2,13 +2,14 @@
 //!
 //! [`hopper`] and [`portable`] compute the product, and share one [`epilogue`]. Where k is split, they leave
 //! partial sums, and [`fold`] adds those and runs the epilogue. For the commonest options, Hopper has a shorter
-//! one, `direct`.
+//! one, `direct`, and for a backward pass through an activation, `sloped`.
 
 mod direct;
 pub mod epilogue;
 pub mod fold;
 pub mod hopper;
 pub mod portable;
+mod sloped;
 
 use crate::kernels;
 use hopper::Shape;
@@ -28,7 +29,15 @@ kernels! {
             thin = Shape::THIN,
         ],
         bounds: hopper::BOUNDS,
-        body: hopper::matmul::<T, { VARIANT.rows }, { VARIANT.columns }, { VARIANT.slots }, true>,
+        body: hopper::matmul::<T, { VARIANT.rows }, { VARIANT.columns }, { VARIANT.slots }, { hopper::DIRECT }>,
+    }
+
+    /// Hopper's products of 16-bit factors, times an activation's slope.
+    HOPPER_SLOPED = "matmul_sloped": Family<hopper::Args, Shape> {
+        types: [f16, bf16],
+        variants: [square = Shape::SQUARE],
+        bounds: hopper::BOUNDS,
+        body: hopper::matmul::<T, { VARIANT.rows }, { VARIANT.columns }, { VARIANT.slots }, { hopper::SLOPED }>,
     }
 
     /// Hopper's products of 16-bit factors, with the general epilogue.
@@ -43,7 +52,7 @@ kernels! {
             thin = Shape::THIN,
         ],
         bounds: hopper::BOUNDS,
-        body: hopper::matmul::<T, { VARIANT.rows }, { VARIANT.columns }, { VARIANT.slots }, false>,
+        body: hopper::matmul::<T, { VARIANT.rows }, { VARIANT.columns }, { VARIANT.slots }, { hopper::GENERAL }>,
     }
 
     /// Hopper's products of f32 factors that are read as TF32. Neither can be transposed.
@@ -58,7 +67,7 @@ kernels! {
             thin = Shape::THIN,
         ],
         bounds: hopper::BOUNDS,
-        body: hopper::matmul::<T, { VARIANT.rows }, { VARIANT.columns }, { VARIANT.slots }, false>,
+        body: hopper::matmul::<T, { VARIANT.rows }, { VARIANT.columns }, { VARIANT.slots }, { hopper::GENERAL }>,
     }
 
     /// Products on any GPU. The letters say how `A` and `B` lie in memory: `n` is row by row.

@@ -4,7 +4,7 @@ use super::swizzle::Tile;
 use crate::element::Float;
 use core::array::from_fn;
 use warpsmith_simt::tma::{self, TensorMap};
-use warpsmith_simt::{Plain, Shared, mma, thread, warp};
+use warpsmith_simt::{Global, Plain, Shared, async_copy, mma, thread, warp};
 
 /// Rows in a [`Patch`].
 pub const PATCH_ROWS: u32 = 16;
@@ -74,8 +74,7 @@ impl<T: Float<Real = f32>> TmaStaging<T> {
 
     /// Rounds `patch`, and starts storing it `at` a place in a tensor whose tile is a patch.
     pub fn store(&mut self, patch: Patch<f32>, tensor: &TensorMap, at: [u32; 4]) {
-        let lane = warp::lane_id();
-        let slot = self.start.offset(self.next * PATCH_ROWS * PATCH_COLUMNS);
+        let slot = self.slot(self.next);
         self.next = (self.next + 1) % self.slots;
         let rounded = T::round(patch);
         if self.slots == 2 {
@@ -85,15 +84,49 @@ impl<T: Float<Real = f32>> TmaStaging<T> {
         }
 
         for i in 0..4 {
-            let row = Tile::<T, false>::new(slot).at([lane % 16, lane / 16 * 8], [0, 16 * i as u32]);
-            mma::store_matrices(row, from_fn::<T, 8, _>(|j| rounded[8 * i + j]).cast());
+            mma::store_matrices(Self::row(slot, i), from_fn::<T, 8, _>(|j| rounded[8 * i + j]).cast());
         }
         tma::fence_writes();
         tensor.store(at, slot);
     }
 
+    /// Starts copying a patch of a `matrix` into each slot, by `cp.async`. The ring is at its first slot.
+    ///
+    /// The matrix has this `size`, and rows of whole 16-byte packs, `stride` apart. What lies outside it becomes 0.
+    pub fn fill(&self, matrix: Global<T>, stride: usize, size: [u32; 2], corner: impl Fn(u32) -> [u32; 2]) {
+        let lane = [warp::lane_id() / 8, warp::lane_id() % 8 * 8];
+        tma::wait_for_reads::<0>();
+        // Unrolled, its addresses would hold registers all through the product.
+        for index in 0..thread::opaque(self.slots) {
+            let (tile, [top, left]) = (Tile::<T, false>::new(self.slot(index)), corner(index));
+            for down in (0..PATCH_ROWS / 4).map(|pass| 4 * pass) {
+                let (row, column) = (top + lane[0] + down, left + lane[1]);
+                let from = matrix.offset(row as usize * stride + column as usize).cast();
+                let valid_bytes = if row < size[0] && column < size[1] { 16 } else { 0 };
+                async_copy::copy::<[u32; 4]>(tile.at(lane, [down, 0]), from, valid_bytes);
+            }
+        }
+        async_copy::commit();
+    }
+
+    /// The patch in the slot that the next [`store`](Self::store) takes.
+    pub fn load(&self) -> Patch<f32> {
+        let words: [_; 4] = from_fn(|i| mma::load_matrices::<false>(Self::row(self.slot(self.next), i)));
+        T::widen(words.cast())
+    }
+
     /// Waits until the ring has been read. Its block may not exit before.
     pub fn drain(self) {
         tma::wait_for_reads::<0>();
+    }
+
+    fn slot(&self, index: u32) -> Shared<T> {
+        self.start.offset(index * PATCH_ROWS * PATCH_COLUMNS)
+    }
+
+    /// The row that this lane names among the matrices of a `quarter` of the columns.
+    fn row(slot: Shared<T>, quarter: usize) -> Shared<[u32; 4]> {
+        let lane = warp::lane_id();
+        Tile::<T, false>::new(slot).at([lane % 16, lane / 16 * 8], [0, 16 * quarter as u32])
     }
 }

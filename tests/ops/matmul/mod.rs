@@ -1,11 +1,13 @@
 mod case;
+mod sloped;
 
 use crate::support::{Array, Coverage, Placement, for_each_float, streams};
 use case::{Addend, Case, LAYOUTS};
 use std::collections::BTreeSet;
 use warpsmith::*;
 
-pub const FAMILIES: &[&str] = &["matmul", "matmul_direct", "matmul_hopper", "matmul_tf32", "matmul_fold"];
+pub const FAMILIES: &[&str] =
+    &["matmul", "matmul_direct", "matmul_hopper", "matmul_tf32", "matmul_sloped", "matmul_fold"];
 
 fn on_every_device(test: impl Fn(&Coverage)) {
     streams().iter().for_each(|stream| test(&Coverage::new(stream)));
@@ -36,6 +38,7 @@ fn every_kernel_matches_the_reference() {
     on_every_device(|coverage| {
         for_each_float!(check_each_kernel(coverage, false));
         check_each_kernel::<f32>(coverage, true);
+        sloped::check_each_kernel(coverage);
         // Hopper has better kernels than most portable ones, which its portable twin launches.
         let device = coverage.stream.device();
         coverage.assert_launched_all(if *device == device.portable() { FAMILIES } else { &FAMILIES[1..] });
@@ -274,6 +277,8 @@ fn bad_calls_are_refused() {
         (with(Matmul::new().add(0.0, &a)), "broadcasts to [2, 4]"),
         (with(Matmul::new().bias(&zeros(&[2]))), "shape [4]"),
         (with(Matmul::new().bias(&halves)), "f16"),
+        (with(Matmul::new().activation_backward(Activation::Relu, &a)), "shape [2, 4]"),
+        (with(Matmul::new().activation_backward(Activation::Relu, &halves)), "f16"),
         (with(Matmul::new().accumulate(1.0)), "forward_into"),
     ];
     for (result, reason) in refusals {

@@ -81,8 +81,8 @@ impl Gpt2<'_> {
             weights.final_norm.backward(stream, dy, head_input, dresidual, &mut gradients.final_norm)?;
 
         for ((block, d), saved) in weights.blocks.iter().zip(&mut gradients.blocks).zip(blocks).rev() {
-            let mut dhidden = block.down.backward(stream, &dbranch, &saved.hidden, &mut d.down)?;
-            gelu_tanh_backward_into(stream, InPlace, &saved.before_gelu, &mut dhidden)?;
+            let gelu = Matmul::new().activation_backward(Activation::GeluTanh, &saved.before_gelu);
+            let dhidden = block.down.backward_through(gelu, stream, &dbranch, &saved.hidden, &mut d.down)?;
             let dy = block.up.backward(stream, &dhidden, &saved.mlp_input.y, &mut d.up)?;
             dbranch = block.mlp_norm.backward(stream, dy, saved.mlp_input, dresidual, &mut d.mlp_norm)?;
 
