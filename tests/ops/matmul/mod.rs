@@ -19,7 +19,7 @@ fn check_each_kernel<T: Float>(coverage: &Coverage, tf32: bool) {
     let sides = [56, 120, 184, 248, 504, 1016, 1528, 2040];
     let mut sizes: Vec<_> = sides.iter().flat_map(|&n| sides.map(|m| [m, n, 328])).collect();
     sizes.sort_by_key(|[m, n, _]| m * n);
-    sizes.extend([[9, 56, 40], [9, 56, 6000], [2040, 2040, 1000]]);
+    sizes.extend([[9, 56, 40], [9, 56, 6000], [248, 504, 2040], [2040, 2040, 1000]]);
     let plain = LAYOUTS.map(|transposed| Case { transposed, tf32, ..Case::plain([0; 3]) });
     for form in plain.into_iter().chain([plain[1].fused(), plain[0].activated()]) {
         let mut seen = BTreeSet::new();
