@@ -49,16 +49,10 @@ fn run(options: &Options) -> Result<()> {
     let prompt = prompt(options, model, text)?;
     let (run, mut state) = begin(options, stream, model, text)?;
     if state.step < run.steps {
-        text.expect_room(run.settings.context)?;
-    }
-    let mut output = Output::of(options)?;
-
-    let was_interrupted =
-        state.step < run.steps && train(options, stream, model, text, &run, &mut state, &mut output)?;
-    if let Some(output) = &mut output {
+        train(options, stream, model, text, &run, &mut state)?;
+    } else if let Some(mut output) = Output::of(options)? {
         output.save(stream, model, &run, &state)?;
     }
-    ensure!(!was_interrupted, "interrupted after step {}", state.step);
     print_sample(options, stream, model, &state, prompt, run.settings.seed)
 }
 
@@ -106,7 +100,7 @@ fn begin(options: &Options, stream: &Stream, model: &Model, text: &Text) -> Resu
     Ok((Run { steps, ..run }, state))
 }
 
-/// Takes the steps that are left, and says whether a signal cut them short.
+/// Takes the steps that are left, and saves.
 fn train(
     options: &Options,
     stream: &Stream,
@@ -114,14 +108,15 @@ fn train(
     text: &Text,
     run: &Run,
     state: &mut State,
-    output: &mut Option<Output>,
-) -> Result<bool> {
+) -> Result<()> {
+    text.expect_room(run.settings.context)?;
+    let mut output = Output::of(options)?;
     let (layout, device) = (model.layout()?, stream.device().name());
     let mut trainer = Trainer::new(stream, &layout, run.settings, state)?;
     let warning = if output.is_none() { " There is no --out, so nothing will be saved." } else { "" };
     eprintln!("Training {} parameters on {} tokens ({device}).{warning}", layout.count(), text.tokens.len());
 
-    // The first signal lets the step finish, so that it can be saved. Any other ends the program at once.
+    // A first signal lets the step and the saving finish. Any other, or a later one, ends the program at once.
     let is_ending = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
         flag::register_conditional_default(signal, is_ending.clone())?;
@@ -129,16 +124,17 @@ fn train(
     }
 
     let progress = Progress::new(state.step..run.steps, options.json)?;
-    while state.step < run.steps && !is_ending.load(Ordering::Relaxed) {
+    let mut is_last = false;
+    while !is_last {
         progress.show(&trainer.step(text, state)?)?;
-        if let Some(output) = output
-            && state.step % options.save_every == 0
-            && state.step < run.steps
-        {
+        is_last = state.step == run.steps || is_ending.load(Ordering::Relaxed);
+        if let Some(output) = output.as_mut().filter(|_| is_last || state.step % options.save_every == 0) {
             progress.suspend(|| output.save(stream, model, run, state))?;
         }
     }
-    Ok(is_ending.swap(true, Ordering::Relaxed))
+    let was_interrupted = is_ending.swap(true, Ordering::Relaxed);
+    ensure!(!was_interrupted, "interrupted after step {}", state.step);
+    Ok(())
 }
 
 fn print_sample(

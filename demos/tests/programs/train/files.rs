@@ -98,7 +98,7 @@ fn a_saved_model_has_the_names_of_transformers_and_loads_again() {
 fn a_checkpoint_has_the_documented_header_and_another_is_refused() {
     let folder = TempDir::new().unwrap();
     fs::write(folder.path().join("text.txt"), "foobar").unwrap();
-    let command = |flags: &str| train(&folder, DEVICES[0], flags);
+    let command = |flags: &str| train(&folder, "cpu", flags);
     exits_with(0, &mut command(&format!("text.txt {TINY} --steps 1 --sample 0 --out run")));
     let path = folder.path().join("run/checkpoint.safetensors");
     let mut file = TensorFile::read(&path).unwrap();
@@ -157,12 +157,12 @@ fn bad_input_is_refused_and_nothing_is_written() {
         ("--context 3 --prompt four", "the prompt has 4 tokens"),
         ("--prompt=", "the prompt: it has no tokens"),
     ] {
-        fails_saying(words, &mut train(&folder, DEVICES[0], flags));
+        fails_saying(words, &mut train(&folder, "cpu", flags));
     }
     for flags in
         ["--learning-rate nan", "--temperature=-1", "--save-every 0", "--model . --layers 1", "--logits"]
     {
-        exits_with(2, &mut train(&folder, DEVICES[0], flags));
+        exits_with(2, &mut train(&folder, "cpu", flags));
     }
     assert!(files(&folder, ".") == before);
 }
@@ -183,6 +183,6 @@ fn a_config_that_calls_for_another_computation_is_refused() {
         let mut config = config();
         config[key] = value;
         fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
-        fails_saying(words, &mut train(&folder, DEVICES[0], "text.txt --model ."));
+        fails_saying(words, &mut train(&folder, "cpu", "text.txt --model ."));
     }
 }
