@@ -86,7 +86,8 @@ pub(super) fn sum_runs<T: Float, const V: usize>(args: &Args) {
     let mut run = Run { args, id, total: [T::Real::ZERO; V] };
     let (mut level, mut first) = if is_gradient { (0, entry) } else { (args.making - 1, item << GROUP_LOG2) };
     let mut first_row = args.first_row;
-    while entry < args.len {
+    let mut has_more = entry < args.len;
+    while has_more {
         let next_group = (first >> GROUP_LOG2) + 1;
         let rest = first..if level == args.top { args.len } else { next_group << GROUP_LOG2 };
         let goes_on = if level == 0 {
@@ -98,9 +99,7 @@ pub(super) fn sum_runs<T: Float, const V: usize>(args: &Args) {
             first_row += items(args.len, level);
             goes_on
         };
-        if !goes_on || !is_gradient || level == args.top {
-            break;
-        }
+        has_more = goes_on && is_gradient && level != args.top;
         (level, first) = (level + 1, next_group);
     }
     let row = if is_gradient { id } else { item };
