@@ -92,8 +92,7 @@ def judge(results: dict[str, Result]) -> bool:
     targets = {f"first step within {LONGEST_COLD_START:.0f} s": ours.cold_start <= LONGEST_COLD_START}
     if compiled := results.get("compiled"):
         targets[f"speed {compiled.seconds / ours.seconds:.3f} of compiled"] = ours.seconds <= compiled.seconds
-        memory = ours.memory_bytes / compiled.memory_bytes
-        targets[f"memory {memory:.3f} of compiled"] = memory <= 1
+        targets["no more memory than compiled"] = ours.memory_bytes <= compiled.memory_bytes
     checks = {"two runs give the same bits": ours.values() == results["warpsmith again"].values()}
     for peer in results.keys() & PEERS["all"]:
         # The initial weights and the masks are other draws from the same distributions.

@@ -99,7 +99,7 @@ def main() -> None:
 
     def report(step: int, loss: Tensor, seconds: float | None) -> None:
         line = {"step": step, "loss": loss.item(), "seconds": seconds}
-        print(json.dumps(line | {"memory_bytes": torch.cuda.max_memory_allocated() or 1}), flush=True)
+        print(json.dumps(line | {"memory_bytes": torch.cuda.max_memory_allocated()}), flush=True)
 
     steps = [take_step(0)]
     # The peak is that of the later steps, and not of the compiler's trials.

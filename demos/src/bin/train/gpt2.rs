@@ -88,10 +88,8 @@ impl Gpt2<'_> {
 
             let dy = block.projection.backward(stream, &dbranch, &saved.attended.y, &mut d.projection)?;
             let dqkv = self.attention(sequences).backward(stream, &dy, &saved.qkv, saved.attended)?;
-            let (dy, input) = (
-                block.qkv.backward(stream, &dqkv, &saved.attention_input.y, &mut d.qkv)?,
-                saved.attention_input,
-            );
+            let input = saved.attention_input;
+            let dy = block.qkv.backward(stream, &dqkv, &input.y, &mut d.qkv)?;
             dbranch = block.attention_norm.backward(stream, dy, input, dresidual, &mut d.attention_norm)?;
         }
 

@@ -68,17 +68,10 @@ fn read_text(options: &Options, model: &Model) -> Result<Text> {
 }
 
 fn prompt(options: &Options, model: &Model, text: &Text) -> Result<Vec<u32>> {
-    let positions = model.config.positions;
-    let Some(prompt) = &options.sampling.prompt else {
-        return Ok(text.tokens.iter().copied().take(USUAL_PROMPT.min(positions)).collect());
-    };
-    let tokens = model.encode(prompt.as_bytes()).context("the prompt")?;
-    ensure!(
-        tokens.len() <= positions,
-        "the prompt has {} tokens, and the model takes {positions}",
-        tokens.len()
-    );
-    Ok(tokens)
+    match &options.sampling.prompt {
+        Some(prompt) => model.encode(prompt.as_bytes()).context("the prompt"),
+        None => Ok(text.tokens.iter().copied().take(USUAL_PROMPT).collect()),
+    }
 }
 
 /// A new run, or the one to resume.

@@ -20,16 +20,16 @@ pub struct Sample {
     pub logits: Vec<Vec<f32>>,
 }
 
-/// The `prompt` is not empty, and fits the model's positions.
+/// The `prompt` is not empty.
 pub fn sample(model: &Gpt2, prompt: Vec<u32>, options: &Sampling, seed: u64) -> Result<Sample> {
     let mut random = ChaCha8Rng::seed_from_u64(seed);
     let mut reader = Reader { model, cache: model.new_cache()?, first: 0, read: 0 };
     let length = prompt.len().saturating_add(options.sample);
     let (mut tokens, mut logits) = (prompt, Vec::new());
     let bar = ProgressBar::new(options.sample as u64).with_finish(ProgressFinish::AndClear);
-    while tokens.len() < length || options.logits && logits.len() < length {
-        let rows = reader.read(&tokens, if options.logits { tokens.len() - logits.len() } else { 1 })?;
-        if let Some(last) = rows.last().filter(|_| tokens.len() < length) {
+    while tokens.len() < length || options.logits && reader.read < length {
+        let rows = reader.read(&tokens, options.logits)?;
+        if let Some(last) = rows.last().filter(|_| reader.read == tokens.len() && tokens.len() < length) {
             tokens.push(choose(last, options.temperature, &mut random)?);
             bar.inc(1);
         }
@@ -49,19 +49,21 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    /// Reads the new ones among `tokens`, and returns the logits after each of the last `count`.
-    fn read(&mut self, tokens: &[u32], count: usize) -> Result<Vec<Vec<f32>>> {
-        let Gpt2 { stream, config, .. } = self.model;
-        if tokens.len() - self.first > config.positions {
+    /// Reads as many of the new `tokens` as fit. It returns the logits after `each` of them, or else the last.
+    fn read(&mut self, tokens: &[u32], each: bool) -> Result<Vec<Vec<f32>>> {
+        let (Gpt2 { stream, config, .. }, mut start) = (self.model, self.read);
+        if self.read - self.first == config.positions {
             // Keys depend on their positions, so a full cache cannot slide. It starts again from its newer half.
-            self.first = tokens.len() - config.positions.div_ceil(2);
-            self.read = self.first;
+            self.first = self.read + 1 - config.positions.div_ceil(2);
+            start = self.first;
         }
-        let new = stream.upload(&tokens[self.read..], [1, tokens.len() - self.read])?;
-        let hidden = self.model.extend(&mut self.cache, self.read - self.first, new.view())?;
-        self.read = tokens.len();
+        let end = tokens.len().min(self.first + config.positions);
+        let ids = stream.upload(&tokens[start..end], [1, end - start])?;
+        let hidden = self.model.extend(&mut self.cache, start - self.first, ids.view())?;
+        let first_wanted = if each { self.read } else { end - 1 };
+        self.read = end;
 
-        let logits = stream.download(&self.model.exact_logits(hidden.slice(0, new.len() - count..)?)?)?;
+        let logits = stream.download(&self.model.exact_logits(hidden.slice(0, first_wanted - start..)?)?)?;
         ensure!(logits.iter().all(|logit| logit.is_finite()), "the model's logits are not finite");
         Ok(logits.chunks(config.vocabulary).map(<[f32]>::to_vec).collect())
     }

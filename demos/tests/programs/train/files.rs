@@ -154,7 +154,6 @@ fn bad_input_is_refused_and_nothing_is_written() {
         ("--batch 18446744073709551615", "shape"),
         ("--dropout 1", "--dropout"),
         ("--decay-until 10", "--warmup"),
-        ("--context 3 --prompt four", "the prompt has 4 tokens"),
         ("--prompt=", "the prompt: it has no tokens"),
     ] {
         fails_saying(words, &mut train(&folder, "cpu", flags));

@@ -144,6 +144,27 @@ fn sampling_with_the_cache_gives_the_logits_of_the_whole_text() {
 }
 
 #[test]
+fn a_prompt_may_be_longer_than_the_positions() {
+    let (model, prompt) = (Model::new(), random_tokens(2 * POSITIONS + 3));
+    let folder = model.save(&prompt);
+    let run = |flags: &str| {
+        let mut train =
+            train(&folder, DEVICES[0], &format!("--model . --steps 0 --sample 1 --temperature 0 {flags}"));
+        lines(train.args(["--prompt", &spell(&prompt)])).1
+    };
+    let (sample, restarts) = (run("--logits"), [0, 7, 14, 21]);
+    let (tokens, found): (Vec<usize>, Vec<Vec<f64>>) = (field(&sample, "tokens"), field(&sample, "logits"));
+    assert_eq!((found.len(), &run("")["tokens"]), (prompt.len() + 1, &sample["tokens"]));
+    for (last, row) in found.iter().enumerate() {
+        let first = restarts.into_iter().find(|first| last < first + POSITIONS).unwrap();
+        let expected = model.logits(&tokens[first..=last], |_, _| 1.0).pop().unwrap();
+        row.iter()
+            .zip(expected)
+            .for_each(|(found, expected)| assert_close(*found, expected, 0.08, "a logit"));
+    }
+}
+
+#[test]
 fn the_rate_rises_and_falls() {
     let folder = TempDir::new().unwrap();
     let flags = "--layers 1 --width 32 --context 2 --batch 1 --sample 0 --learning-rate 0.01";
@@ -159,9 +180,9 @@ fn the_rate_rises_and_falls() {
 fn a_new_model_learns_a_text_and_writes_it() {
     let folder = TempDir::new().unwrap();
     std::fs::write(folder.path().join("text.txt"), "héro ".repeat(9)).unwrap();
-    let flags = "text.txt --layers 1 --width 32 --context 8 --batch 2 --warmup 5 --steps 30 --sample 10 --temperature 0.1";
+    let flags = "text.txt --layers 1 --width 32 --context 8 --batch 2 --warmup 5 --steps 30 --sample 9 --temperature 0.1";
     let printed = exits_with(0, &mut train(&folder, DEVICES[0], flags));
-    assert_eq!(printed.stdout, "héro héro héro \n");
+    assert_eq!(printed.stdout, "héro héro héro h\n");
     assert!(
         printed.stderr.contains("step 30/30  loss 0.") && printed.stderr.contains("tokens/s"),
         "{}",
