@@ -4,8 +4,8 @@ use crate::backend::cpu::Executor;
 use crate::backend::{Backend, Properties};
 use crate::memory::Timeline;
 use crate::{Result, Stream, lock};
+use std::fmt;
 use std::sync::{Mutex, RwLock};
-use std::{fmt, thread};
 use warpsmith_simt::{Arch, Entry};
 
 /// Where kernels run. Opening one device twice gives equal handles, which share their compiled kernels.
@@ -76,14 +76,8 @@ impl Device {
     }
 
     pub(crate) fn load(&self, entries: &[&'static Entry]) -> Result<()> {
-        let pending = Mutex::new(entries.iter());
-        let next = || lock(&pending).next();
-        let work = || std::iter::from_fn(next).try_for_each(|entry| self.0.backend.load(entry));
-        let cores = thread::available_parallelism().map_or(1, usize::from);
-        thread::scope(|scope| {
-            let workers: Vec<_> = (0..cores.min(entries.len())).map(|_| scope.spawn(work)).collect();
-            workers.into_iter().try_for_each(|worker| worker.join().expect("loading does not panic"))
-        })
+        // Threads would gain nothing: the driver compiles one module at a time.
+        entries.iter().try_for_each(|entry| self.0.backend.load(entry))
     }
 
     pub(crate) fn shared(&self) -> &'static Shared {

@@ -9,9 +9,9 @@ use crate::workloads::{self, Workload};
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, HashSet};
+use std::io;
 use std::rc::Rc;
 use std::time::Instant;
-use std::{io, thread};
 use warpsmith::{Device, Graph, Plan, Stream};
 
 /// Filling this much keeps a GPU busy while the host enqueues the replays, so that they run back to back.
@@ -103,7 +103,7 @@ impl Server {
         })
     }
 
-    /// Compiles on every core. A problem that fails here fails again on its own row.
+    /// Compiles the kernels ahead. A problem that fails here fails again on its own row.
     fn warm(&self, problems: &[Problem]) {
         let compile = |device: &Device, problem: &Problem| -> Result<()> {
             let stream = device.stream()?;
@@ -111,14 +111,7 @@ impl Server {
                 stream.plan(|| workload(&stream, problem).map_or(Ok(()), |mut work| work.call(&stream)))?;
             Ok(plan.preload()?)
         };
-        let jobs: Vec<_> =
-            problems.iter().map(|problem| (self.stream(problem).device().clone(), problem)).collect();
-        let cores = thread::available_parallelism().map_or(1, usize::from);
-        thread::scope(|scope| {
-            for share in jobs.chunks(jobs.len().div_ceil(cores).max(1)) {
-                scope.spawn(|| share.iter().for_each(|(device, problem)| _ = compile(device, problem)));
-            }
-        });
+        problems.iter().for_each(|problem| _ = compile(self.stream(problem).device(), problem));
     }
 
     fn describe(&self, problem: &Problem) -> Result<Footprint> {
