@@ -37,17 +37,16 @@ impl<'a> Coverage<'a> {
     }
 }
 
-/// Runs `test` on each device, and makes sure that it launches every entry of `families` there. The slow executor
-/// need not launch again as Hopper what it has launched as a portable device.
+/// Runs `test` on each device, and makes sure that it launches every entry of `families` there. The executor and
+/// the GPU need not launch again as Hopper what they have launched as a portable device.
 pub fn cover_on_each_device(families: &[&str], test: impl Fn(&Coverage)) {
-    let mut on_the_executor = BTreeSet::new();
+    let mut by_back_end = [BTreeSet::new(), BTreeSet::new()];
     for stream in super::streams().iter().rev() {
         let coverage = Coverage::new(stream);
         test(&coverage);
-        if !stream.device().is_gpu() {
-            on_the_executor.extend(coverage.launched.take());
-            coverage.launched.replace(on_the_executor.clone());
-        }
+        let so_far = &mut by_back_end[usize::from(stream.device().is_gpu())];
+        so_far.extend(coverage.launched.take());
+        coverage.launched.replace(so_far.clone());
         coverage.assert_launched_all(families);
     }
 }
