@@ -25,7 +25,7 @@ impl Call<'_> {
     }
 
     /// [`Self::resident_blocks`], where it decides nothing but the size of the grid. A plan does not report that,
-    /// so it need not compile the kernel here, and `Plan::preload` can compile it beside others.
+    /// so it need not compile the kernel.
     pub fn persistent_grid<Args>(&self, kernel: &Kernel<Args>, geometry: Geometry) -> Result<u32> {
         match &self.recording {
             Some(recording) if recording.memory.is_none() => Ok(geometry.cluster),
@@ -44,9 +44,9 @@ impl Call<'_> {
         self.device.backend.tensor_map(layout)
     }
 
-    /// Announces that TMA will overwrite all of `output`. compute-sanitizer does not see such stores, and would
-    /// report each later read as uninitialised. So in a run that is set up for it, this first writes NaN there.
-    pub fn before_tma_stores(&mut self, output: &Operand) -> Result<()> {
+    /// In a run that is set up for compute-sanitizer, fills `output` with NaN. Its initcheck does not see TMA's
+    /// stores, and takes a `cp.async` of part of a pack for a read of all of it.
+    pub fn prefill_for_initcheck(&mut self, output: &Operand) -> Result<()> {
         let is_plan = self.recording.as_ref().is_some_and(|recording| recording.memory.is_none());
         if *UNPOOLED && !is_plan { fill_bits(self, u64::MAX, output) } else { Ok(()) }
     }

@@ -167,7 +167,7 @@ impl Call<'_> {
             None => storage.uses.add(&self.stream.timeline, access)?,
         }
         let (base, dtype, layout) = (storage.address, storage.dtype, view.layout);
-        let operand = Operand { name, base, dtype, layout, accumulate: false };
+        let operand = Operand { name, base, storage_bytes: storage.bytes, dtype, layout, accumulate: false };
         if self.device.properties.ordinal.is_none() {
             self.allow(operand.address(), layout.span() * dtype.size(), access);
         }

@@ -16,6 +16,8 @@ pub struct Operand {
     pub accumulate: bool,
     /// The address of the storage.
     pub(super) base: u64,
+    /// The storage's size.
+    pub(super) storage_bytes: usize,
 }
 
 impl Operand {
@@ -51,6 +53,13 @@ impl Operand {
     /// The first element, as kernels take it.
     pub fn pointer<T: Plain>(&self) -> Global<T> {
         Global::at(self.address())
+    }
+
+    /// Whether the storage has all of the 16 aligned bytes that hold the last element.
+    pub fn last_pack_is_in_storage(&self) -> bool {
+        let end = || self.address() + (self.layout.span() * self.dtype.size()) as u64;
+        self.storage_bytes.is_multiple_of(PACK_BYTES) && self.base.is_multiple_of(PACK_BYTES as u64)
+            || end().next_multiple_of(PACK_BYTES as u64) <= self.base + self.storage_bytes as u64
     }
 
     /// Whether the first element can start a 16-byte access.

@@ -46,7 +46,8 @@ pub fn run(
 
         let mut read = |input| readable(call, input, on_hopper);
         let (q, k, v, y, dy) = (read(q)?, read(k)?, read(v)?, read(&y)?, read(&dy)?);
-        let mut write = |gradient: Option<Operand>| gradient.map(|it| writable(call, &it)).transpose();
+        let mut write =
+            |gradient: Option<Operand>| gradient.map(|it| writable(call, &it, on_hopper)).transpose();
         let (dq, dk, dv) = (write(dq)?, write(dk)?, write(dv)?);
         let first = Backward {
             problem: problem.on_device,

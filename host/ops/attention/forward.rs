@@ -43,7 +43,7 @@ pub fn run(
         let order = problem.order(call, tiled_heads, tiles * splits, on_hopper)?;
         let (q, k, v) =
             (readable(call, q, on_hopper)?, readable(call, k, on_hopper)?, readable(call, v, on_hopper)?);
-        let (y, rows) = (writable(call, &y)?, y.len() / problem.width);
+        let (y, rows) = (writable(call, &y, on_hopper)?, y.len() / problem.width);
         let partials = match splits {
             1 => Global::NULL,
             _ => call.scratch(DType::F32, &[rows, splits, combine::partial_len(problem.width)])?.pointer(),

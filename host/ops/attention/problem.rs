@@ -115,8 +115,12 @@ pub fn readable(call: &mut Call, input: &Operand, by_tma: bool) -> Result<Operan
 }
 
 /// `output`, or scratch that kernels can write in its place.
-pub fn writable(call: &mut Call, output: &Operand) -> Result<Operand> {
-    direct(output, true).map_or_else(|| call.staged(output, false), Ok)
+pub fn writable(call: &mut Call, output: &Operand, on_hopper: bool) -> Result<Operand> {
+    let output = direct(output, true).map_or_else(|| call.staged(output, false), Ok)?;
+    if on_hopper && !output.accumulate {
+        call.prefill_for_initcheck(&output)?;
+    }
+    Ok(output)
 }
 
 pub fn heads(operand: &Operand) -> Heads {

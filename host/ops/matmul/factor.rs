@@ -25,7 +25,8 @@ impl Factor {
     /// `operand`, or if its rows cannot be read, a copy with padded ones.
     pub fn new(call: &mut Call, operand: &Operand, transposed: bool) -> Result<Self> {
         let rows = if transposed { operand.with(operand.layout.t()) } else { *operand };
-        if is_readable(&rows) {
+        // memcheck would take the copy of a last, partial pack for a read past the storage.
+        if is_readable(&rows) && rows.last_pack_is_in_storage() {
             return Ok(Self { rows, transposed });
         }
         // A matrix that is repeated is copied once.
@@ -34,6 +35,7 @@ impl Factor {
         let mut padded = distinct.shape;
         padded[3] = padded[3].next_multiple_of(operand.dtype.lanes());
         let mut copy = call.scratch(operand.dtype, &padded)?;
+        call.prefill_for_initcheck(&copy)?;
         copy.layout.shape = distinct.shape;
         crate::ops::copy::run(call, &rows.with(distinct), &copy)?;
         (0..2).filter(|&axis| distinct.shape[axis] == 1).for_each(|axis| copy.layout.strides[axis] = 0);

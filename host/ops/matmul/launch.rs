@@ -118,7 +118,7 @@ fn on_hopper(
     let ((a, a_reading), (b, b_reading)) = (a.for_hopper(shape.rows), b.for_hopper(shape.columns / cluster));
     let mut result = |operand: Option<&Operand>| match operand {
         Some(operand) if direct => {
-            call.before_tma_stores(operand)?;
+            call.prefill_for_initcheck(operand)?;
             call.tensor_map(&tensor_layout(operand, PATCH_ROWS))
         }
         _ => Ok(TensorMap([0; _])),

@@ -1,7 +1,7 @@
 //! The second backward pass, which is the first one transposed: rows are keys, and columns queries. Its two sums
 //! leave no registers for the keys and values, which stay in shared memory.
 
-use super::{Consumer, Loads, Mapped, ROWS, Rings, Stage, run};
+use super::{Consumer, Loads, Mapped, ROWS, Ring, Rings, Stage, run};
 use crate::attention::Half;
 use crate::attention::gradients::{ByQuery, InColumns};
 use crate::attention::operands::{Backward, Rows, Target};
@@ -9,7 +9,7 @@ use crate::attention::order::Piece;
 use crate::tile::strip::{self, Packed, Strip};
 use crate::tile::warpgroup::SLAB_ROWS;
 use crate::tile::{PATCH_COLUMNS, ROW_BYTES, Sheet, Turns};
-use warpsmith_simt::{thread, tma, wgmma};
+use warpsmith_simt::{thread, tma, warp, wgmma};
 
 type Args = Mapped<Backward, 6>;
 
@@ -87,6 +87,11 @@ fn consume<T: Half, const P: usize, const N: usize>(
         dy.start_weighing(dv, weights);
         q.start_weighing(dk, gradients);
     };
+    // Each lane has read its statistics on its own.
+    let release = |ring: &Ring, stage| {
+        warp::sync_warp();
+        ring.release(stage);
+    };
 
     let mut sums = [[[0.0; _]; P]; 2];
     if steps == 0 {
@@ -103,13 +108,13 @@ fn consume<T: Half, const P: usize, const N: usize>(
             let scores = sheets(next)[0].start_dot_with(own(0));
             // The next product needs the registers of the old factors.
             wgmma::wait::<1>();
-            swept.release(stage);
+            release(swept, stage);
             (stage, factors) = (next, differentiate(scores, next, step, turns));
         }
         kept.release(keys);
         start_summing(&mut sums, &factors, stage);
         wgmma::finish(sums.as_flattened_mut().as_flattened_mut());
-        swept.release(stage);
+        release(swept, stage);
     }
 
     let rows = Rows::new(piece.batch, piece.head, top, problem.keys, |key| sight.has_key(key));
