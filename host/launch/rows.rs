@@ -177,8 +177,6 @@ impl Team {
         const NARROWEST_SPREAD_WARP: usize = 128;
         /// Blocks of this size share a multiprocessor, so that one loads while another waits for its cluster.
         const CLUSTER_BLOCK_THREADS: usize = 256;
-        /// Larger clusters fit a GPU less well.
-        const USUAL_CLUSTER: usize = 8;
         /// A block's part of a cached row. Several such blocks share a multiprocessor.
         const USUAL_CACHED_BYTES: usize = 32 << 10;
         const MOST_CACHED_BYTES: usize = 64 << 10;
@@ -223,7 +221,7 @@ impl Team {
             )
         } else if arch == Arch::Sm90 && !caches && needed <= most * MAX_CLUSTER as usize {
             let preferred =
-                if persistent { 1 } else { needed.div_ceil(CLUSTER_BLOCK_THREADS).min(USUAL_CLUSTER) };
+                if persistent { 1 } else { needed.div_ceil(CLUSTER_BLOCK_THREADS).min(MAX_CLUSTER as usize) };
             let blocks = needed.div_ceil(most).max(preferred).next_power_of_two();
             team(Residence::Cluster, needed.div_ceil(blocks), blocks)
         } else {

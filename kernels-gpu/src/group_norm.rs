@@ -49,7 +49,7 @@ fn group_norm_backward<S: Share>(args: &Args<BackwardArgs>) {
     let team = Team::<S>::new(teams);
     let row = team.row();
     let (x, dy) = (row.load(*x), row.load(*dy));
-    let weight = args.by_channel(row, norm.weight, S::Real::ONE);
+    let weight = row.hold(args.by_channel(row, norm.weight, S::Real::ONE));
     let (mean, rstd) = (row.load_scalar(norm.mean.cast()), row.load_scalar(norm.rstd.cast()));
     let standard = row.hold((x - mean) * rstd);
     if S::PACKED && S::HELD && partials.iter().any(|sums| !sums.is_null()) {

@@ -139,6 +139,7 @@ impl<'a, S: Share> Backward<'a, S> {
     /// The pass, before its first row.
     pub fn new(team: &'a Team<S>, BackwardArgs { norm, x, dy, partials, .. }: &'a BackwardArgs) -> Self {
         let inputs = Lookahead::new(team, [*x, *dy], [norm.mean, norm.rstd]);
+        inputs.keep(team, norm.weight.or(S::Real::ONE));
         Self {
             norm,
             inputs,
@@ -153,7 +154,8 @@ impl<'a, S: Share> Backward<'a, S> {
         let standard = row.hold((x - mean) * rstd);
         self.dweight.add(row, dy, standard);
         self.dbias.add(row, dy, S::Real::ONE);
-        self.norm.input_gradient(row, (standard, rstd), dy * self.norm.weight.or(S::Real::ONE))
+        let weight = self.inputs.kept(self.norm.weight.or(S::Real::ONE));
+        self.norm.input_gradient(row, (standard, rstd), dy * weight)
     }
 
     /// Writes the partial sums.

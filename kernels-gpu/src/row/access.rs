@@ -83,11 +83,15 @@ impl Parameter {
 
     /// One element if `wanted`, or `absent`, which `T` holds exactly.
     pub fn get<T: Float>(self, index: usize, wanted: bool, absent: T::Real) -> T::Real {
-        if self.is_wider_than::<T>() {
-            return self.base.cast().offset(index).load_constant_if(wanted, absent);
+        // With no branch, nothing waits for the load until the value is used.
+        let (is_narrow, is_wide) = (self.form == Form::Narrow, self.is_wider_than::<T>());
+        let narrow =
+            self.base.cast().offset(index).load_constant_if(wanted & is_narrow, T::round([absent])[0]);
+        if size_of::<T>() == size_of::<T::Real>() {
+            return T::widen([narrow])[0];
         }
-        let wanted = wanted && self.form == Form::Narrow;
-        T::widen([self.base.cast().offset(index).load_constant_if(wanted, T::round([absent])[0])])[0]
+        let wide = self.base.cast().offset(index).load_constant_if(wanted & is_wide, absent);
+        core::hint::select_unpredictable(is_wide, wide, T::widen([narrow])[0])
     }
 
     /// Its values as a row, or `absent` in each column. They are read where they are used, from the cache.
@@ -127,13 +131,13 @@ impl<S: Share> Row<'_, S> {
         values
     }
 
-    /// Row `index` of `rows`, or zeros for none.
+    /// Row `index` of `rows`, or zeros for none. A kernel that caches its row takes only that.
     pub fn gather(self, rows: Rows, index: Option<usize>) -> Fragment<S, impl Expression<S> + use<S>> {
         let (start, present) = (rows.at::<S::Element>(index.unwrap_or(0)), index.is_some());
         let read = move |slot: Slot| S::load(start, slot.only_if(present));
         // Nothing is widened until all loads are on their way.
         let held = self.held(read);
-        let cached = S::CACHED.then(|| Cached::load(self, start));
+        let cached = S::CACHED.then(|| Cached::load(self, rows));
         Fragment::new(move |slot: Slot| {
             S::widen(if S::HELD {
                 held[slot.index]

@@ -1,8 +1,9 @@
 //! A wide row's residence in shared memory, which has room for several times what registers can keep in flight.
 //!
 //! Each warp copies the columns of its own packs, 16 aligned bytes at a time, and only it reads them back. A row
-//! that starts off alignment lands shifted by as much.
+//! that starts off alignment lands shifted by as much, between bytes of its neighbours.
 
+use super::access::Rows;
 use super::reduce::reduction_shared_bytes;
 use super::share::{Array, Share, Slot};
 use super::team::Row;
@@ -19,59 +20,82 @@ pub const fn cache_bytes(threads: u32, slots: u32) -> u32 {
     threads / WARP_SIZE * slots * WARP_BYTES
 }
 
-/// One row in the cache, which has room for no other.
+/// One row in a cache. Its team is whole warps.
 #[derive(Clone, Copy)]
 pub(super) struct Cached<S: Share> {
-    /// This thread's first element.
-    first: Shared<S::Element>,
+    /// The start of this warp's part.
+    own: Shared<u8>,
     /// Bytes from each of its packs to the next.
     stride: u32,
+    /// The row.
+    start: Global<S::Element>,
 }
 
 impl<S: Share> Cached<S> {
-    /// Copies the row at `start`, and waits for it.
-    pub fn load(row: Row<S>, start: Global<S::Element>) -> Self {
-        let (size, lane) = (size_of::<S::Element>() as u32, warp::lane_id());
-        let warps = Shared::<u8>::base().offset(reduction_shared_bytes(S::MOST_WARPS));
-        let own = warps.offset(thread::thread_idx_x() / WARP_SIZE * WARP_BYTES);
-        let stride = thread::block_dim_x() / WARP_SIZE * WARP_BYTES;
-        let shift = if S::PACKED { 0 } else { start.address() as u32 % CHUNK };
-        let (aligned, end) =
-            (Global::<u8>::at(start.address() - u64::from(shift)), shift + row.width() as u32 * size);
+    /// The place of `row` of `rows` in the cache at `area`.
+    pub fn new(area: Shared<u8>, row: Row<S>, rows: Rows) -> Self {
+        Self {
+            own: area.offset(thread::thread_idx_x() / WARP_SIZE * WARP_BYTES),
+            stride: thread::block_dim_x() / WARP_SIZE * WARP_BYTES,
+            start: rows.at(row.index),
+        }
+    }
 
+    /// Copies the only row that the block caches, and waits for it.
+    pub fn load(row: Row<S>, rows: Rows) -> Self {
+        let cached = Self::new(Shared::base().offset(reduction_shared_bytes(S::MOST_WARPS)), row, rows);
+        cached.request(row, rows);
+        async_copy::commit();
+        async_copy::wait::<0>();
+        warp::sync_warp();
+        cached
+    }
+
+    /// Starts copying the row, if it exists.
+    pub fn request(self, row: Row<S>, rows: Rows) {
+        let (size, lane, shift) = (size_of::<S::Element>() as u32, warp::lane_id(), self.shift());
         // Offsets count bytes from `aligned`.
+        let aligned = Global::<u8>::at(self.start.address() - u64::from(shift));
+        let end = if row.exists() { shift + row.width() as u32 * size } else { 0 };
+        let last_row = rows.at::<S::Element>(row.team.teams.rows - 1);
+        let after = last_row.address().saturating_sub(self.start.address()).min(CHUNK.into()) as u32;
+        let readable = if aligned.address() < rows.base.address() { CHUNK } else { 0 }..end + after;
+
         let copy = |to: Shared<u8>, offset: u32| {
-            if offset < end && (offset > 0 || shift == 0) {
-                let valid = if S::PACKED { CHUNK } else { (end - offset).min(CHUNK) };
-                async_copy::copy::<[u32; 4]>(to.cast(), aligned.offset(offset as usize).cast(), valid);
+            let from = aligned.offset(offset as usize);
+            if offset >= end {
+            } else if S::PACKED || offset >= readable.start && offset + CHUNK <= readable.end {
+                async_copy::copy::<[u32; 4]>(to.cast(), from.cast(), CHUNK);
+            } else {
+                // The chunk is at one end of all the rows, where other bytes may not exist.
+                let mut byte = shift.saturating_sub(offset);
+                while byte < (end - offset).min(CHUNK) {
+                    to.offset(byte).cast::<S::Element>().store(from.offset(byte as usize).cast().load());
+                    byte += size;
+                }
             }
         };
-        let (mut to, mut offset) = (own.offset(lane * CHUNK), row.team.member * CHUNK);
+        let (mut to, mut offset) = (self.own.offset(lane * CHUNK), row.team.member * CHUNK);
         while offset - lane * CHUNK + shift < end {
             copy(to, offset);
             if shift > 0 && lane == 0 {
                 copy(to.offset(WARP_SIZE * CHUNK), offset + WARP_SIZE * CHUNK);
             }
-            (to, offset) = (to.offset(stride), offset + row.team.members * CHUNK);
+            (to, offset) = (to.offset(self.stride), offset + row.team.members * CHUNK);
         }
-        async_copy::commit();
-
-        let first = own.offset(shift + lane * if S::PACKED { CHUNK } else { size }).cast();
-        // The first chunk starts before the row.
-        if shift > 0 && row.team.member < (CHUNK - shift) / size {
-            first.store(start.offset(lane as usize).load());
-        }
-        async_copy::wait::<0>();
-        warp::sync_warp();
-        Self { first, stride }
     }
 
     pub fn pack(self, slot: Slot) -> S::Pack<S::Element> {
-        let first = self.first.cast::<u8>().offset(slot.index as u32 * self.stride).cast::<S::Element>();
+        let first = self.own.offset(self.shift() + slot.index as u32 * self.stride);
         if S::PACKED {
-            return first.cast().load();
+            return first.cast().offset(warp::lane_id()).load();
         }
+        let first = first.cast::<S::Element>().offset(warp::lane_id());
         let element = |lane| first.offset(slot.distance(lane) as u32).load();
         Array::from_fn(|lane| if slot.has(lane) { element(lane) } else { warpsmith_simt::Plain::ZEROED })
+    }
+
+    fn shift(self) -> u32 {
+        if S::PACKED { 0 } else { self.start.address() as u32 % CHUNK }
     }
 }

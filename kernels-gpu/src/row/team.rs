@@ -16,7 +16,7 @@ pub const fn squad_log2(team_threads: u32) -> u32 {
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Teams {
-    rows: usize,
+    pub(super) rows: usize,
     width: usize,
     pub(super) columns: Scalar,
     pub(super) per_column: Scalar,
@@ -146,9 +146,9 @@ impl<S: Share> Row<'_, S> {
         Self { width: self.width.min(end), ..self }
     }
 
-    /// The row that a persistent team takes so many `trips` after this one.
-    pub(super) fn later(self, trips: u32) -> Self {
-        self.team.row_at(self.index + trips as usize * self.team.stride(), None)
+    /// The row that a persistent team takes after this one.
+    pub(super) fn next(self) -> Self {
+        self.team.row_at(self.index + self.team.stride(), None)
     }
 
     /// Where the thread's pack `index` lies.
