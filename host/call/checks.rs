@@ -10,7 +10,7 @@ impl Call<'_> {
     }
 
     pub fn expect_shape(&self, operand: &Operand, shape: &[usize]) -> Result<()> {
-        if *operand.shape() == *shape {
+        if *operand.layout.shape == *shape {
             return Ok(());
         }
         Err(self.invalid(operand.name, format!("shape {shape:?}"), operand.shape()))
@@ -36,9 +36,14 @@ impl Call<'_> {
 
     /// `operand`, repeated to fill `shape`.
     pub fn broadcast(&self, operand: &Operand, shape: &[usize]) -> Result<Operand> {
-        if *operand.shape() == *shape {
-            return Ok(*operand);
+        let mut wide = *operand;
+        self.broadcast_in_place(&mut wide, shape).map(|()| wide)
+    }
+
+    pub fn broadcast_in_place(&self, operand: &mut Operand, shape: &[usize]) -> Result<()> {
+        if *operand.layout.shape != *shape {
+            operand.layout = operand.layout.broadcast(self.op, operand.name, shape)?;
         }
-        Ok(operand.with(operand.layout.broadcast(self.op, operand.name, shape)?))
+        Ok(())
     }
 }

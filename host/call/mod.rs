@@ -61,19 +61,23 @@ impl Drop for Call<'_> {
 }
 
 impl Call<'_> {
+    #[inline]
     pub fn input(&mut self, name: &'static str, view: RawView) -> Result<Operand> {
-        self.register(name, view, Access::Read)
+        self.register(name, &view, Access::Read)
     }
 
+    #[inline]
     pub fn output(&mut self, name: &'static str, view: RawView) -> Result<Operand> {
-        self.register(name, view, Access::Write)
+        self.register(name, &view, Access::Write)
     }
 
+    #[inline]
     pub fn gradient(&mut self, name: &'static str, gradient: RawGradient) -> Result<Operand> {
         Ok(Operand { accumulate: gradient.accumulate, ..self.output(name, gradient.view)? })
     }
 
     /// An [`Input`](crate::Input): `view`, or in place the `output`.
+    #[inline]
     pub fn input_or(
         &mut self,
         name: &'static str,
@@ -100,14 +104,17 @@ impl Call<'_> {
         }
     }
 
+    #[inline]
     pub fn optional_input(&mut self, name: &'static str, view: Option<RawView>) -> Result<Option<Operand>> {
         view.map(|view| self.input(name, view)).transpose()
     }
 
+    #[inline]
     pub fn optional_output(&mut self, name: &'static str, view: Option<RawView>) -> Result<Option<Operand>> {
         view.map(|view| self.output(name, view)).transpose()
     }
 
+    #[inline]
     pub fn optional_gradient(
         &mut self,
         name: &'static str,
@@ -155,7 +162,7 @@ impl Call<'_> {
         Ok(Global::at(address))
     }
 
-    fn register(&mut self, name: &'static str, view: RawView, access: Access) -> Result<Operand> {
+    fn register(&mut self, name: &'static str, view: &RawView, access: Access) -> Result<Operand> {
         let storage = view.storage;
         self.stream.expect_device(self.op, name, &storage.device)?;
         match self.recording.as_mut().map(|recording| &mut recording.memory) {

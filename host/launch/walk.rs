@@ -42,10 +42,15 @@ impl<const I: usize, const O: usize> Operands<'_, I, O> {
         element: Type,
         args: impl Fn(Walk<I, O>) -> Args,
     ) -> Result<()> {
-        for pass in self.passes(call.multiprocessors()).into_iter().flatten() {
-            let geometry = Geometry::new(call.blocks(pass.blocks)?, THREADS);
+        let Some(lead) = self.all().next().filter(|lead| !lead.is_empty()) else { return Ok(()) };
+        let axes = self.merged_axes(lead);
+        for pass in self.passes(&axes).into_iter().flatten() {
+            let walk = self.walk(&axes, &pass, call.multiprocessors());
+            let blocks = call.blocks((walk.items << walk.threads_log2).div_ceil(THREADS as usize))?;
             // SAFETY: the walk stays inside the operands, and gives each element to one thread.
-            unsafe { call.launch(family.get(element, pass.width), geometry, &args(pass.walk))? };
+            unsafe {
+                call.launch(family.get(element, pass.width), Geometry::new(blocks, THREADS), &args(walk))?
+            };
         }
         Ok(())
     }
@@ -54,8 +59,7 @@ impl<const I: usize, const O: usize> Operands<'_, I, O> {
         self.outputs.into_iter().flatten().chain(self.inputs)
     }
 
-    /// The merged axes, innermost first: their sizes, and for each the innermost of the axes that it merges.
-    fn merged_axes(&self, lead: &Operand) -> (Dims, Dims) {
+    fn merged_axes(&self, lead: &Operand) -> Axes {
         let shape = lead.shape();
         let mut axes: Dims = (0..shape.len()).rev().filter(|&axis| shape[axis] > 1).collect();
         if self.order == Order::Fastest {
@@ -74,60 +78,65 @@ impl<const I: usize, const O: usize> Operands<'_, I, O> {
                 }
             }
         }
-        (sizes, kept)
+        Axes { sizes, kept }
     }
 
-    fn passes(&self, multiprocessors: u32) -> [Option<Pass<I, O>>; 2] {
-        let Some(lead) = self.all().next().filter(|lead| !lead.is_empty()) else { return [None, None] };
-        let (sizes, axes) = self.merged_axes(lead);
-        let stride =
-            |operand: &Operand, axis: usize| axes.get(axis).map_or(0, |&axis| operand.layout.strides[axis]);
-        let pass = |width, lanes, columns: std::ops::Range<usize>| {
-            let strided = |operand: Option<&Operand>| Strided {
-                base: operand.map_or(Global::NULL, |operand| {
-                    operand.pointer::<u8>().offset(columns.start * stride(operand, 0) * operand.dtype.size())
-                }),
-                inner: operand.map_or(0, |operand| stride(operand, 0)),
-                outer: std::array::from_fn(|axis| operand.map_or(0, |operand| stride(operand, axis + 1))),
-                accumulate: operand.is_some_and(|operand| operand.accumulate),
-            };
-            let outer_sizes = sizes.get(1..).unwrap_or_default();
-            let rows = outer_sizes.iter().product();
-            let split = Split::choose(rows, columns.len() / lanes, multiprocessors);
-            let mut walk = Walk {
-                inputs: self.inputs.map(|input| strided(Some(input))),
-                outputs: self.outputs.map(strided),
-                sizes: [const { Divisor::new(1) }; OUTER_AXES],
-                segments: Divisor::new(if outer_sizes.is_empty() { 1 } else { split.segments }),
-                items: rows * split.segments,
-                row_len: columns.len(),
-                first_index: columns.start,
-                outer_rank: outer_sizes.len() as u32,
-                threads_log2: split.threads.ilog2(),
-                slots: split.slots as u32,
-            };
-            walk.sizes.iter_mut().zip(outer_sizes).for_each(|(divisor, &size)| *divisor = Divisor::new(size));
-            Some(Pass { width, blocks: (walk.items * split.threads).div_ceil(THREADS as usize), walk })
-        };
-
+    fn passes(&self, axes: &Axes) -> [Option<Pass>; 2] {
         let lanes = self.all().map(|operand| operand.dtype.lanes()).min().unwrap_or(1);
-        let packs = |operand: &Operand| match stride(operand, 0) {
-            0 => true,
-            1 => {
-                operand.address().is_multiple_of((lanes * operand.dtype.size()) as u64)
-                    && (1..axes.len()).all(|axis| stride(operand, axis).is_multiple_of(lanes))
+        let packs = |operand: &Operand| {
+            let mut strides = axes.strides(operand);
+            match strides.next().unwrap_or(0) {
+                0 => true,
+                1 => {
+                    operand.address().is_multiple_of((lanes * operand.dtype.size()) as u64)
+                        && strides.all(|stride| stride.is_multiple_of(lanes))
+                }
+                _ => false,
             }
-            _ => false,
         };
-        let row_len = sizes.first().copied().unwrap_or(1);
+        let packed = |columns| Some(Pass { width: Width::Packed, lanes, columns });
+        let single = |columns| Some(Pass { width: Width::Single, lanes: 1, columns });
+        let row_len = axes.sizes.first().copied().unwrap_or(1);
         let whole = if self.all().all(packs) { row_len - row_len % lanes } else { 0 };
         if whole == row_len {
-            [pass(Width::Packed, lanes, 0..row_len), None]
-        } else if sizes.len() == 1 && whole >= LONG_ENOUGH_FOR_A_TAIL {
-            [pass(Width::Packed, lanes, 0..whole), pass(Width::Single, 1, whole..row_len)]
+            [packed(0..row_len), None]
+        } else if axes.sizes.len() == 1 && whole >= LONG_ENOUGH_FOR_A_TAIL {
+            [packed(0..whole), single(whole..row_len)]
         } else {
-            [pass(Width::Single, 1, 0..row_len), None]
+            [single(0..row_len), None]
         }
+    }
+
+    fn walk(&self, axes: &Axes, Pass { lanes, columns, .. }: &Pass, multiprocessors: u32) -> Walk<I, O> {
+        let strided = |operand: Option<&Operand>| {
+            let mut strided = Strided { base: Global::NULL, inner: 0, outer: [0; _], accumulate: false };
+            if let Some(operand) = operand {
+                let mut strides = axes.strides(operand);
+                strided.inner = strides.next().unwrap_or(0);
+                strided.outer.iter_mut().zip(strides).for_each(|(outer, stride)| *outer = stride);
+                strided.base =
+                    operand.pointer::<u8>().offset(columns.start * strided.inner * operand.dtype.size());
+                strided.accumulate = operand.accumulate;
+            }
+            strided
+        };
+        let outer_sizes = axes.sizes.get(1..).unwrap_or_default();
+        let rows = outer_sizes.iter().product();
+        let split = Split::choose(rows, columns.len() / lanes, multiprocessors);
+        let mut walk = Walk {
+            inputs: self.inputs.map(|input| strided(Some(input))),
+            outputs: self.outputs.map(strided),
+            sizes: [const { Divisor::new(1) }; OUTER_AXES],
+            segments: Divisor::new(if outer_sizes.is_empty() { 1 } else { split.segments }),
+            items: rows * split.segments,
+            row_len: columns.len(),
+            first_index: columns.start,
+            outer_rank: outer_sizes.len() as u32,
+            threads_log2: split.threads.ilog2(),
+            slots: split.slots as u32,
+        };
+        walk.sizes.iter_mut().zip(outer_sizes).for_each(|(divisor, &size)| *divisor = Divisor::new(size));
+        walk
     }
 }
 
@@ -136,16 +145,30 @@ pub fn paired_axes(
     from: &Operand,
     to: &Operand,
 ) -> impl Iterator<Item = (usize, [usize; 2])> + Clone + use<> {
-    let (sizes, axes) =
+    let Axes { sizes, kept } =
         Operands { inputs: [from], outputs: [Some(to)], order: Order::Fastest }.merged_axes(to);
     let strides = [from.layout.strides, to.layout.strides];
-    (0..sizes.len()).map(move |at| (sizes[at], strides.map(|strides| strides[axes[at]])))
+    (0..sizes.len()).map(move |at| (sizes[at], strides.map(|strides| strides[kept[at]])))
 }
 
-struct Pass<const I: usize, const O: usize> {
+/// Merged axes, innermost first.
+struct Axes {
+    sizes: Dims,
+    /// For each, the innermost of the axes that it merges.
+    kept: Dims,
+}
+
+impl Axes {
+    fn strides(&self, operand: &Operand) -> impl Iterator<Item = usize> {
+        self.kept.iter().map(|&axis| operand.layout.strides[axis])
+    }
+}
+
+/// One launch: some columns of every row, with so many `lanes` to an access.
+struct Pass {
     width: Width,
-    blocks: usize,
-    walk: Walk<I, O>,
+    lanes: usize,
+    columns: std::ops::Range<usize>,
 }
 
 /// How a row is cut into segments, each for some `threads` that make `slots` accesses.

@@ -37,6 +37,15 @@ impl From<&[usize]> for Dims {
     }
 }
 
+impl<const N: usize> From<[usize; N]> for Dims {
+    fn from(values: [usize; N]) -> Self {
+        const { assert!(N <= MAX_RANK) };
+        let mut dims = Self { rank: N as u8, ..Self::default() };
+        dims.copy_from_slice(&values);
+        dims
+    }
+}
+
 impl FromIterator<usize> for Dims {
     fn from_iter<I: IntoIterator<Item = usize>>(values: I) -> Self {
         let mut dims = Self::default();
@@ -48,12 +57,14 @@ impl FromIterator<usize> for Dims {
 impl Deref for Dims {
     type Target = [usize];
 
+    #[inline]
     fn deref(&self) -> &[usize] {
         &self.values[..self.rank.into()]
     }
 }
 
 impl DerefMut for Dims {
+    #[inline]
     fn deref_mut(&mut self) -> &mut [usize] {
         &mut self.values[..self.rank.into()]
     }

@@ -2,6 +2,7 @@
 
 use super::{Dims, MAX_RANK};
 use crate::{Error, Result};
+use std::mem::swap;
 use std::ops::{Bound, RangeBounds};
 
 /// The most elements in a view. Below it, no count of bytes overflows.
@@ -158,9 +159,18 @@ impl Layout {
     }
 
     /// The last two axes swapped, if there are two.
-    pub fn t(self) -> Self {
-        let swapped = self.rank().checked_sub(2).and_then(|axis| self.transpose(axis, axis + 1).ok());
-        swapped.unwrap_or(self)
+    #[inline]
+    pub fn t(mut self) -> Self {
+        self.swap_last_axes();
+        self
+    }
+
+    /// [`Self::t`], in place.
+    pub fn swap_last_axes(&mut self) {
+        if let ([.., rows, columns], [.., down, across]) = (&mut *self.shape, &mut *self.strides) {
+            swap(rows, columns);
+            swap(down, across);
+        }
     }
 
     /// `axis`, which exists, moved to the end.

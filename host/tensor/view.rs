@@ -42,10 +42,12 @@ pub struct ViewMut<'a, T> {
 macro_rules! view_methods {
     ($view:ident) => {
         impl<'a, T: Element> $view<'a, T> {
+            #[inline]
             pub(crate) fn new(raw: RawView<'a>) -> Self {
                 Self { raw, element: PhantomData }
             }
 
+            #[inline]
             fn with(&self, layout: Layout) -> Self {
                 Self::new(RawView { layout, ..self.raw })
             }
@@ -76,6 +78,7 @@ macro_rules! view_methods {
             }
 
             /// Swaps the last two axes. With fewer, changes nothing.
+            #[inline]
             pub fn t(self) -> Self {
                 self.with(self.raw.layout.t())
             }

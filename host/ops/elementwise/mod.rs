@@ -52,9 +52,19 @@ macro_rules! ops {
             $($parameter: f64,)*
             $output: impl Into<$target<'a, T>>,
         ) -> Result<()> {
+            const I: usize = [$(stringify!($input)),+].len();
+            // Without a type parameter, this is compiled once and here, not in each caller's crate.
+            fn run(
+                formula: Formula<I, 1>,
+                stream: &Stream,
+                inputs: &super::Inputs<I>,
+                output: &super::Output,
+            ) -> Result<()> {
+                formula.run(stream, stringify!($name), Shapes::$shapes, inputs, output)
+            }
             let inputs = [$((stringify!($input), $input.into().raw.into())),+];
             let output = (stringify!($output), $output.into().raw.into());
-            $formula.run(stream, stringify!($name), Shapes::$shapes, &inputs, &output)
+            run($formula, stream, &inputs, &output)
         }
     };
     (@doc Equal) => { " Every operand has the result's shape." };
@@ -104,6 +114,10 @@ impl Shapes {
     }
 }
 
+/// Operands come with their names. An input without a view is the output.
+type Inputs<'a, const I: usize> = [(&'static str, Option<RawView<'a>>); I];
+type Output<'a> = (&'static str, RawGradient<'a>);
+
 /// A kernel family with `I` inputs and `O` outputs, and the values of its parameters.
 struct Formula<const I: usize, const O: usize> {
     family: &'static Family<Args<I, O>, Width>,
@@ -131,14 +145,13 @@ impl<const I: usize, const O: usize> Formula<I, O> {
 }
 
 impl<const I: usize> Formula<I, 1> {
-    /// Operands come with their names. An input without a view is the output.
     fn run(
         &self,
         stream: &Stream,
         op: &'static str,
         shapes: Shapes,
-        views: &[(&'static str, Option<RawView>); I],
-        output: &(&'static str, RawGradient),
+        views: &Inputs<I>,
+        output: &Output,
     ) -> Result<()> {
         debug_assert!(Args::<I, 1>::CAN_ACCUMULATE || !output.1.accumulate);
         stream.call(op, |call| {
@@ -152,7 +165,7 @@ impl<const I: usize> Formula<I, 1> {
             for input in &mut inputs {
                 match shapes {
                     Shapes::Equal => call.expect_shape(input, &shape)?,
-                    Shapes::Broadcast | Shapes::Bias => *input = call.broadcast(input, &shape)?,
+                    Shapes::Broadcast | Shapes::Bias => call.broadcast_in_place(input, &shape)?,
                 }
             }
             self.launch(call, inputs.each_ref(), [Some(&output)])

@@ -17,7 +17,7 @@ pub struct Factor {
 impl Factor {
     /// Whether a `[batch, batch, lines, k]` is best read with a row for each k.
     pub fn lies_transposed(operand: &Operand) -> bool {
-        let strides = operand.layout.strides;
+        let strides = &operand.layout.strides;
         !is_readable(operand)
             && (is_readable(&operand.with(operand.layout.t())) || strides[2] == 1 && strides[3] > 1)
     }
@@ -61,7 +61,7 @@ impl Factor {
 
 /// Describes four axes to TMA, for tiles of so many `rows`. An axis of stride 0 is left with one index.
 pub fn tensor_layout(operand: &Operand, rows: u32) -> TensorLayout {
-    let (Layout { shape, strides, .. }, size) = (operand.layout, operand.dtype.size());
+    let (Layout { shape, strides, .. }, size) = (&operand.layout, operand.dtype.size());
     let unused_stride = shape[3].next_multiple_of(operand.dtype.lanes());
     let outer = [2, 1, 0]
         .map(|axis| if strides[axis] == 0 { (1, unused_stride) } else { (shape[axis], strides[axis]) });
@@ -75,10 +75,11 @@ pub fn tensor_layout(operand: &Operand, rows: u32) -> TensorLayout {
 }
 
 fn is_readable(rows: &Operand) -> bool {
-    let Layout { shape, strides, .. } = rows.layout;
-    rows.is_empty()
-        || rows.is_aligned()
-            && (shape[3] == 1 || strides[3] == 1)
-            && (shape[2] == 1 || strides[2] >= shape[3])
-            && strides[..3].iter().all(|stride| stride.is_multiple_of(rows.dtype.lanes()))
+    let Layout { shape, strides, .. } = &rows.layout;
+    let is_in_rows = (shape[3] == 1 || strides[3] == 1) && (shape[2] == 1 || strides[2] >= shape[3]);
+    // One test does for the three strides, since the lanes are a power of two.
+    is_in_rows
+        && rows.is_aligned()
+        && (strides[0] | strides[1] | strides[2]).is_multiple_of(rows.dtype.lanes())
+        || rows.is_empty()
 }

@@ -88,16 +88,18 @@ fn multiply(call: &mut Call, problem: &Problem, Choice { tile, tiling }: &Choice
     let a = Factor::new(call, &problem.a, can_transpose[0] && Factor::lies_transposed(&problem.a))?;
     let b = Factor::new(call, &problem.b, can_transpose[1] && Factor::lies_transposed(&problem.b))?;
     match *tile {
-        Tile::Hopper(shape, cluster) => on_hopper(call, problem, [a, b], tiling, shape, cluster),
-        Tile::Square => portably(call, problem, Variant::square(a.transposed, b.transposed), [a, b], tiling),
-        Tile::Thin => portably(call, problem, Variant::thin(b.transposed), [a, b], tiling),
+        Tile::Hopper(shape, cluster) => on_hopper(call, problem, [&a, &b], tiling, shape, cluster),
+        Tile::Square => {
+            portably(call, problem, Variant::square(a.transposed, b.transposed), [&a, &b], tiling)
+        }
+        Tile::Thin => portably(call, problem, Variant::thin(b.transposed), [&a, &b], tiling),
     }
 }
 
 fn on_hopper(
     call: &mut Call,
     problem: &Problem,
-    [a, b]: [Factor; 2],
+    [a, b]: [&Factor; 2],
     tiling: &Tiling,
     shape: Shape,
     cluster: u32,
@@ -138,7 +140,7 @@ fn portably(
     call: &mut Call,
     problem: &Problem,
     variant: Variant,
-    factors: [Factor; 2],
+    factors: [&Factor; 2],
     tiling: &Tiling,
 ) -> Result<()> {
     let (dtype, element) = (problem.a.dtype, problem.a.dtype.on_device());

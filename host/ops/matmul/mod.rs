@@ -8,7 +8,6 @@ mod problem;
 pub(super) use factor::tensor_layout;
 
 use super::allocating;
-use crate::call::Operand;
 use crate::tensor::{Dims, RawView, broadcast_shapes};
 use crate::{Error, Float, Result, Stream, Tensor, View, ViewMut};
 use problem::Problem;
@@ -189,7 +188,7 @@ impl<'a> Matmul<'a> {
         b: impl Into<View<'x, T>>,
         out: impl Into<ViewMut<'x, O>>,
     ) -> Result<()> {
-        self.run(stream, a.into().raw, b.into().raw, out.into().raw, None)
+        self.run(stream, &a.into().raw, &b.into().raw, &out.into().raw, None)
     }
 
     /// The result, and the activation's input, which its backward pass takes.
@@ -216,7 +215,7 @@ impl<'a> Matmul<'a> {
         out: impl Into<ViewMut<'x, O>>,
         pre_activation: impl Into<ViewMut<'x, P>>,
     ) -> Result<()> {
-        self.run(stream, a.into().raw, b.into().raw, out.into().raw, Some(pre_activation.into().raw))
+        self.run(stream, &a.into().raw, &b.into().raw, &out.into().raw, Some(&pre_activation.into().raw))
     }
 
     /// The shape of an output that is yet to be allocated.
@@ -229,55 +228,45 @@ impl<'a> Matmul<'a> {
                 "none",
             ));
         }
-        result_shape(a.layout.shape, b.layout.shape)
+        result_shape(&a.layout.shape, &b.layout.shape)
     }
 
     fn run(
         &self,
         stream: &Stream,
-        a: RawView,
-        b: RawView,
-        out: RawView,
-        saved: Option<RawView>,
+        a: &RawView,
+        b: &RawView,
+        out: &RawView,
+        saved: Option<&RawView>,
     ) -> Result<()> {
         stream.call(OP, |call| {
-            let (a, b, out) = (call.input("a", a)?, call.input("b", b)?, call.output("out", out)?);
-            let (c, bias) = (call.input_or("c", self.c, &out)?, call.optional_input("bias", self.bias)?);
-            let pre_activation = call.optional_output("pre_activation", saved)?;
-            let x = call.optional_input("x", self.slope.map(|(_, x)| x))?;
-            if let Some(x) = x.filter(|x| x.dtype != out.dtype) {
-                return Err(call.invalid("x", out.dtype, x.dtype));
-            }
-            let shape = result_shape(a.shape(), b.shape())?;
-            for operand in [Some(out), Some(c), bias, pre_activation].iter().flatten() {
-                call.expect_type_or_wider(operand, a.dtype)?;
-            }
-            call.expect_shapes([Some(&out), pre_activation.as_ref(), x.as_ref()], &shape)?;
-            call.expect_shapes([bias.as_ref()], &shape[shape.len() - 1..])?;
-            let addend = Some(call.broadcast(&c, &shape)?).filter(|_| self.beta != 0.0);
-            if out.is_empty() {
+            let mut problem = Problem {
+                a: call.input("a", *a)?,
+                b: call.input("b", *b)?,
+                out: call.output("out", *out)?,
+                addend: call.optional_input("c", self.c)?,
+                bias: call.optional_input("bias", self.bias)?,
+                pre_activation: call.optional_output("pre_activation", saved.copied())?,
+                x: call.optional_input("x", self.slope.as_ref().map(|(_, x)| *x))?,
+                alpha: self.alpha,
+                beta: self.beta,
+                activation: self.activation,
+            };
+            problem.check(call)?;
+            if problem.out.is_empty() {
                 return Ok(());
             }
-            let batched = |factor: Operand| {
-                let matrix = &factor.layout.shape[factor.rank() - 2..];
-                call.broadcast(
-                    &factor,
-                    &shape[..shape.len() - 2].iter().chain(matrix).copied().collect::<Dims>(),
-                )
-            };
-            let (a, b) = (batched(a)?, batched(b.with(b.layout.t()))?);
-            let Self { alpha, beta, activation, tf32, .. } = *self;
-            let mut problem = Problem { a, b, out, addend, pre_activation, x, bias, alpha, beta, activation };
+            problem.broadcast_factors(call)?;
             problem.simplify(call)?;
             match self.slope {
-                Some((activation, _)) => launch::run_sloped(call, &problem, tf32, activation),
-                None => launch::run(call, &problem, tf32),
+                Some((activation, _)) => launch::run_sloped(call, &problem, self.tf32, activation),
+                None => launch::run(call, &problem, self.tf32),
             }
         })
     }
 }
 
-fn result_shape(a: Dims, b: Dims) -> Result<Dims> {
+fn result_shape(a: &Dims, b: &Dims) -> Result<Dims> {
     let too_few = |name, shape| Error::invalid(OP, name, "at least two axes", shape);
     let (a_batch, &[m, k]) = a.split_last_chunk().ok_or_else(|| too_few("a", a))?;
     let (b_batch, &[b_rows, n]) = b.split_last_chunk().ok_or_else(|| too_few("b", b))?;
@@ -285,6 +274,8 @@ fn result_shape(a: Dims, b: Dims) -> Result<Dims> {
         return Err(Error::invalid(OP, "b", format!("{k} rows, since a has {a}"), b));
     }
     let unfit = || Error::invalid(OP, "b", format!("leading axes that broadcast with {a_batch:?}"), b);
-    let batch = broadcast_shapes(a_batch, b_batch).ok_or_else(unfit)?;
-    Ok(batch.iter().copied().chain([m, n]).collect())
+    let mut shape = broadcast_shapes(a_batch, b_batch).ok_or_else(unfit)?;
+    shape.push(m);
+    shape.push(n);
+    Ok(shape)
 }

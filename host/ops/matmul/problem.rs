@@ -1,18 +1,19 @@
 //! A checked product, and its rearrangement into what the kernels take.
 
+use super::result_shape;
 use crate::Result;
 use crate::call::{Call, Operand};
 use crate::tensor::{Dims, Layout};
 use std::ops::Range;
 use warpsmith_kernels::matmul::epilogue::{Activation, Epilogue, Matrix, PACK};
 
-/// Its result is not empty, and all operands but the bias have the same batch axes: after
-/// [`simplify`](Self::simplify), two.
+/// It starts as the caller's operands. After [`simplify`](Self::simplify) its result is not empty, and all operands
+/// but the bias have the same two batch axes.
 #[derive(Clone, Copy)]
 pub struct Problem {
     /// `[batch.., m, k]`.
     pub a: Operand,
-    /// `[batch.., n, k]`.
+    /// `[batch.., n, k]`, after [`broadcast_factors`](Self::broadcast_factors).
     pub b: Operand,
     pub out: Operand,
     pub addend: Option<Operand>,
@@ -26,13 +27,47 @@ pub struct Problem {
 }
 
 impl Problem {
+    /// Checks types and shapes, and settles the addend: none if `beta` is 0, or else the output if none was given.
+    pub fn check(&mut self, call: &mut Call) -> Result<()> {
+        if let Some(x) = self.x.as_ref().filter(|x| x.dtype != self.out.dtype) {
+            return Err(call.invalid("x", self.out.dtype, x.dtype));
+        }
+        let shape = result_shape(&self.a.layout.shape, &self.b.layout.shape)?;
+        call.expect_type_or_wider(&self.out, self.a.dtype)?;
+        for operand in [&self.addend, &self.bias, &self.pre_activation].into_iter().flatten() {
+            call.expect_type_or_wider(operand, self.a.dtype)?;
+        }
+        call.expect_shapes([Some(&self.out), self.pre_activation.as_ref(), self.x.as_ref()], &shape)?;
+        call.expect_shapes([self.bias.as_ref()], &shape[shape.len() - 1..])?;
+        if let Some(addend) = &mut self.addend {
+            call.broadcast_in_place(addend, &shape)?;
+        }
+        if self.beta == 0.0 {
+            self.addend = None;
+        } else if self.addend.is_none() {
+            self.addend = Some(call.input_or("c", None, &self.out)?);
+        }
+        Ok(())
+    }
+
+    /// Gives both factors the result's batch axes, and k as their last.
+    pub fn broadcast_factors(&mut self, call: &Call) -> Result<()> {
+        self.b.layout.swap_last_axes();
+        let (mut shape, row_axis) = (self.out.shape(), self.out.rank() - 2);
+        for factor in [&mut self.a, &mut self.b] {
+            shape[row_axis..].copy_from_slice(&factor.layout.shape[factor.rank() - 2..]);
+            call.broadcast_in_place(factor, &shape)?;
+        }
+        Ok(())
+    }
+
     /// Gives the operands two batch axes, and as few and as large matrices as their layouts allow.
     pub fn simplify(&mut self, call: &mut Call) -> Result<()> {
         let row_axis = self.out.rank() - 2;
         // The kernels write along rows, and the transposed product has the same sums.
         if self.bias.is_none() && self.out.shape()[row_axis] > 1 && self.out.layout.strides[row_axis] == 1 {
             (self.a, self.b) = (self.b, self.a);
-            self.results_mut().for_each(|operand| operand.layout = operand.layout.t());
+            self.results_mut().for_each(|operand| operand.layout.swap_last_axes());
         }
 
         // Matrices that share their `b` are one taller matrix.
@@ -64,9 +99,9 @@ impl Problem {
 
         let groups = [0..cut, cut..batch_rank, batch_rank..row_axis + 1, row_axis + 1..row_axis + 2];
         for factor in [&mut self.a, &mut self.b] {
-            factor.layout = merged(factor.layout, &groups);
+            merge(&mut factor.layout, &groups);
         }
-        self.results_mut().for_each(|operand| operand.layout = merged(operand.layout, &groups));
+        self.results_mut().for_each(|operand| merge(&mut operand.layout, &groups));
         Ok(())
     }
 
@@ -78,7 +113,8 @@ impl Problem {
 
     /// Whether the sums are only scaled.
     pub fn is_plain(&self) -> bool {
-        self.addend.or(self.bias).or(self.pre_activation).is_none() && self.activation == Activation::Identity
+        [&self.addend, &self.bias, &self.pre_activation].iter().all(|operand| operand.is_none())
+            && self.activation == Activation::Identity
     }
 
     /// Whether Hopper's direct epilogue will do: nothing but a bias is added, and TMA can write the 16-bit results.
@@ -87,7 +123,7 @@ impl Problem {
             && self
                 .results()
                 .all(|result| result.dtype.size() == 2 && has_whole_packs(result, result.dtype.lanes()))
-            && self.bias.is_none_or(|bias| has_whole_packs(&bias, 2))
+            && self.bias.as_ref().is_none_or(|bias| has_whole_packs(bias, 2))
     }
 
     /// Whether the epilogue can move whole packs.
@@ -97,7 +133,7 @@ impl Problem {
     }
 
     pub fn epilogue(&self) -> Epilogue {
-        let matrix = |operand: Option<Operand>| {
+        let matrix = |operand: Option<&Operand>| {
             let Some(operand) = operand else { return Matrix::NONE };
             let mut strides = [0; 4];
             strides[4 - operand.rank()..].copy_from_slice(&operand.layout.strides);
@@ -106,11 +142,11 @@ impl Problem {
         Epilogue {
             alpha: self.alpha,
             beta: self.beta,
-            addend: matrix(self.addend),
-            bias: matrix(self.bias),
-            pre_activation: matrix(self.pre_activation.or(self.x)),
-            out: matrix(Some(self.out)),
-            size: [self.out.shape()[2], self.out.shape()[3]],
+            addend: matrix(self.addend.as_ref()),
+            bias: matrix(self.bias.as_ref()),
+            pre_activation: matrix(self.pre_activation.as_ref().or(self.x.as_ref())),
+            out: matrix(Some(&self.out)),
+            size: [self.out.layout.shape[2], self.out.layout.shape[3]],
             activation: self.activation,
             packed: self.is_packed(),
         }
@@ -126,19 +162,28 @@ impl Problem {
     }
 }
 
-/// One axis for each of the `groups`, which merge. An axis of size 1 gets stride 0.
-fn merged(layout: Layout, groups: &[Range<usize>; 4]) -> Layout {
-    let shape: Dims = groups.iter().map(|axes| layout.shape[axes.clone()].iter().product()).collect();
-    let stride =
-        |(axes, size): (&Range<usize>, &usize)| layout.merged_stride(axes.clone()).filter(|_| *size > 1);
-    let strides = groups.iter().zip(&*shape).map(|group| stride(group).unwrap_or(0)).collect();
-    Layout { shape, strides, ..layout }
+/// Leaves one axis for each of the `groups`, which merge. An axis of size 1 gets stride 0.
+fn merge(layout: &mut Layout, groups: &[Range<usize>; 4]) {
+    let (mut shape, mut strides) = ([1; 4], [0; 4]);
+    for (group, axes) in groups.iter().enumerate() {
+        for axis in axes.clone().filter(|&axis| layout.shape[axis] != 1) {
+            // The innermost axis that moves comes last, and has the group's stride.
+            (shape[group], strides[group]) = (shape[group] * layout.shape[axis], layout.strides[axis]);
+        }
+        if shape[group] == 0 {
+            strides[group] = 0;
+        }
+    }
+    (layout.shape, layout.strides) = (Dims::from(shape), Dims::from(strides));
 }
 
-/// Whether every row consists of aligned groups of so many neighbours.
+/// Whether every row consists of aligned groups of so many neighbours, which is a power of two.
 fn has_whole_packs(operand: &Operand, pack: usize) -> bool {
-    let mut axes = operand.layout.axes();
-    axes.next_back().is_some_and(|(size, stride)| stride == 1 && size.is_multiple_of(pack))
-        && axes.all(|(_, stride)| stride.is_multiple_of(pack))
-        && operand.address().is_multiple_of((pack * operand.dtype.size()) as u64)
+    let (&[.., size], [outer @ .., 1]) = (&*operand.layout.shape, &*operand.layout.strides) else {
+        return false;
+    };
+    let divides = |unit: usize, number: usize| number.trailing_zeros() >= unit.trailing_zeros();
+    divides(pack, size)
+        && outer.iter().all(|&stride| divides(pack, stride))
+        && divides(pack * operand.dtype.size(), operand.address() as usize)
 }
