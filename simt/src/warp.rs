@@ -14,6 +14,8 @@ unsafe extern "C" {
     fn shfl_bfly(members: u32, value: u32, mask: u32, last_lane: u32) -> u32;
     #[link_name = "llvm.nvvm.shfl.sync.idx.i32"]
     fn shfl_idx(members: u32, value: u32, lane: u32, last_lane: u32) -> u32;
+    #[link_name = "llvm.nvvm.vote.ballot.sync"]
+    fn vote_ballot(members: u32, vote: bool) -> u32;
     #[link_name = "llvm.nvvm.bar.warp.sync"]
     fn bar_warp_sync(members: u32);
 }
@@ -71,4 +73,16 @@ pub fn shuffle<T: Plain>(value: T, lane: u32) -> T {
         cpu: Words::new(cpu::shuffle(words.bits, lane % WARP_SIZE)),
     };
     theirs.value()
+}
+
+/// The mask of the lanes whose `value` has the same lowest `BITS` bits as this lane's. It takes a vote on each.
+#[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
+pub fn lanes_with<const BITS: u32>(value: u32) -> u32 {
+    forms! {
+        ptx: (0..BITS).fold(u32::MAX, |lanes, bit| {
+            let is_set = value & 1 << bit != 0;
+            lanes & (vote_ballot(u32::MAX, is_set) ^ if is_set { 0 } else { u32::MAX })
+        }),
+        cpu: cpu::lanes_with(value & u32::MAX >> (u32::BITS - BITS)),
+    }
 }

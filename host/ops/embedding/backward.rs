@@ -8,12 +8,12 @@ use crate::ops::copy::fill_bits;
 use crate::tensor::{Dims, RawGradient, RawView};
 use crate::{DType, Error, Result, Stream, launch};
 use warpsmith_kernels::divisor::Divisor;
-use warpsmith_kernels::element::Type;
-use warpsmith_kernels::embedding::backward::{Args, items};
-use warpsmith_kernels::embedding::{BACKWARD, STARTS, THREADS};
+use warpsmith_kernels::embedding::BACKWARD;
+use warpsmith_kernels::embedding::backward::{Args, BLOCKS_PER_SM, SLOTS, THREADS, items};
 use warpsmith_kernels::output::Output;
 use warpsmith_kernels::row::Rows;
 use warpsmith_kernels::walk::Width;
+use warpsmith_simt::warp::WARP_SIZE;
 use warpsmith_simt::{Geometry, Global};
 
 pub const OP: &str = "embedding_backward";
@@ -51,9 +51,9 @@ pub fn run(stream: &Stream, dy: RawView, ids: RawView, dtable: RawGradient) -> R
         let top = (1..).take_while(|level| items(len, level - 1) > MOST_ITEMS_AT_THE_TOP).count() as u32;
         let first_row = |level: u32| (1..level).map(|below| items(len, below)).sum::<usize>();
         let levels = call.scratch(dy.dtype.real(), &[first_row(top + 1), width])?;
-        let sorted = sort(call, checked, len)?;
         let by_row = !dtable.accumulate && limit <= len * MOST_ROWS_AN_ID;
         let starts = if by_row { call.scratch(DType::I64, &[limit])?.pointer() } else { Global::NULL };
+        let sorted = sort(call, checked, len, starts)?;
         if !dtable.accumulate && !by_row {
             fill_bits(call, 0, &dtable)?;
         }
@@ -63,19 +63,24 @@ pub fn run(stream: &Stream, dy: RawView, ids: RawView, dtable: RawGradient) -> R
         let access =
             if packs && dy.is_aligned() && dtable.is_aligned() { Width::Packed } else { Width::Single };
         let accesses = width / access.lanes(element);
+        let resident = (call.multiprocessors() * BLOCKS_PER_SM * THREADS) as usize;
         for making in (1..=top).chain([0]) {
             let made = levels.pointer().offset(first_row(making) * width * levels.dtype.size());
             let (output, output_stride) = match making {
                 0 => (output(&dtable), dtable_stride),
                 _ => (Output { base: made, ..output(&levels) }, width),
             };
+            let count = if making == 0 && by_row { limit } else { items(len, making) };
+            // A level's items are slow where they have work, and most have none: spread them, but over one wave.
+            let threads = if making > 0 && count * accesses <= resident { accesses } else { team(accesses) };
             let args = Args {
                 sorted,
                 len,
-                starts: if making == 0 { starts } else { Global::NULL },
+                starts,
                 limit,
                 dy: Rows { base: dy.pointer(), stride: dy_stride },
-                accesses: Divisor::new(accesses),
+                accesses,
+                threads: Divisor::new(threads),
                 levels: levels.pointer(),
                 first_row: first_row(making.saturating_sub(1)),
                 top,
@@ -83,20 +88,21 @@ pub fn run(stream: &Stream, dy: RawView, ids: RawView, dtable: RawGradient) -> R
                 output,
                 output_stride,
             };
-            let mut count = items(len, making);
-            if !args.starts.is_null() {
-                count = limit;
-                let geometry = Geometry::new(call.blocks(limit.div_ceil(THREADS as usize))?, THREADS);
-                // SAFETY: each thread writes its own row's start.
-                unsafe { call.launch(STARTS.get(Type::U64, ()), geometry, &args)? };
-            }
-            let blocks = call.blocks((count * accesses).div_ceil(THREADS as usize))?;
+            let blocks = call.blocks((count * threads).div_ceil(THREADS as usize))?;
             // SAFETY: the rows have these strides and alignment, each level is made before it is read, and each
             // row of the table has at most one item.
             unsafe { call.launch(BACKWARD.get(element, access), Geometry::new(blocks, THREADS), &args)? };
         }
         Ok(())
     })
+}
+
+/// Threads for a row of `accesses`: whole warps or an even share of one, so that a warp's runs are few.
+fn team(accesses: usize) -> usize {
+    match accesses.div_ceil(SLOTS) {
+        0 => 0,
+        threads => threads.next_multiple_of(threads.next_power_of_two().min(WARP_SIZE as usize)),
+    }
 }
 
 /// The stride of the rows that the first `axes` count, if they are evenly spaced and each is dense.

@@ -14,7 +14,7 @@ use warpsmith_kernels::embedding::{READ, THREADS, WRITE};
 use warpsmith_kernels::ids::Ids;
 use warpsmith_kernels::kernel::Family;
 use warpsmith_kernels::nest::Nest;
-use warpsmith_simt::Geometry;
+use warpsmith_simt::{Geometry, Global};
 
 /// Comparing this many ids with each other is quicker than the launches of a sort.
 const MOST_UNSORTED: usize = 64;
@@ -39,7 +39,8 @@ pub fn write(stream: &Stream, rows: RawView, ids: RawView, table: RawView) -> Re
         expect_rows(call, &rows, &table, &ids)?;
         let (checked, len) = (launch::ids::ids(call, &ids, table.shape()[0])?, ids.len());
         let from = Side::new(&rows, ids.rank(), |rows| call.dense_copy(rows))?;
-        let sorted = if len > MOST_UNSORTED { sort(call, checked, len)? } else { Sorted::ABSENT };
+        let sorted =
+            if len > MOST_UNSORTED { sort(call, checked, len, Global::NULL)? } else { Sorted::ABSENT };
         Move { ids: checked, len, sorted, from, to: Side::table(&table) }.launch(call, &WRITE)
     })
 }

@@ -2,29 +2,38 @@
 //!
 //! So that one frequent id does not leave a thread with all the work, the sorted entries form levels. Level 0
 //! is the entries themselves. Each item of a higher level stands for a group of the level below, and holds the
-//! sum of that group's leading items, if they continue a run that began before it. A run's total is then the
-//! rest of its first group at each level, going up.
+//! sum of that group's leading items, if they continue a run that began at least `LEAD` entries before it. A
+//! run's total is then what comes before its first such group at each level, going up.
 
 use super::sort::Sorted;
 use super::thread_in_grid;
 use crate::divisor::Divisor;
 use crate::element::Float;
-use crate::output::{Output, load_pack};
+use crate::output::Output;
 use crate::real::Real;
 use crate::row::Rows;
 use core::array::from_fn;
 use core::ops::Range;
 use warpsmith_simt::{Global, Plain};
 
+/// Threads in a block. They are few, because a block holds its registers until its longest run is summed.
+pub const THREADS: u32 = 128;
+/// Blocks that a multiprocessor holds.
+pub const BLOCKS_PER_SM: u32 = 6;
+/// Accesses in a row of the gradient that one thread sums.
+pub const SLOTS: usize = 3;
+
 const GROUP_LOG2: u32 = 5;
-const ROWS_IN_FLIGHT: usize = 4;
+const GROUP: usize = 1 << GROUP_LOG2;
+/// A run of up to this many entries has no items in the higher levels, wherever it lies.
+const LEAD: usize = 12;
 
 /// Items in `level`, for `len` ids.
 pub const fn items(len: usize, level: u32) -> usize {
     (len + (1 << (GROUP_LOG2 * level)) - 1) >> (GROUP_LOG2 * level)
 }
 
-/// The arguments of one launch, which makes a level or else the gradient. A thread sums one access of one item.
+/// The arguments of one launch, which makes a level or else the gradient.
 #[repr(C)]
 pub struct Args {
     /// The ids.
@@ -38,7 +47,9 @@ pub struct Args {
     /// A row for each id.
     pub dy: Rows,
     /// Accesses in a row.
-    pub accesses: Divisor,
+    pub accesses: usize,
+    /// Threads that share an item, and take its accesses in turn.
+    pub threads: Divisor,
     /// The dense rows of levels 1 and up, one level after another, in the type that the kernel computes in.
     pub levels: Global<u8>,
     /// The first row there of the level that is read, unless that is level 0.
@@ -53,93 +64,154 @@ pub struct Args {
     pub output_stride: usize,
 }
 
-impl Args {
-    /// The entry from which `item` sums and the id, unless it has nothing to write.
-    fn work_of(&self, item: usize) -> Option<(usize, usize)> {
-        if !self.starts.is_null() {
-            return (item < self.limit).then(|| (self.starts.offset(item).load_constant(), item));
-        }
-        let entry = Some(item << (GROUP_LOG2 * self.making)).filter(|&entry| entry < self.len)?;
-        let ([id, _], [previous, _]) = (self.sorted.get(entry), self.sorted.get(entry.saturating_sub(1)));
-        let continues = entry > 0 && previous == id;
-        (id < self.limit && continues == (self.making > 0)).then_some((entry, id))
-    }
-}
-
-/// Finds each row's first entry by bisection, or writes the number of entries where it has none.
-pub(super) fn find_starts(args: &Args) {
-    let (row, mut low, mut high, mut found) = (thread_in_grid(), 0, args.len, args.len);
-    while low < high {
-        let middle = (low + high) / 2;
-        let [id, _] = args.sorted.get(middle);
-        found = if id == row { middle } else { found };
-        (low, high) = if id < row { (middle + 1, high) } else { (low, middle) };
-    }
-    args.starts.offset(row).store_if(row < args.limit, found);
-}
-
 pub(super) fn sum_runs<T: Float, const V: usize>(args: &Args) {
-    let (item, access) = args.accesses.div_rem(thread_in_grid());
-    let Some((entry, id)) = args.work_of(item) else { return };
-    let (column, is_gradient) = (access * V, args.making == 0);
-
-    let mut run = Run { args, id, total: [T::Real::ZERO; V] };
-    let (mut level, mut first) = if is_gradient { (0, entry) } else { (args.making - 1, item << GROUP_LOG2) };
-    let mut first_row = args.first_row;
-    let mut has_more = entry < args.len;
-    while has_more {
-        let next_group = (first >> GROUP_LOG2) + 1;
-        let rest = first..if level == args.top { args.len } else { next_group << GROUP_LOG2 };
-        let goes_on = if level == 0 {
-            let dy = args.dy.base.cast::<T>().offset(column);
-            run.add(level, rest, |_, position| dy.offset(position * args.dy.stride))
-        } else {
-            let (sums, width) = (args.levels.cast::<T::Real>().offset(column), args.accesses.get() * V);
-            let goes_on = run.add(level, rest, |item, _| sums.offset((first_row + item) * width));
-            first_row += items(args.len, level);
-            goes_on
-        };
-        has_more = goes_on && is_gradient && level != args.top;
-        (level, first) = (level + 1, next_group);
+    let (item, member) = args.threads.div_rem(thread_in_grid(THREADS));
+    let id_and_repeat = |entry, distance| args.sorted.id_and_repeat(entry, distance, args.len, args.limit);
+    if args.making > 0 {
+        if let Some((id, true)) = id_and_repeat(item << (GROUP_LOG2 * args.making), LEAD) {
+            sum_group::<T, V>(args, item, id, member);
+        }
+        return;
     }
-    let row = if is_gradient { id } else { item };
-    args.output.store(row * args.output_stride + column, run.total);
+    let run = match args.starts.is_null() {
+        true => id_and_repeat(item, 1).and_then(|(id, repeats)| (!repeats).then_some((item, id))),
+        false => (item < args.limit).then(|| (args.starts.offset(item).load_constant(), item)),
+    };
+    if let Some((start, id)) = run {
+        sum_run::<T, V>(args, start, id, member);
+    }
 }
 
-/// Some columns of the sum of one id's rows.
-struct Run<'a, R, const V: usize> {
+/// Makes an item of a level. Few have work and it is long, so a thread has several rows of one access in flight.
+fn sum_group<T: Float, const V: usize>(args: &Args, item: usize, id: usize, mut access: usize) {
+    let group = item * GROUP..(item + 1) * GROUP;
+    while access < args.accesses {
+        let mut sum = Sum::<T::Real, V, 1>::new(args, id, access);
+        match args.making - 1 {
+            0 => sum.add_entries::<T, 4>(group.clone()),
+            level => sum.add_sums::<4>(level, args.first_row, group.clone()),
+        };
+        sum.store(item);
+        access += args.threads.get();
+    }
+}
+
+/// Makes a row of the gradient. Most runs are short, so a thread has several accesses of few rows in flight.
+fn sum_run<T: Float, const V: usize>(args: &Args, start: usize, id: usize, access: usize) {
+    let mut sum = Sum::<T::Real, V, SLOTS>::new(args, id, access);
+    if start < args.len {
+        sum.prefetch_output(id);
+        let end_at =
+            |level, item: usize| if level == args.top { args.len } else { item.next_multiple_of(GROUP) };
+        let (mut level, mut first_row, mut end) = (0, 0, end_at(0, start + LEAD));
+        let mut goes_on = sum.add_entries::<T, 2>(start..end);
+        while goes_on && level < args.top {
+            let first = end / GROUP;
+            level += 1;
+            end = end_at(level, first);
+            goes_on = sum.add_sums::<1>(level, first_row, first..end);
+            first_row += items(args.len, level);
+        }
+    }
+    sum.store(id);
+}
+
+/// A thread's `N` accesses of the sum of one id's rows.
+struct Sum<'a, R, const V: usize, const N: usize> {
     args: &'a Args,
     id: usize,
-    total: [R; V],
+    first_access: usize,
+    totals: [[R; V]; N],
 }
 
-impl<R: Real, const V: usize> Run<'_, R, V> {
-    /// Adds the leading `items` of `level` that have this id, and says whether all do. `locate` finds an item's
-    /// values, given the item and the position of its first entry.
-    fn add<X: Float<Real = R>>(
+impl<'a, R: Real + Float<Real = R>, const V: usize, const N: usize> Sum<'a, R, V, N> {
+    fn new(args: &'a Args, id: usize, first_access: usize) -> Self {
+        Self { args, id, first_access, totals: [[R::ZERO; V]; N] }
+    }
+
+    /// Whether the row reaches as far as `slot`.
+    fn has(&self, slot: usize) -> bool {
+        self.first_access + slot * self.args.threads.get() < self.args.accesses
+    }
+
+    /// Where `slot` is in a row, counting from slot 0.
+    fn in_row<X: Plain>(&self, slot_0: Global<X>, slot: usize) -> Global<X> {
+        slot_0.offset(slot * self.args.threads.get() * V)
+    }
+
+    fn add_entries<T: Float<Real = R>, const ROWS: usize>(&mut self, entries: Range<usize>) -> bool {
+        let Rows { base, stride } = self.args.dy;
+        let dy = base.cast::<T>().offset(self.first_access * V).settled();
+        self.add::<T, ROWS>(0, entries, |_, position| dy.offset(position * stride))
+    }
+
+    fn add_sums<const ROWS: usize>(&mut self, level: u32, first_row: usize, items: Range<usize>) -> bool {
+        let width = self.args.accesses * V;
+        let sums = self.args.levels.cast::<R>().offset(first_row * width + self.first_access * V).settled();
+        self.add::<R, ROWS>(level, items, |item, _| sums.offset(item * width))
+    }
+
+    /// Adds the leading `items` of `level` that have this id, in order, and says whether all do. `locate` finds an
+    /// item's values, given the item and the position of its first entry.
+    fn add<X: Float<Real = R>, const ROWS: usize>(
         &mut self,
         level: u32,
-        mut items: Range<usize>,
+        items: Range<usize>,
         locate: impl Fn(usize, usize) -> Global<X>,
     ) -> bool {
-        loop {
-            let entries: [_; ROWS_IN_FLIGHT] = from_fn(|i| {
-                self.args.sorted.get(((items.start + i) << (GROUP_LOG2 * level)).min(self.args.len - 1))
+        let (sorted, end) = (self.args.sorted, items.end.min(self::items(self.args.len, level)));
+        let entries_from = |first: usize| -> [_; ROWS] {
+            from_fn(|i| sorted.get_if(first + i < end, (first + i) << (GROUP_LOG2 * level)))
+        };
+        let (mut next, mut entries) = (items.start, entries_from(items.start));
+        while entries[0][0] == self.id {
+            let belongs: [_; ROWS] = from_fn(|i| entries[i][0] == self.id);
+            let rows: [[[X; V]; N]; ROWS] = from_fn(|i| {
+                let row = locate(next + i, entries[i][1]).settled();
+                from_fn(|slot| load_pack_if(belongs[i] & self.has(slot), self.in_row(row, slot)))
             });
-            let end = items.end.min(self::items(self.args.len, level));
-            let belongs: [_; ROWS_IN_FLIGHT] =
-                from_fn(|i| (items.start + i < end) & (entries[i][0] == self.id));
-            let rows: [[X; V]; ROWS_IN_FLIGHT] = from_fn(|i| {
-                if belongs[i] { load_pack(locate(items.start + i, entries[i][1])) } else { Plain::ZEROED }
-            });
-            for i in 0..ROWS_IN_FLIGHT {
-                let values = X::widen(rows[i]);
-                self.total = from_fn(|lane| self.total[lane] + values[lane]);
-                items.start += usize::from(belongs[i]);
-            }
-            if !belongs[ROWS_IN_FLIGHT - 1] || items.is_empty() {
-                return items.is_empty();
+            // The next entries arrive while the rows do.
+            entries = entries_from(next + ROWS);
+            for i in 0..ROWS {
+                self.totals = from_fn(|slot| {
+                    let values = X::widen(rows[i][slot]);
+                    from_fn(|lane| self.totals[slot][lane] + values[lane])
+                });
+                next += usize::from(belongs[i]);
             }
         }
+        next == items.end
+    }
+
+    /// The element of the output at which `slot` of `row` starts.
+    fn output_index(&self, row: usize, slot: usize) -> usize {
+        row * self.args.output_stride + (self.first_access + slot * self.args.threads.get()) * V
+    }
+
+    /// Accumulating would otherwise wait for memory once for each slot.
+    fn prefetch_output(&self, row: usize) {
+        let Output { base, element, accumulate } = self.args.output;
+        if accumulate {
+            let size = if element == R::TYPE { size_of::<R>() } else { size_of::<u16>() };
+            for slot in 0..N {
+                base.offset(self.output_index(row, slot) * size).prefetch_if(self.has(slot));
+            }
+        }
+    }
+
+    fn store(&self, row: usize) {
+        for slot in 0..N {
+            if self.has(slot) {
+                self.args.output.store(self.output_index(row, slot), self.totals[slot]);
+            }
+        }
+    }
+}
+
+/// Reads a pack of up to 32 bytes, or gives zeros, with no branch.
+fn load_pack_if<X: Plain, const V: usize>(condition: bool, at: Global<X>) -> [X; V] {
+    match size_of::<[X; V]>() {
+        32 => from_fn::<_, 2, _>(|i| at.cast::<[u32; 4]>().offset(i).load_if(condition, [0; 4])).cast(),
+        _ => at.cast().load_if(condition, Plain::ZEROED),
     }
 }

@@ -15,8 +15,8 @@ use warpsmith_simt::{Arch, Bounds, thread};
 pub const THREADS: u32 = 256;
 const BOUNDS: Bounds = Bounds { arch: Arch::Sm80, threads: THREADS, blocks_per_sm: 4 };
 
-fn thread_in_grid() -> usize {
-    thread::block_idx_x() as usize * THREADS as usize + thread::thread_idx_x() as usize
+fn thread_in_grid(threads: u32) -> usize {
+    thread::block_idx_x() as usize * threads as usize + thread::thread_idx_x() as usize
 }
 
 kernels! {
@@ -40,23 +40,23 @@ kernels! {
     SORT = "sort_ids": Family<sort::Args, Step> {
         types: [u64],
         variants: [count = Step::Count, place = Step::Place],
-        bounds: BOUNDS,
+        bounds: Bounds { blocks_per_sm: 2, ..BOUNDS },
         body: |args| sort::pass(args, VARIANT),
     }
 
     /// Where each id's run starts among the sorted ones.
-    STARTS = "sort_ids": Family<backward::Args, ()> {
+    STARTS = "sort_ids": Family<sort::Args, ()> {
         types: [u64],
         variants: [starts = ()],
         bounds: BOUNDS,
-        body: backward::find_starts,
+        body: sort::find_starts,
     }
 
     /// Sums the rows of `dy` that have the same id.
     BACKWARD = "embedding_backward": Family<backward::Args, Width> {
         types: [f16, bf16, f32, f64],
         variants: [packed = Width::Packed, single = Width::Single],
-        bounds: BOUNDS,
+        bounds: Bounds { threads: backward::THREADS, blocks_per_sm: backward::BLOCKS_PER_SM, ..BOUNDS },
         body: backward::sum_runs::<T, { VARIANT.lanes(T::TYPE) }>,
     }
 }

@@ -1,7 +1,7 @@
 //! Moving whole rows out of a table and into it. Only bits move, so everything here counts bytes.
 
 use super::sort::Sorted;
-use super::thread_in_grid;
+use super::{THREADS, thread_in_grid};
 use crate::divisor::Divisor;
 use crate::ids::Ids;
 use crate::nest::Nest;
@@ -49,14 +49,14 @@ macro_rules! accesses {
 accesses!(u8, u16, u32, [u32; 2], [u32; 4]);
 
 pub(super) fn read<X: Plain>(args: &Args) {
-    let (index, member) = args.threads.div_rem(thread_in_grid());
+    let (index, member) = args.threads.div_rem(thread_in_grid(THREADS));
     if index < args.len {
         move_row::<X>(args, member, args.ids.get(index, member == 0), index);
     }
 }
 
 pub(super) fn write<X: Plain>(args: &Args) {
-    let (index, member) = args.threads.div_rem(thread_in_grid());
+    let (index, member) = args.threads.div_rem(thread_in_grid(THREADS));
     if index < args.len
         && let Some((from, id)) = last_of_its_id(args, index, member == 0)
     {

@@ -1,9 +1,10 @@
 //! A stable radix sort of ids, which brings the positions of equal ids together, in ascending order.
 //!
 //! Each pass takes one digit, from the lowest up. Every block counts the digits in its chunk of the ids, and in
-//! a second launch works out from all the counts where its own ids go.
+//! a second launch works out from all the counts where its own ids go. It takes its chunk a tile at a time. A
+//! tile is made of strips, each of which has an id for every lane of a warp.
 
-use super::THREADS;
+use super::{THREADS, thread_in_grid};
 use crate::ids::Ids;
 use core::array::from_fn;
 use warpsmith_simt::warp::{self, WARP_SIZE, lane_id};
@@ -11,12 +12,23 @@ use warpsmith_simt::{Global, Shared, thread};
 
 /// Bits in a digit. Each thread of a block looks after one of its values.
 pub const DIGIT_BITS: u32 = THREADS.ilog2();
-/// A block's shared memory: a counter for each warp and digit, and each thread's digit.
-pub const SHARED_BYTES: u32 = THREADS * (WARPS * size_of::<usize>() as u32 + size_of::<u32>() as u32);
+/// Ids in a tile.
+pub const TILE: usize = THREADS as usize * SLOTS;
+/// A block's shared memory. For each digit: a counter for each strip, a place, and a tally for each team.
+pub const SHARED_BYTES: u32 = THREADS * (STRIPS * 4 + 8 + TEAMS * size_of::<Tally>() as u32);
 
+/// Ids that a thread has in a tile.
+const SLOTS: usize = 4;
 const WARPS: u32 = THREADS / WARP_SIZE;
-const COUNTS_IN_FLIGHT: u32 = 44;
-const NO_DIGIT: u32 = THREADS;
+const STRIPS: u32 = WARPS * SLOTS as u32;
+/// A thread reads the counts of four digits at once, so a block is four teams, which take the chunks in turn.
+const TEAMS: u32 = 4;
+const COUNTS_IN_FLIGHT: usize = 17;
+/// The most ids in a chunk. The counts in flight then add up in 32 bits.
+pub const LONGEST_CHUNK: usize = (u32::MAX as usize + 1) / COUNTS_IN_FLIGHT.next_power_of_two();
+
+/// How often a digit occurs in the chunks before this one, and in all.
+type Tally = [usize; 2];
 
 /// Entries of an id and its position. Ids that are out of range stand as the limit, and so sort last.
 #[derive(Clone, Copy, Debug)]
@@ -30,6 +42,25 @@ impl Sorted {
     pub(super) fn get(self, index: usize) -> [usize; 2] {
         self.0.offset(index).load_constant()
     }
+
+    /// The entry if `condition` holds, or else one whose id no entry has.
+    pub(super) fn get_if(self, condition: bool, index: usize) -> [usize; 2] {
+        self.0.offset(index).load_constant_if(condition, [usize::MAX, 0])
+    }
+
+    /// The id at `index`, if that is below `len` and the id below `limit`, and whether the entry `distance` before
+    /// has it too.
+    pub(super) fn id_and_repeat(
+        self,
+        index: usize,
+        distance: usize,
+        len: usize,
+        limit: usize,
+    ) -> Option<(usize, bool)> {
+        let [id, _] = self.get_if(index < len, index);
+        let [earlier, _] = self.get_if((distance..len).contains(&index), index.saturating_sub(distance));
+        (id < limit).then_some((id, earlier == id))
+    }
 }
 
 /// The two launches of a pass.
@@ -40,17 +71,19 @@ pub enum Step {
     Place,
 }
 
-/// The arguments of both. A block takes one chunk.
+/// The arguments of both, in which a block takes one chunk, and of finding the starts.
 #[repr(C)]
 pub struct Args {
     /// What the first pass reads.
     pub ids: Ids,
-    /// What the others read.
+    /// What the other launches read.
     pub from: Sorted,
     /// What the pass writes.
     pub to: Sorted,
     /// How often each digit occurs in each chunk.
     pub counts: Global<u32>,
+    /// For each id below the limit, its first entry, or the number of ids if it has none. Null if unwanted.
+    pub starts: Global<usize>,
     /// The number of ids.
     pub len: usize,
     /// Ids in a chunk.
@@ -60,95 +93,144 @@ pub struct Args {
 }
 
 pub(super) fn pass(args: &Args, step: Step) {
-    let (thread, chunk) = (thread::thread_idx_x(), thread::block_idx_x() as usize);
-    let warp = thread / WARP_SIZE;
-    let mut next = if step == Step::Place { first_place(args) } else { 0 };
-    let mut first = chunk * args.chunk_len;
+    let thread = thread::thread_idx_x();
+    let strip = |slot: usize| slot as u32 * WARPS + thread / WARP_SIZE;
+    let mut first = thread::block_idx_x() as usize * args.chunk_len;
     let end = args.len.min(first + args.chunk_len);
+    let mut entries = load_tile(args, first, end, step);
+    let mut next = if step == Step::Place { first_place(args) } else { 0 };
     while first < end {
-        let index = first + thread as usize;
-        let entry = if index < end { entry(args, index, step) } else { [0; 2] };
-        let digit = if index < end { (entry[0] >> args.shift) as u32 % THREADS } else { NO_DIGIT };
-        digits().offset(thread).store(digit);
-        (0..WARPS).for_each(|warp| counter(warp, thread).store(0));
+        (0..STRIPS).for_each(|strip| counter(strip, thread).store(0));
+        let present = indices(first).map(|index| index < end);
+        let digits = entries.map(|[id, _]| (id >> args.shift) as u32 % THREADS);
+        let peers: [_; SLOTS] = from_fn(|slot| {
+            warp::lanes_with::<{ DIGIT_BITS + 1 }>(if present[slot] { digits[slot] } else { THREADS })
+        });
+        let ranks = peers.map(|peers| (peers & ((1 << lane_id()) - 1)).count_ones());
         thread::sync_threads();
 
-        let peers = lanes_with(digit, digits().offset(warp * WARP_SIZE));
-        let rank = (peers & ((1 << lane_id()) - 1)).count_ones() as usize;
-        if index < end && rank == 0 {
-            counter(warp, digit).store(peers.count_ones() as usize);
+        for slot in 0..SLOTS {
+            if present[slot] && ranks[slot] == 0 {
+                counter(strip(slot), digits[slot]).store(peers[slot].count_ones());
+            }
         }
         thread::sync_threads();
 
-        for warp in 0..WARPS {
-            let count = counter(warp, thread).load();
-            counter(warp, thread).store(next);
-            next += count;
-        }
+        let counts: [_; STRIPS as usize] = from_fn(|strip| counter(strip as u32, thread).load());
         if step == Step::Place {
-            thread::sync_threads();
-            if index < end {
-                args.to.0.offset(counter(warp, digit).load() + rank).store(entry);
+            place(thread).store(next);
+            let mut before = 0;
+            for strip in 0..STRIPS {
+                counter(strip, thread).store(before);
+                before += counts[strip as usize];
             }
             thread::sync_threads();
+            let places: [_; SLOTS] = from_fn(|slot| {
+                place(digits[slot]).load()
+                    + (counter(strip(slot), digits[slot]).load() + ranks[slot]) as usize
+            });
+            (0..SLOTS).for_each(|slot| args.to.0.offset(places[slot]).store_if(present[slot], entries[slot]));
+            thread::sync_threads();
         }
-        first += THREADS as usize;
+        next += counts.iter().sum::<u32>() as usize;
+        first += TILE;
+        if first < end {
+            entries = load_tile(args, first, end, step);
+        }
     }
     if step == Step::Count {
-        args.counts.offset(super::thread_in_grid()).store(next as u32);
+        args.counts.offset(thread_in_grid(THREADS)).store(next as u32);
+        if args.from.0.is_null() && !args.starts.is_null() {
+            clear_starts(args);
+        }
     }
 }
 
-fn entry(args: &Args, index: usize, step: Step) -> [usize; 2] {
-    match args.from.0.is_null() {
-        true => [args.ids.get(index, step == Step::Count).unwrap_or(args.ids.limit), index],
-        false => args.from.get(index),
+/// Where this thread's ids are, in the tile that starts at `first`.
+fn indices(first: usize) -> [usize; SLOTS] {
+    from_fn(|slot| first + slot * THREADS as usize + thread::thread_idx_x() as usize)
+}
+
+/// This thread's entries in a tile. Those from `end` on repeat the last.
+fn load_tile(args: &Args, first: usize, end: usize, step: Step) -> [[usize; 2]; SLOTS] {
+    let indices = indices(first).map(|index| index.min(end - 1));
+    if !args.from.0.is_null() {
+        return indices.map(|index| args.from.get(index));
     }
+    let ids = args.ids.read_all(indices);
+    from_fn(|slot| [args.ids.check(ids[slot], step == Step::Count).unwrap_or(args.ids.limit), indices[slot]])
 }
 
 /// Where this chunk's first id with this thread's digit goes: after all smaller digits, and after the same
 /// digit in earlier chunks.
 fn first_place(args: &Args) -> usize {
-    let (digit, chunks) = (thread::thread_idx_x(), thread::grid_dim_x());
-    let (mut before, mut total, mut first) = (0, 0, 0);
-    while first < chunks {
-        let counts: [u32; COUNTS_IN_FLIGHT as usize] = from_fn(|i| match first + i as u32 {
-            chunk if chunk < chunks => args.counts.offset((chunk * THREADS + digit) as usize).load_constant(),
-            _ => 0,
-        });
-        for (i, &count) in counts.iter().enumerate() {
-            before += if first + (i as u32) < thread::block_idx_x() { count as usize } else { 0 };
-            total += count as usize;
-        }
-        first += COUNTS_IN_FLIGHT;
-    }
+    let digit = thread::thread_idx_x();
+    tally_chunks(args);
+    thread::sync_threads();
+    let [mut before, mut total] = (0..TEAMS).fold([0; 2], |sum, team| {
+        let part = tally(team, digit).load();
+        from_fn(|i| sum[i] + part[i])
+    });
 
     for bit in 0..WARP_SIZE.ilog2() {
         let other_half = warp::shuffle_xor(total, 1 << bit);
         before += if digit & 1 << bit != 0 { other_half } else { 0 };
         total += other_half;
     }
-    counter(0, digit).store(total);
+    place(digit).store(total);
     thread::sync_threads();
-    for warp in 0..WARPS {
-        before += if warp < digit / WARP_SIZE { counter(0, warp * WARP_SIZE).load() } else { 0 };
+    let totals: [_; WARPS as usize] = from_fn(|warp| place(warp as u32 * WARP_SIZE).load());
+    (0..WARPS)
+        .fold(before, |sum, warp| sum + if warp < digit / WARP_SIZE { totals[warp as usize] } else { 0 })
+}
+
+/// Adds up the counts of this team's chunks, into its tallies.
+fn tally_chunks(args: &Args) {
+    const QUADS: u32 = THREADS / TEAMS;
+    let (team, quad) = (thread::thread_idx_x() / QUADS, thread::thread_idx_x() % QUADS);
+    let (mut tallies, mut first) = ([[0; 2]; 4], team);
+    while first < thread::grid_dim_x() {
+        let chunk = |i: usize| first + i as u32 * TEAMS;
+        let at = args.counts.cast::<[u32; 4]>().offset((first * QUADS + quad) as usize).settled();
+        let counts: [_; COUNTS_IN_FLIGHT] = from_fn(|i| {
+            at.offset(i * THREADS as usize).load_constant_if(chunk(i) < thread::grid_dim_x(), [0; 4])
+        });
+        tallies = from_fn(|digit| {
+            let sum_below = |end: u32| {
+                (0..COUNTS_IN_FLIGHT).map(|i| counts[i][digit] * u32::from(chunk(i) < end)).sum::<u32>()
+            };
+            let (before, total) = (sum_below(thread::block_idx_x()), counts.iter().map(|quad| quad[digit]));
+            [tallies[digit][0] + before as usize, tallies[digit][1] + total.sum::<u32>() as usize]
+        });
+        first = chunk(COUNTS_IN_FLIGHT);
     }
-    thread::sync_threads();
-    before
+    (0..4).for_each(|digit| tally(team, 4 * quad + digit).store(tallies[digit as usize]));
 }
 
-/// The mask of the lanes whose entry in a warp's `digits` is `digit`.
-fn lanes_with(digit: u32, digits: Shared<u32>) -> u32 {
-    (0..WARP_SIZE / 4).fold(0, |lanes, quad| {
-        let others = digits.cast::<[u32; 4]>().offset(quad).load();
-        (0..4).fold(lanes, |lanes, i| lanes | u32::from(others[i as usize] == digit) << (4 * quad + i))
-    })
+fn clear_starts(args: &Args) {
+    let mut id = thread_in_grid(THREADS);
+    while id < args.ids.limit {
+        args.starts.offset(id).store(args.len);
+        id += thread::grid_dim_x() as usize * THREADS as usize;
+    }
 }
 
-fn counter(warp: u32, digit: u32) -> Shared<usize> {
-    Shared::base().offset(warp * THREADS + digit)
+/// A thread takes one sorted entry, and records it if it is the first of its id. The first pass cleared the rest.
+pub(super) fn find_starts(args: &Args) {
+    let entry = thread_in_grid(THREADS);
+    if let Some((id, false)) = args.from.id_and_repeat(entry, 1, args.len, args.ids.limit) {
+        args.starts.offset(id).store(entry);
+    }
 }
 
-fn digits() -> Shared<u32> {
-    counter(WARPS, 0).cast()
+fn counter(strip: u32, digit: u32) -> Shared<u32> {
+    Shared::base().offset(strip * THREADS + digit)
+}
+
+fn place(digit: u32) -> Shared<usize> {
+    counter(STRIPS, 0).cast().offset(digit)
+}
+
+fn tally(team: u32, digit: u32) -> Shared<Tally> {
+    place(THREADS).cast().offset(team * THREADS + digit)
 }

@@ -143,6 +143,19 @@ pub(crate) fn shuffle(words: [u32; 4], source: u32) -> [u32; 4] {
     operands.0
 }
 
+/// The mask of the lanes that have this `value`.
+#[inline(never)]
+#[track_caller]
+pub(crate) fn lanes_with(mut value: u32) -> u32 {
+    warp_collective("lanes_with", &mut value, |lanes| {
+        let sent = lanes.each_ref().map(|value| **value);
+        for value in lanes {
+            *value = sent.iter().rfold(0, |mask, other| mask << 1 | u32::from(other == value));
+        }
+    });
+    value
+}
+
 /// `setmaxnreg`. The CPU has no registers to share out.
 #[track_caller]
 pub(crate) fn set_registers() {

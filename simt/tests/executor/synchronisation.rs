@@ -33,6 +33,12 @@ fn a_shuffle_moves_wide_values_from_any_lane() {
 }
 
 #[test]
+fn lanes_are_matched_by_their_lowest_bits() {
+    let outcome = run(1, 64, |args| args.emit(warp::lanes_with::<2>(me())));
+    outcome.gives((0..64).map(|i| 0x1111_1111 << (i % 4)));
+}
+
+#[test]
 fn named_barriers_hand_a_buffer_back_and_forth() {
     const FULL: u32 = 1;
     const EMPTY: u32 = 2;

@@ -1,5 +1,8 @@
 use super::Case;
 use crate::support::{Array, Coverage, Placed, Placement, Tolerance, bits, streams};
+use rand::SeedableRng;
+use rand::rngs::SmallRng;
+use rand::seq::SliceRandom;
 use warpsmith::*;
 
 /// Checks a gradient of type `G`, overwritten and accumulated.
@@ -42,6 +45,47 @@ fn runs_of_any_length_start_and_end_anywhere() {
     case.ids.reverse();
     for stream in streams() {
         check::<bf16, f32>(&Coverage::new(&stream), &case);
+    }
+}
+
+/// Runs of `lengths`, in a table of `rows`, with an unused row after each and their ids scattered.
+fn case_with_runs(lengths: &[usize], rows: usize, width: usize) -> Case {
+    let mut case = Case::new(&[rows, width], &[lengths.iter().sum()]);
+    case.ids = (0..).zip(lengths).flat_map(|(run, &length)| vec![2 * run; length]).collect();
+    case.ids.shuffle(&mut SmallRng::seed_from_u64(2));
+    case
+}
+
+#[test]
+fn a_run_uses_a_level_only_after_its_lead() {
+    // Each run starts 11 to 13 entries before a group of level 1 or 2, and ends at it, just in it, or well past it.
+    for stream in streams() {
+        for (boundary, len) in [(32, 200), (1024, 4100)] {
+            for (lead, beyond) in [11, 12, 13].into_iter().flat_map(|lead| [0, 1, 33].map(|n| (lead, n))) {
+                let lengths = [boundary - lead, lead + beyond, len - boundary - beyond];
+                check::<f32, f32>(&Coverage::new(&stream), &case_with_runs(&lengths, 6, 1));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_table_is_overwritten_by_row_or_by_entry() {
+    // The first form serves up to 8 rows for each id.
+    for stream in streams() {
+        for rows in [1600, 1601] {
+            check::<bf16, bf16>(&Coverage::new(&stream), &case_with_runs(&[1, 2, 3, 44, 150], rows, 8));
+        }
+    }
+}
+
+#[test]
+fn a_thread_takes_any_share_of_a_row() {
+    // Around each size of team, and up to rows whose level has too many accesses for a thread each.
+    for stream in streams() {
+        for width in [3, 6, 7, 13, 49, 95, 4 * 96, 97, 193, 2001] {
+            check::<f32, f32>(&Coverage::new(&stream), &case_with_runs(&[3, 125, 2], 6, width));
+        }
     }
 }
 
