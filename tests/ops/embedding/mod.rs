@@ -76,6 +76,8 @@ fn any_number_of_ids_and_rows() {
         for len in [1, 32, 33, 64, 65, 128, 129, 256, 257, 1024, 1025, 4096, 4097] {
             check::<f32>(&Coverage::new(&stream), &Case::new(&[3, 4], &[len]));
         }
+        // On a large GPU, more chunks than the sort reads the counts of at once.
+        backward::check::<f32, f32>(&Coverage::new(&stream), &Case::new(&[300, 1], &[72_000]));
         // Around the digits of the sort.
         for rows in [1, 255, 256, 257, 65_535, 65_536] {
             let mut case = Case::new(&[rows, 1], &[1500]);
