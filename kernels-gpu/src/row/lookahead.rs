@@ -8,37 +8,49 @@ use super::mapping::Mapping;
 use super::share::{Share, Slot};
 use super::team::{Row, Team};
 use crate::element::{Element, PACK_BYTES, Type};
-use warpsmith_simt::{Global, Plain, Shared, async_copy, thread, warp};
+use warpsmith_simt::warp::{self, WARP_SIZE};
+use warpsmith_simt::{Global, Plain, Shared, async_copy, thread};
 
 /// How many operands are loaded ahead, and how many vectors with an element for each row.
 const OPERANDS: usize = 2;
 
 /// The shared memory that a block of `threads` loads ahead into.
 pub const fn lookahead_bytes(threads: u32, mapping: Mapping, element: Type) -> u32 {
-    let slots = mapping.held_slots(element) as u32;
-    kept_bytes(threads, slots, element)
-        + OPERANDS as u32 * (cache_bytes(threads, slots) + threads * element.real().size() as u32)
+    threads / WARP_SIZE * warp_bytes(mapping.held_slots(element), element)
+}
+
+/// Each warp has a part of its own, so that all cells are at constant offsets from one address.
+const fn warp_bytes(slots: usize, element: Type) -> u32 {
+    area_start(OPERANDS, slots, element) + WARP_SIZE * (OPERANDS * element.real().size()) as u32
+}
+
+/// Where an operand waits in a warp's part, which starts with the kept row. After the last, the vectors do.
+const fn area_start(operand: usize, slots: usize, element: Type) -> u32 {
+    kept_bytes(slots, element) + operand as u32 * cache_bytes(WARP_SIZE, slots as u32)
 }
 
 /// Wider types leave no room to keep a row, and have more time to read it again.
-const fn kept_bytes(threads: u32, slots: u32, element: Type) -> u32 {
-    if element.size() == 2 { threads * slots * 2 * PACK_BYTES as u32 } else { 0 }
+const fn kept_bytes(slots: usize, element: Type) -> u32 {
+    if element.size() == 2 { WARP_SIZE * (slots * 2 * PACK_BYTES) as u32 } else { 0 }
 }
 
-/// Two operands and two vectors of statistics. Rows that are streamed are only prefetched into L2.
+/// Two operands and two vectors of statistics. Rows that are not staged are only prefetched into L2.
 pub struct Lookahead<S: Share> {
     operands: [Rows; OPERANDS],
     vectors: [Global<S::Real>; OPERANDS],
-    /// The kept row, the operands and then the vectors.
+    /// This warp's part of the shared memory.
     cells: Shared<u8>,
 }
 
 impl<S: Share> Lookahead<S> {
-    const KEEPS: bool = kept_bytes(1, S::SLOTS as u32, S::Element::TYPE) > 0;
+    const KEEPS: bool = kept_bytes(S::SLOTS, S::Element::TYPE) > 0;
+    /// Spread rows of wider types have no registers for it.
+    const STAGED: bool = S::HELD && (S::PACKED || Self::KEEPS);
 
     /// Starts on the team's first row. A vector may be null.
     pub fn new(team: &Team<S>, operands: [Rows; OPERANDS], vectors: [Global<u8>; OPERANDS]) -> Self {
-        let cells = super::column_sums::end_of_shared::<S>();
+        let before = thread::thread_idx_x() / WARP_SIZE * warp_bytes(S::SLOTS, S::Element::TYPE);
+        let cells = super::column_sums::end_of_shared::<S>().offset(before);
         let lookahead = Self { operands, vectors: vectors.map(Global::cast), cells };
         lookahead.request(team.row());
         lookahead
@@ -71,8 +83,9 @@ impl<S: Share> Lookahead<S> {
         async_copy::wait::<0>();
         Self::sync_if_lanes_share();
         let fragments = [0, 1].map(|i| {
-            let direct = (!S::HELD).then(|| row.load(self.operands[i]));
+            let direct = (!Self::STAGED).then(|| row.load(self.operands[i]));
             let staged = row.held(|slot| match S::PACKED {
+                _ if !Self::STAGED => Plain::ZEROED,
                 true => cell(self.area(i), slot.index).load(),
                 false => Cached::new(self.area(i), row, self.operands[i]).pack(slot),
             });
@@ -80,7 +93,7 @@ impl<S: Share> Lookahead<S> {
                 direct.map_or_else(|| S::widen(staged[slot.index]), |row| row.pack(slot))
             })
         });
-        let scalars = [0, 1].map(|i| match S::HELD {
+        let scalars = [0, 1].map(|i| match Self::STAGED {
             true => cell(self.area(OPERANDS), i).load(),
             false => row.load_scalar(self.vectors[i]),
         });
@@ -95,14 +108,14 @@ impl<S: Share> Lookahead<S> {
     }
 
     fn sync_if_lanes_share() {
-        if S::HELD && !S::PACKED {
+        if Self::STAGED && !S::PACKED {
             warp::sync_warp();
         }
     }
 
     /// What is outside the rows becomes zeros.
     fn request(&self, row: Row<S>) {
-        if !S::HELD {
+        if !Self::STAGED {
             return;
         }
         fn copy<X: Plain>(to: Shared<X>, from: Global<X>, inside: bool) {
@@ -123,16 +136,12 @@ impl<S: Share> Lookahead<S> {
         async_copy::commit();
     }
 
-    /// Where an operand waits. After the last, the vectors do.
     fn area(&self, operand: usize) -> Shared<u8> {
-        let (threads, slots) = (thread::block_dim_x(), S::SLOTS as u32);
-        self.cells.offset(
-            kept_bytes(threads, slots, S::Element::TYPE) + operand as u32 * cache_bytes(threads, slots),
-        )
+        self.cells.offset(area_start(operand, S::SLOTS, S::Element::TYPE))
     }
 }
 
 /// This thread's cell of this `index` in an `area`.
 fn cell<X: Plain>(area: Shared<u8>, index: usize) -> Shared<X> {
-    area.cast().offset(index as u32 * thread::block_dim_x() + thread::thread_idx_x())
+    area.cast().offset(index as u32 * WARP_SIZE + warp::lane_id())
 }

@@ -7,7 +7,7 @@ pub mod reference;
 mod refusals;
 
 use crate::support::{
-    Coverage, Placement, boundary_widths, cover_on_each_device, few_rows, for_each_float, streams,
+    Array, Coverage, Placement, boundary_widths, cover_on_each_device, few_rows, for_each_float, streams,
     widths_around_powers_of_two,
 };
 use case::Case;
@@ -31,6 +31,23 @@ fn both_sides_of_every_dispatch_boundary() {
         }
     }
     cover_on_each_device(FAMILIES, |coverage| for_each_float!(check(coverage)));
+}
+
+/// Each row starts one element later in its pack than the last, and a shifted input's differently from its output's.
+#[test]
+fn wide_rows_start_anywhere_in_a_pack() {
+    for stream in streams().iter().filter(|stream| *stream.device() != stream.device().portable()) {
+        let (case, coverage) = (Case::new(LAYER, &[8, 12_297]), Coverage::new(stream));
+        Case { in_place: true, ..case.clone() }.check::<bf16, f32>(&coverage);
+        Case { placement: Placement::Shifted, ..Case::new(LAYER, &[4, 12_297]) }.check::<f32, f32>(&coverage);
+
+        let values = Array::random::<f16>(&[8 * 12_297 + 3], 1).elements::<f16>();
+        let storage = stream.upload(&values, [values.len()]).unwrap();
+        let x = storage.slice(0, 3..).unwrap().reshape(&case.shape).unwrap();
+        let norm = LayerNorm::new(1e-5).weight(x.select(0, 0).unwrap()).bias(x.select(0, 7).unwrap());
+        let [shifted, dense] = [x, copy(stream, x).unwrap().view()].map(|x| norm.forward(stream, x).unwrap());
+        assert!(stream.download(&shifted).unwrap() == stream.download(&dense).unwrap());
+    }
 }
 
 #[test]
