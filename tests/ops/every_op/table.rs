@@ -113,6 +113,15 @@ impl<T: Float> Inputs<T> {
             .map(|()| x)
     }
 
+    /// An outer product, which is large enough for the tile that has an activation's backward pass in it.
+    fn sloped_product(&self, stream: &Stream) -> Result<Tensor<T>> {
+        let rows = self.x.len().min(1 << 14) / 8;
+        let a = self.by_id().slice(0, ..rows)?;
+        let b = self.by_id().slice(0, ..rows.min(512))?;
+        let x = matmul(stream, a, b.t())?;
+        Matmul::new().activation_backward(Activation::GeluTanh, &x).forward(stream, a, b.t())
+    }
+
     /// What `write` makes of a copy of `dy`.
     fn written(&self, stream: &Stream, write: impl Fn(&mut Tensor<T>) -> Result<()>) -> Result<Tensor<T>> {
         copy(stream, &self.dy).and_then(|mut tensor| write(&mut tensor).map(|()| tensor))
@@ -201,6 +210,7 @@ fn table<T: Float>(stream: &Stream, shape: [usize; 2]) -> Vec<Call> {
         matmul(s, inputs.rows(8), inputs.rows(8).t());
         matmul(s, inputs.rows(1), inputs.rows(1).t());
         Matmul::new().bias(&inputs.weight).activation(Activation::Gelu).tf32(true).forward_saving(s, x.t(), dy);
+        inputs.sloped_product(s);
 
         sum(s, x, None);
         sum(s, x, 0);
