@@ -34,18 +34,16 @@ impl Norm {
         row: Row<S>,
         x: Fragment<S, E>,
     ) -> Fragment<S, impl Expression<S> + use<S, E>> {
-        let (mean, spread) = match self.centred {
-            false => (S::Real::ZERO, None),
-            // Passes over shared memory take time, where those over registers do not.
-            true if S::CACHED => {
-                let [mean, spread] = row.mean_and_spread(x);
-                (mean, Some(spread))
-            }
-            true => (row.mean(x), None),
+        // Passes over shared memory take time, where those over registers do not.
+        let in_one_pass = S::CACHED && self.centred;
+        let [mean, spread] = match in_one_pass {
+            true => row.mean_and_spread(x),
+            false => [if self.centred { row.mean(x) } else { S::Real::ZERO }, S::Real::ZERO],
         };
         // Centring first keeps a large mean from cancelling the variance's digits.
         let x = row.hold(x - mean);
-        let rstd = (row.per_column(spread.unwrap_or_else(|| row.dot(x, x))) + self.eps.get()).rsqrt();
+        let spread = if in_one_pass { spread } else { row.dot(x, x) };
+        let rstd = (row.per_column(spread) + self.eps.get()).rsqrt();
         row.store_scalar(self.mean.cast(), mean);
         row.store_scalar(self.rstd.cast(), rstd);
         x * rstd

@@ -12,8 +12,10 @@ use std::process::Command;
 
 /// The entries that may spill a few registers: the parts that their names have, and why.
 const ALLOWED: &[(&[&str], &str)] = &[
-    (&["norm_backward_"], "column sums fill the 128 registers of a 512-thread block"),
     (&["group_norm_", "_spread"], "with odd channels, each element has a division of its own"),
+    (&["norm_", "_f64_"], "each value takes two registers"),
+    (&["norm_backward_"], "column sums fill the 128 registers of a 512-thread block"),
+    (&["norm_f32_packed"], "eight packs and their addresses fill the 80 registers that two blocks leave"),
 ];
 /// The most that those may spill. Spills of this size stay in the L1 cache.
 const MOST_SPILLED_BYTES: u32 = 96;

@@ -63,7 +63,7 @@ impl<S: Share> Exchange<S> {
 
     /// Every thread's `value`, combined. `combine` is commutative, so all threads get the same bits.
     fn reduce<X: Plain>(&self, value: X, identity: X, combine: impl Fn(X, X) -> X + Copy) -> X {
-        let value = butterfly(value, 1 << self.squad_log2, combine);
+        let value = butterfly(value, self.squad_log2, combine);
         if !S::CLUSTERED && self.threads <= WARP_SIZE {
             return value;
         }
@@ -114,11 +114,11 @@ impl<S: Share> Exchange<S> {
     }
 }
 
-/// Combines each aligned group of `lanes` lanes.
-fn butterfly<X: Plain>(mut value: X, lanes: u32, combine: impl Fn(X, X) -> X) -> X {
+/// Combines each aligned group of `2^steps` lanes.
+fn butterfly<X: Plain>(mut value: X, steps: u32, combine: impl Fn(X, X) -> X) -> X {
     for step in 0..WARP_SIZE.ilog2() {
         let other = warp::shuffle_xor(value, 1 << step);
-        if 1 << step < lanes {
+        if step < steps {
             value = combine(value, other);
         }
     }

@@ -77,11 +77,13 @@ impl<S: Share> Team<S> {
     /// block make the same number of trips, so that none misses a barrier; a row past the last has no columns.
     pub fn for_each_row(&self, mut visit: impl FnMut(Row<S>)) {
         let stride = self.stride();
-        let mut first = self.first_row_of_block();
+        let (mut first, mut trips) = (self.first_row_of_block(), 0);
         while first < self.teams.rows {
             let index = first + self.in_block as usize;
             visit(self.row_at(index, Some(if index + stride < self.teams.rows { stride } else { 0 })));
-            first += stride;
+            // Otherwise each operand's address would become a counter, with two registers of its own.
+            trips += 1;
+            first = self.first_row_of_block() + thread::opaque(trips) as usize * stride;
         }
     }
 

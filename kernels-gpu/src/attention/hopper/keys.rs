@@ -34,7 +34,7 @@ fn produce<T: Half, const P: usize, const N: usize>(
     for (sheet, tensor) in Sheet::<T, P>::several::<2>(start, ROWS).iter().zip(maps) {
         sheet.load(tensor, [tile, piece.head, piece.batch], filled);
     }
-    let (sight, group) = (args.problem.sight(piece.batch, true), args.problem.group);
+    let (sight, group) = (args.problem.sight(piece.batch, true), &args.problem.group);
     let sweep = sight.queries_seeing(tile, queries);
     for step in 0..sweep.steps * group.divisor {
         let (step, member) = group.div_rem(step);
