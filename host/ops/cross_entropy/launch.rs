@@ -35,8 +35,8 @@ impl Launch {
             .map_err(|_| call.invalid(logits.name, "rows of less than 32 GiB", logits.shape()))?;
         // The least that any GPU of the kind lets a block have.
         let most_bytes = if call.arch() == Arch::Sm90 { 227 << 10 } else { 99 << 10 };
-        // Two large blocks or four small ones fill a multiprocessor, and one loads while another stores.
-        let threads = if whole as usize * PACK_BYTES > 54 << 10 { wide::THREADS } else { wide::THREADS / 2 };
+        // Small blocks hide each other's reductions, unless a row's cache leaves room for only one.
+        let threads = if whole as usize * PACK_BYTES > 110 << 10 { wide::THREADS } else { wide::THREADS / 2 };
         let packs = Packs::new(whole as u32, threads, if has_gradient { most_bytes } else { 0 });
         let geometry = Geometry {
             shared_bytes: packs.shared_bytes(),
