@@ -5,7 +5,7 @@ use crate::call::Call;
 use crate::launch::walk::{Operands, Order};
 use crate::tensor::{RawGradient, RawView};
 use crate::{Float, Gradient, Input, Philox, Result, Stream, Tensor, View, ViewMut};
-use warpsmith_kernels::dropout::{Args, DROPOUT, MASKED, Rule};
+use warpsmith_kernels::dropout::{Args, DROPOUT, MASKED, PLAIN, PLAIN_SAVING, Rule};
 use warpsmith_kernels::real::Scalar;
 
 /// Zeroes each element with probability `p`, and scales the others by `1 / (1 - p)`.
@@ -139,8 +139,14 @@ impl Dropout {
             let rule = self.rule(call)?;
             let operands =
                 Operands { inputs: [&x], outputs: [Some(&y), mask.as_ref()], order: Order::RowMajor };
+            let is_plain = rule.random.offset.is_multiple_of(4) && !rule.drops_all && !y.accumulate;
+            let family = match (is_plain && x.dtype.size() == 2, mask.is_some()) {
+                (true, false) => &PLAIN,
+                (true, true) => &PLAIN_SAVING,
+                (false, _) => &DROPOUT,
+            };
             // SAFETY: the kernel takes the values' type and a mask of bytes, and the rule is this call's.
-            unsafe { operands.launch(call, &DROPOUT, x.dtype.on_device(), |walk| Args { walk, rule }) }
+            unsafe { operands.launch(call, family, x.dtype.on_device(), |walk| Args { walk, rule }) }
         })
     }
 

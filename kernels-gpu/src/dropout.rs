@@ -70,7 +70,7 @@ impl Rule {
     }
 }
 
-/// The arguments of [`DROPOUT`] and [`MASKED`].
+/// The arguments of the kernels that drop elements.
 #[repr(C)]
 pub struct Args<const I: usize, const O: usize> {
     /// The values, and then the mask, as an input or as an optional output.
@@ -86,6 +86,20 @@ fn dropout<T: Float, const V: usize>(Args { walk, rule }: &Args<1, 2>) {
         let (x, kept) = (T::widen(x[slot]), rule.keeps::<V>(&words, share.index(slot)));
         share.store::<T>(0, slot, from_fn(|i| rule.apply(x[i], kept[i])));
         share.store_bits(1, slot, kept.map(u8::from));
+    });
+}
+
+fn plain<T: Float, const V: usize, const MASK: bool>(Args { walk, rule }: &Args<1, 2>) {
+    let share = walk.share::<V>();
+    let (x, words) = (share.load::<T>(0), rule.random.open());
+    share.for_each(|slot| {
+        let (x, index) = (T::widen(x[slot]), share.index(slot));
+        let words: [u32; V] = words.at_phase(index, if V > 1 { 0 } else { words.phase(index) });
+        let kept = words.map(|word| word >= rule.threshold);
+        share.store_bits(0, slot, T::round::<V>(from_fn(|i| rule.apply(x[i], kept[i]))));
+        if MASK {
+            share.store_bits(1, slot, kept.map(u8::from));
+        }
     });
 }
 
@@ -120,8 +134,25 @@ kernels! {
     DROPOUT = "dropout": Family<Args<1, 2>, Width> {
         types: [f16, bf16, f32, f64],
         variants: [packed = Width::Packed, single = Width::Single],
-        bounds: Bounds { blocks_per_sm: 4, ..BOUNDS },
+        bounds: Bounds { blocks_per_sm: 3, ..BOUNDS },
         body: dropout::<T, { VARIANT.lanes(T::TYPE) }>,
+    }
+
+    /// The same for an offset that is a multiple of 4, `p` below 1, no accumulation and no mask. With 16-bit elements the
+    /// generator takes nearly as long as the memory, and only this many blocks overlap the two.
+    PLAIN = "dropout_plain": Family<Args<1, 2>, Width> {
+        types: [f16, bf16],
+        variants: [packed = Width::Packed, single = Width::Single],
+        bounds: Bounds { blocks_per_sm: 5, ..BOUNDS },
+        body: plain::<T, { VARIANT.lanes(T::TYPE) }, false>,
+    }
+
+    /// That, with a mask to write.
+    PLAIN_SAVING = "dropout_plain_saving": Family<Args<1, 2>, Width> {
+        types: [f16, bf16],
+        variants: [packed = Width::Packed, single = Width::Single],
+        bounds: Bounds { blocks_per_sm: 5, ..BOUNDS },
+        body: plain::<T, { VARIANT.lanes(T::TYPE) }, true>,
     }
 
     /// Dropout from a saved mask.

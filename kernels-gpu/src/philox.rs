@@ -73,14 +73,24 @@ pub struct Words {
 }
 
 impl Words {
+    /// How many words of its block of four come before word `index`.
+    pub fn phase(&self, index: usize) -> usize {
+        self.offset.wrapping_add(index as u64) as usize % 4
+    }
+
     /// The `N` words from `index` on, for `N` up to 8.
     pub fn at<const N: usize>(&self, index: usize) -> [u32; N] {
+        self.at_phase(index, self.phase(index))
+    }
+
+    /// [`at`](Self::at), for a caller that knows how many words are `skipped`, the [`phase`](Self::phase).
+    pub fn at_phase<const N: usize>(&self, index: usize, skipped: usize) -> [u32; N] {
         let position = self.offset.wrapping_add(index as u64);
         let block = |number: usize| {
             let [low, high] = halves(position.wrapping_add(4 * number as u64) / 4);
             philox([low, high, self.subsequence[0], self.subsequence[1]], &self.keys)
         };
-        let (whole, skipped) = (N.div_ceil(4), position as usize % 4);
+        let whole = N.div_ceil(4);
         let mut blocks: [[u32; 4]; 3] = from_fn(|number| if number < whole { block(number) } else { [0; 4] });
         if skipped == 0 {
             return from_fn(|i| blocks[i / 4][i % 4]);

@@ -3,12 +3,13 @@
 pub mod reference;
 
 use crate::support::{
-    Array, Coverage, Placed, Placement, Tolerance, assert_refused, for_each_float, huge, streams,
+    Array, Coverage, Placed, Placement, Tolerance, assert_refused, for_each_float, huge, is_quick, streams,
 };
 use reference::Sequence;
 use warpsmith::*;
 
-pub const FAMILIES: &[&str] = &["dropout", "dropout_masked", "generator"];
+pub const FAMILIES: &[&str] =
+    &["dropout", "dropout_plain", "dropout_plain_saving", "dropout_masked", "generator"];
 
 /// Both halves of the key and of the subsequence differ from zero and from each other.
 pub const SEQUENCE: Sequence =
@@ -47,9 +48,13 @@ fn every_kernel_matches_the_reference() {
         for placement in Placement::ALL {
             for shape in [&[5, 3, 16][..], &[7, 11], &[2, 1, 2, 3, 1, 2, 2, 2]] {
                 for_each_float!(check(&coverage, shape, placement, 0.3, SEQUENCE));
+                // 16-bit types have other kernels for an offset inside a block of words.
+                let shifted = Sequence { offset: 6, ..SEQUENCE };
+                check::<f16>(&coverage, shape, placement, 0.3, shifted);
+                check::<bf16>(&coverage, shape, placement, 0.3, shifted);
             }
         }
-        let many_blocks = if stream.device().is_gpu() { 300_003 } else { 9003 };
+        let many_blocks = if is_quick(&stream) { 300_003 } else { 9003 };
         for shape in [&[][..], &[3, 0], &[many_blocks], &[many_blocks + 5]] {
             for_each_float!(check(&coverage, shape, Placement::Dense, 0.1, SEQUENCE));
         }
