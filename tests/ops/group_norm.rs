@@ -3,7 +3,7 @@ use crate::norm::check_all;
 use crate::norm::reference::Kind;
 use crate::support::{
     Array, Coverage, Placement, assert_ends_in, boundary_widths, cover_on_each_device, for_each_float, huge,
-    huge_batch_ending_in, lone_sample, streams, widths_around_powers_of_two,
+    huge_batch_ending_in, is_quick, lone_sample, streams, widths_around_powers_of_two,
 };
 use warpsmith::*;
 
@@ -19,7 +19,7 @@ fn both_sides_of_every_dispatch_boundary() {
         let stream = coverage.stream;
         // Groups of one channel, so that a group and a channel cross each boundary together.
         for width in boundary_widths::<T, _>(stream, |width| case(1, &[1, 1, width]).calls::<T>(stream)) {
-            let channels = if stream.device().is_gpu() || width < 1000 { 3 } else { 1 };
+            let channels = if is_quick(stream) || width < 1000 { 3 } else { 1 };
             let case = case(channels, &[1, channels, width]);
             case.check::<T, T>(coverage);
             // With `dx`, the sums of packed channels come from its kernel.

@@ -2,7 +2,7 @@
 
 mod table;
 
-use crate::support::{family_of, is_unpooled, streams};
+use crate::support::{family_of, is_quick, is_unpooled, streams};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
@@ -13,11 +13,6 @@ use warpsmith::*;
 const SMALL: [usize; 2] = [12, 64];
 /// Many blocks and partial sums, and as one row more than a cluster holds.
 const LARGE: [usize; 2] = [520, 512];
-
-/// Whether there is time for many calls: the executor is slow, and so is a GPU under a memory checker.
-fn is_quick(stream: &Stream) -> bool {
-    stream.device().is_gpu() && !is_unpooled()
-}
 
 fn result(call: &Call, stream: &Stream) -> Vec<u8> {
     (call.run)(stream).unwrap_or_else(|error| panic!("{}: {error}", call.name)).bits(stream)

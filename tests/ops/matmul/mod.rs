@@ -1,7 +1,7 @@
 mod case;
 mod sloped;
 
-use crate::support::{Array, Coverage, Placement, for_each_float, streams};
+use crate::support::{Array, Coverage, Placement, for_each_float, is_unpooled, streams};
 use case::{Addend, Case, LAYOUTS};
 use std::collections::BTreeSet;
 use warpsmith::*;
@@ -21,8 +21,12 @@ fn check_each_kernel<T: Float>(coverage: &Coverage, tf32: bool) {
     sizes.sort_by_key(|[m, n, _]| m * n);
     sizes.extend([[9, 56, 40], [9, 56, 6000], [248, 504, 2040], [2040, 2040, 1000]]);
     let plain = LAYOUTS.map(|transposed| Case { transposed, tf32, ..Case::plain([0; 3]) });
+    let mut seen = BTreeSet::new();
     for form in plain.into_iter().chain([plain[1].fused(), plain[0].activated()]) {
-        let mut seen = BTreeSet::new();
+        // Under a race checker, once for each kernel takes long enough.
+        if !is_unpooled() {
+            seen.clear();
+        }
         for case in sizes.iter().map(|&size| Case { size, ..form }) {
             if case.kernels::<T>(coverage.stream).into_iter().filter(|kernel| seen.insert(*kernel)).count()
                 > 0

@@ -2,7 +2,7 @@
 //! checked against f64 elsewhere.
 
 use super::on_every_device;
-use crate::support::{Array, Coverage, Placed, Placement, for_each_float};
+use crate::support::{Array, Coverage, Placed, Placement, for_each_float, is_unpooled};
 use warpsmith::*;
 
 const ACTIVATIONS: [Activation; 4] =
@@ -61,10 +61,12 @@ pub fn check_each_kernel(coverage: &Coverage) {
         let (half, [relu, gelu, gelu_tanh, silu]) = ([size[0] / 2, size[1], size[2]], ACTIVATIONS);
         // Long sums go to clusters, which here hang over the last row.
         let long = if device.is_gpu() { [2170, 3064, 1000] } else { [890, 248, 520] };
-        assert!(check::<bf16>(coverage, matmul, gelu_tanh, (1, long), padded));
-        assert!(check::<bf16>(coverage, matmul, relu, (2, half), padded));
+        assert!(check::<bf16>(coverage, matmul, silu, (1, half), [Placement::Padded, Placement::Dense]));
         assert!(check::<f16>(coverage, matmul, gelu, (1, half), [Placement::Dense, Placement::Padded]));
-        assert!(check::<f16>(coverage, matmul, silu, (1, half), [Placement::Padded, Placement::Dense]));
+        if !is_unpooled() {
+            assert!(check::<bf16>(coverage, matmul, gelu_tanh, (1, long), padded));
+            assert!(check::<f16>(coverage, matmul, relu, (2, half), padded));
+        }
     }
 }
 

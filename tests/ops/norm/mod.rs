@@ -7,8 +7,8 @@ pub mod reference;
 mod refusals;
 
 use crate::support::{
-    Array, Coverage, Placement, boundary_widths, cover_on_each_device, few_rows, for_each_float, streams,
-    widths_around_powers_of_two,
+    Array, Coverage, Placement, boundary_widths, cover_on_each_device, few_rows, for_each_float, is_quick,
+    streams, widths_around_powers_of_two,
 };
 use case::Case;
 use reference::{Kind, LAYER, RMS};
@@ -24,7 +24,7 @@ fn both_sides_of_every_dispatch_boundary() {
             boundary_widths::<T, _>(stream, |width| Case::new(LAYER, &[1, width]).calls::<T>(stream));
         // The two norms share their kernels, so the slow executor takes them in turn.
         for (turn, width) in widths.into_iter().enumerate() {
-            let kinds = if stream.device().is_gpu() { &[LAYER, RMS] } else { &[LAYER, RMS][turn % 2..][..1] };
+            let kinds = if is_quick(stream) { &[LAYER, RMS] } else { &[LAYER, RMS][turn % 2..][..1] };
             for &kind in kinds {
                 Case::new(kind, &[few_rows(stream, width), width]).check::<T, T>(coverage);
             }
@@ -103,7 +103,7 @@ fn no_rows_give_parameter_gradients_of_zero() {
 fn persistent_blocks_take_many_rows() {
     for stream in streams() {
         // Several times what the device's registers hold at once.
-        let elements = if stream.device().is_gpu() { 5 << 20 } else { 40 << 10 };
+        let elements = if is_quick(&stream) { 5 << 20 } else { 40 << 10 };
         let case = |kind, width: usize| Case::new(kind, &[(elements / width).max(9) | 1, width]);
         let coverage = Coverage::new(&stream);
         case(LAYER, 24).check::<f32, f32>(&coverage);

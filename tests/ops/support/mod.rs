@@ -84,6 +84,11 @@ pub fn is_unpooled() -> bool {
     is_set("WARPSMITH_NO_POOL")
 }
 
+/// Whether there is time for large problems: the executor is slow, and so is a GPU under a memory checker.
+pub fn is_quick(stream: &Stream) -> bool {
+    stream.device().is_gpu() && !is_unpooled()
+}
+
 /// A property test that tries the same `cases` in every run.
 pub fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }

@@ -1,5 +1,6 @@
 //! The widths at which a row kernel is most likely to be wrong.
 
+use super::is_quick;
 use warpsmith::{Float, Result, Stream};
 
 /// Far wider than any row that a GPU holds in registers.
@@ -27,19 +28,19 @@ pub fn boundary_widths<T: Float, R>(stream: &Stream, calls: impl Fn(usize) -> Re
     }
     widths.sort_unstable();
     widths.dedup();
-    widths.retain(|&width| stream.device().is_gpu() || width <= WIDEST_ON_THE_EXECUTOR);
+    widths.retain(|&width| is_quick(stream) || width <= WIDEST_ON_THE_EXECUTOR);
     widths
 }
 
 /// Each power of two, one less, one more and one pack more, where a team changes its size but not its kernel, and
 /// half as much again, where it can end in the middle of a warp. The executor, which is slow, stops early.
 pub fn widths_around_powers_of_two(stream: &Stream) -> Vec<usize> {
-    let powers = (1..=if stream.device().is_gpu() { 17 } else { 10 }).map(|power| 1usize << power);
+    let powers = (1..=if is_quick(stream) { 17 } else { 10 }).map(|power| 1usize << power);
     powers.flat_map(|width| [width - 1, width, width + 1, width + 8, width / 2 * 3]).collect()
 }
 
 /// A number of rows that leaves the last block partly empty, and is small where rows are wide.
 pub fn few_rows(stream: &Stream, width: usize) -> usize {
-    let elements = if stream.device().is_gpu() { 1 << 17 } else { 1 << 10 };
+    let elements = if is_quick(stream) { 1 << 17 } else { 1 << 10 };
     (elements / width).clamp(1, 37) | 1
 }
