@@ -8,7 +8,6 @@ pub mod adamw;
 pub mod attention;
 pub mod block;
 pub mod cast;
-pub mod chunk;
 pub mod copy;
 pub mod cross_entropy;
 pub mod divisor;

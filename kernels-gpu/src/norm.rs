@@ -149,6 +149,7 @@ impl<'a, S: Share> Backward<'a, S> {
     /// Adds a row to the sums, and returns the gradient of its `x`.
     pub fn step(&mut self, row: Row<S>) -> Fragment<S, impl Expression<S> + use<S>> {
         let ([x, dy], [mean, rstd]) = self.inputs.take(row);
+        let row = self.inputs.unmasked(row);
         let standard = row.hold((x - mean) * rstd);
         self.dweight.add(row, dy, standard);
         self.dbias.add(row, dy, S::Real::ONE);

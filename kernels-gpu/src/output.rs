@@ -1,10 +1,12 @@
 //! Results whose type is chosen at run time, and packs that are too wide for one access.
 
-use crate::chunk::Chunk;
 use crate::element::{Float, Type};
 use core::array::from_fn;
 use warpsmith_simt::float::{Bf16, F16};
 use warpsmith_simt::{Global, Plain};
+
+/// The widest access.
+type Chunk = [u32; 4];
 
 /// Reads a pack of up to 32 bytes.
 pub fn load_pack<X: Plain, const V: usize>(at: Global<X>) -> [X; V] {

@@ -4,10 +4,13 @@
 //! leaves out the packs at both ends. The last part of the row waits between passes in shared memory.
 
 use crate::block::REDUCTION_BYTES;
-use crate::chunk::{Chunk, aligned, cut};
 use crate::element::PACK_BYTES;
 use core::array::from_fn;
+use core::hint::select_unpredictable;
 use warpsmith_simt::{Global, Plain, Shared, async_copy, thread};
+
+/// Aligned bytes.
+type Chunk = [u32; 4];
 
 /// The first pack of a pass, which may start up to a pack early.
 pub const FIRST: u32 = 2;
@@ -122,4 +125,20 @@ impl Packs {
 
 fn cache() -> Shared<Chunk> {
     Shared::<u8>::base().offset(CACHE_START).cast()
+}
+
+/// The chunk that holds the byte `at`.
+fn aligned(at: Global<u8>) -> Global<Chunk> {
+    Global::at(at.address() & !(PACK_BYTES as u64 - 1))
+}
+
+/// The 16 bytes that start `shift` bytes into `chunks`. Selecting keeps them in registers, where an index would not.
+fn cut<const CHUNKS: usize>(chunks: [Chunk; CHUNKS], shift: u32) -> Chunk {
+    if CHUNKS == 1 {
+        return chunks[0];
+    }
+    let words = chunks.as_flattened();
+    let words: [u32; 6] = from_fn(|i| select_unpredictable(shift & 8 == 0, words[i], words[i + 2]));
+    let words: [u32; 5] = from_fn(|i| select_unpredictable(shift & 4 == 0, words[i], words[i + 1]));
+    from_fn(|i| ((u64::from(words[i + 1]) << 32 | u64::from(words[i])) >> (shift % 4 * 8)) as u32)
 }

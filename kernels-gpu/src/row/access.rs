@@ -149,9 +149,8 @@ impl<S: Share> Row<'_, S> {
 
     /// Writes this row of `to`.
     pub fn store(self, to: impl Into<GradientRows>, values: impl Expression<S>) {
-        let to = to.into();
-        let write = self.writer(to, false);
-        self.for_all_aligned_to(to.rows.at(self.index), |slot| write(slot, values.pack(slot)));
+        let write = self.writer(to.into(), false);
+        self.for_all(|slot| write(slot, values.pack(slot)));
     }
 
     /// As [`store`](Self::store), for a kernel that has a better use for the L2 cache.

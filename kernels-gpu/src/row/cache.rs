@@ -7,15 +7,13 @@ use super::access::Rows;
 use super::reduce::reduction_shared_bytes;
 use super::share::{Array, Share, Slot};
 use super::team::Row;
-use crate::chunk::{Chunk, cut};
 use crate::element::PACK_BYTES;
 use warpsmith_simt::warp::{self, WARP_SIZE};
 use warpsmith_simt::{Global, Plain, Shared, async_copy, thread};
 
 const CHUNK: u32 = PACK_BYTES as u32;
-/// One chunk for the shift, and one for the [realigned](Row::for_all_aligned_to) packs, which start later.
-const SPARE_CHUNKS: u32 = 2;
-const WARP_BYTES: u32 = (WARP_SIZE + SPARE_CHUNKS) * CHUNK;
+/// One pack for each lane, and a chunk more for the shift.
+const WARP_BYTES: u32 = (WARP_SIZE + 1) * CHUNK;
 
 /// The shared memory in which a block of `threads` caches `slots` packs for each.
 pub const fn cache_bytes(threads: u32, slots: u32) -> u32 {
@@ -65,7 +63,7 @@ impl<S: Share> Cached<S> {
             let from = aligned.offset(offset as usize);
             if offset >= end {
             } else if S::PACKED || offset >= readable.start && offset + CHUNK <= readable.end {
-                async_copy::copy::<Chunk>(to.cast(), from.cast(), CHUNK);
+                async_copy::copy::<[u32; 4]>(to.cast(), from.cast(), CHUNK);
             } else {
                 // The chunk is at one end of all the rows, where other bytes may not exist.
                 let mut byte = shift.saturating_sub(offset);
@@ -78,7 +76,7 @@ impl<S: Share> Cached<S> {
         let (mut to, mut offset) = (self.own.offset(lane * CHUNK), row.team.member * CHUNK);
         while offset - lane * CHUNK + shift < end {
             copy(to, offset);
-            if !S::PACKED && lane < SPARE_CHUNKS {
+            if shift > 0 && lane == 0 {
                 copy(to.offset(WARP_SIZE * CHUNK), offset + WARP_SIZE * CHUNK);
             }
             (to, offset) = (to.offset(self.stride), offset + row.team.members * CHUNK);
@@ -90,50 +88,12 @@ impl<S: Share> Cached<S> {
         if S::PACKED {
             return area.cast().offset(lane).load();
         }
-        let (lanes, size) = (S::LANES as u32, size_of::<S::Element>() as u32);
-        let column = if S::is_realigned(slot) { lane * lanes + slot.column as u32 % lanes } else { lane };
-        let byte = self.shift() + column * size;
-        if S::is_realigned(slot) && slot.whole {
-            let (chunks, shift) = (area.cast::<Chunk>().offset(byte / CHUNK), byte % CHUNK);
-            let pack =
-                if shift == 0 { chunks.load() } else { cut([chunks.load(), chunks.offset(1).load()], shift) };
-            return pack.cast();
-        }
-        let first = area.offset(byte).cast::<S::Element>();
+        let first = area.offset(self.shift()).cast::<S::Element>().offset(lane);
         let element = |lane| first.offset(slot.distance(lane) as u32).load();
         Array::from_fn(|lane| if slot.has(lane) { element(lane) } else { Plain::ZEROED })
     }
 
     fn shift(self) -> u32 {
         if S::PACKED { 0 } else { self.start.address() as u32 % CHUNK }
-    }
-}
-
-impl<S: Share> Row<'_, S> {
-    /// Runs `visit` on packs that cover the row, for a pass that writes at `start` and sums nothing.
-    ///
-    /// Which thread takes which column then makes no difference. So a cached, spread row is realigned: taken in
-    /// packs that are aligned at `start`, for an eighth of the accesses.
-    pub(super) fn for_all_aligned_to(self, start: Global<S::Element>, mut visit: impl FnMut(Slot)) {
-        if S::PACKED || !S::CACHED {
-            return self.for_all(visit);
-        }
-        let (lanes, width) = (S::LANES as u32, self.width() as u32);
-        let lead = (start.address() as u32).wrapping_neg() % CHUNK / size_of::<S::Element>() as u32;
-        let (mut index, mut column) = (0, lead + self.team.member * lanes);
-        let mut has_head = self.team.member == 0;
-        while column < width {
-            let (first, room) = if has_head { (0, lead) } else { (column, width - column) };
-            let slot = Slot { index, column: first as usize, spacing: 1, room: room as i32, whole: false };
-            // Reading a whole pack touches up to one more on either side.
-            if first >= lanes && room >= 2 * lanes {
-                visit(Slot { whole: true, ..slot })
-            } else {
-                visit(slot)
-            }
-            if !core::mem::take(&mut has_head) {
-                (index, column) = (index + 1, column + self.team.members * lanes);
-            }
-        }
     }
 }

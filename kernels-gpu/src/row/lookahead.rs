@@ -59,8 +59,9 @@ impl<S: Share> Lookahead<S> {
     /// Saves `values` that every row needs. Read from global memory, they would queue behind the next row.
     pub fn keep(&self, team: &Team<S>, values: impl Expression<S>) {
         if Self::KEEPS {
-            team.columns().for_all(|slot| {
-                let halves = values.pack(slot).cast::<[[u32; 4]; 2]>();
+            let packs = team.columns().held(|slot| values.pack(slot));
+            team.columns().padded().for_all(|slot| {
+                let halves = packs[slot.index].cast::<[[u32; 4]; 2]>();
                 (0..2).for_each(|half| cell(self.cells, 2 * slot.index + half).store(halves[half]));
             });
         }
@@ -73,6 +74,12 @@ impl<S: Share> Lookahead<S> {
             true => [0, 1].map(|half| cell::<[u32; 4]>(cells, 2 * slot.index + half).load()).cast(),
             false => values.pack(slot),
         })
+    }
+
+    /// `row`, for work on the values from here alone. Where those are all in shared memory, the operands are 0
+    /// outside the row, and so is their product with the kept values.
+    pub fn unmasked<'a>(&self, row: Row<'a, S>) -> Row<'a, S> {
+        if Self::KEEPS && !S::PACKED { row.padded() } else { row }
     }
 
     /// The operands' rows and the vectors' elements for the team's current `row`.

@@ -1,6 +1,5 @@
 //! A thread's share of a row: a few packs, each of as many elements as fill 16 bytes.
 
-use crate::chunk::{aligned, cut};
 use crate::element::{Float, PACK_BYTES};
 use crate::real::Real;
 use core::marker::PhantomData;
@@ -110,11 +109,6 @@ pub trait Share: Copy {
         Self::PACKED || slot.has(lane)
     }
 
-    /// Whether the slot has adjacent elements though the row is spread. It may start anywhere in an input.
-    fn is_realigned(slot: Slot) -> bool {
-        Self::CACHED && !Self::PACKED && slot.spacing == 1
-    }
-
     /// A pack of `row`, with zeros outside it. `CONSTANT` says that the kernel never writes there.
     fn read<T: Plain, const CONSTANT: bool>(row: Global<T>, slot: Slot) -> Self::Pack<T> {
         fn read<X: Plain, const CONSTANT: bool>(at: Global<X>, slot: Slot, lane: usize) -> X {
@@ -126,12 +120,7 @@ pub trait Share: Copy {
             }
         }
         let first = row.offset(slot.column);
-        if Self::is_realigned(slot) && slot.whole {
-            let (chunks, shift) = (aligned(first.cast()), first.address() as u32 % PACK_BYTES as u32);
-            let chunk = |index| read::<_, CONSTANT>(chunks.offset(index), slot, 0);
-            let part = |index: usize| cut([chunk(index), chunk(index + 1)], shift);
-            if size_of::<Self::Pack<T>>() > PACK_BYTES { [part(0), part(1)].cast() } else { part(0).cast() }
-        } else if !Self::PACKED {
+        if !Self::PACKED {
             let first = first.settled();
             Array::from_fn(|lane| read::<T, CONSTANT>(first.offset(slot.distance(lane)), slot, lane))
         } else if size_of::<Self::Pack<T>>() > PACK_BYTES {
@@ -149,7 +138,7 @@ pub trait Share: Copy {
     /// Writes the part of `pack` that is inside `row`.
     fn store<T: Plain>(row: Global<T>, slot: Slot, pack: Self::Pack<T>) {
         let first = row.offset(slot.column);
-        if !(Self::PACKED || Self::is_realigned(slot) && slot.whole) {
+        if !Self::PACKED {
             let first = first.settled();
             (0..Self::LANES)
                 .for_each(|lane| first.offset(slot.distance(lane)).store_if(slot.has(lane), pack[lane]));

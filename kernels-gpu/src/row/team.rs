@@ -99,7 +99,7 @@ impl<S: Share> Team<S> {
 
     /// A row that stands for the columns alone.
     pub fn columns(&self) -> Row<'_, S> {
-        Row { team: self, index: self.group as usize, width: self.teams.width, ahead: None }
+        Row { team: self, index: self.group as usize, width: self.teams.width, ahead: None, padded: false }
     }
 
     /// Teams in the grid.
@@ -112,7 +112,13 @@ impl<S: Share> Team<S> {
     }
 
     fn row_at(&self, index: usize, ahead: Option<usize>) -> Row<'_, S> {
-        Row { team: self, index, width: if index < self.teams.rows { self.teams.width } else { 0 }, ahead }
+        Row {
+            team: self,
+            index,
+            width: if index < self.teams.rows { self.teams.width } else { 0 },
+            ahead,
+            padded: false,
+        }
     }
 }
 
@@ -125,6 +131,8 @@ pub struct Row<'a, S: Share> {
     width: usize,
     /// In a persistent grid, how many rows on the team's next one is, or 0 after its last.
     pub(super) ahead: Option<usize>,
+    /// A constant that says that the held packs count as whole.
+    padded: bool,
 }
 
 impl<S: Share> Row<'_, S> {
@@ -146,6 +154,11 @@ impl<S: Share> Row<'_, S> {
     /// The same row, without the packs that start at column `end` or later.
     pub fn until(self, end: usize) -> Self {
         Self { width: self.width.min(end), ..self }
+    }
+
+    /// The same row, for values in registers that are harmless outside it, and so need no masks.
+    pub(super) fn padded(self) -> Self {
+        Self { padded: true, ..self }
     }
 
     /// The row that a persistent team takes after this one.
@@ -214,6 +227,7 @@ impl<S: Share> Row<'_, S> {
     /// a wide row, of which nearly all packs are whole or `outside`, branches instead.
     fn with_slot<R>(self, index: usize, outside: impl Fn() -> R, mut visit: impl FnMut(Slot) -> R) -> R {
         match self.slot(index) {
+            slot if self.padded => visit(Slot { whole: true, ..slot }),
             slot if S::PACKED || !S::CLUSTERED => visit(slot),
             slot if slot.has(S::LANES - 1) => visit(Slot { whole: true, ..slot }),
             slot if slot.has(0) => visit(slot),
