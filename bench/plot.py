@@ -46,14 +46,14 @@ def draw(axes: Any, rows: list[Row], work: Callable[[Row], float], labels: dict[
     axes.set_ylim(bottom=0)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", color="#e9ecef")
-    axes.legend(frameon=False, loc="lower center", ncols=2)
+    axes.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.22), ncols=2)
 
 
 def plot(report: dict[str, Any]) -> Figure:
     sweep, cubes = (list(filter(wanted, report["rows"])) for wanted in (is_in_sweep, is_cube))
     if len(sweep) < 2 or len(cubes) < 2 or report["ceiling"] is None:
         raise ValueError("it needs a GPU run of at least `bench layer_norm/bf16 matmul_nt/bf16`")
-    figure = Figure(figsize=(8.5, 3), layout="constrained")
+    figure = Figure(figsize=(8.5, 3.5), layout="constrained")
     figure.suptitle(", ".join(filter(None, [report["device"], report["peer"]])), fontsize="medium")
     left, right = figure.subplots(1, 2)
     left.axhline(report["ceiling"], color=CEILING, linestyle=":", linewidth=1, label="device copy")
