@@ -7,7 +7,18 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// A point in a stream, from [`Stream::record`].
+/// A point in a stream, from [`Stream::record_event`].
+///
+/// ```
+/// # use warpsmith::*;
+/// let stream = Device::cpu().stream()?;
+/// let x = stream.zeros::<f32>([8, 256])?;
+/// let start = stream.record_event()?;
+/// softmax(&stream, &x, 1)?;
+/// let time = stream.record_event()?.elapsed_since(&start)?;
+/// assert!(start.is_reached()? && !time.is_zero());
+/// # Ok::<(), Error>(())
+/// ```
 pub struct Event {
     device: Device,
     marker: Box<dyn Marker>,
@@ -16,8 +27,8 @@ pub struct Event {
 
 impl Stream {
     /// Marks the end of the work so far.
-    pub fn record(&self) -> Result<Event> {
-        self.refuse_recording("record")?;
+    pub fn record_event(&self) -> Result<Event> {
+        self.refuse_recording("record_event")?;
         let marker = self.timeline.queue.mark(true)?;
         Ok(Event { device: self.device().clone(), marker, inbox: self.inbox.clone() })
     }

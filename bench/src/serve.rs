@@ -147,7 +147,7 @@ impl Server {
             anyhow::bail!("nothing was captured");
         };
         let _ballast = self.gpu.map(|_| stream.zeros::<f32>([BALLAST_WORDS])).transpose()?;
-        let replay = |_| graph.replay(stream).and_then(|()| stream.record());
+        let replay = |_| graph.replay(stream).and_then(|()| stream.record_event());
         let ends = (0..=count).map(replay).collect::<Result<Vec<_>, _>>()?;
         ends.windows(2).map(|ends| Ok(ends[1].elapsed_since(&ends[0])?.as_secs_f64())).collect()
     }

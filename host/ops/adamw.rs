@@ -43,6 +43,7 @@ use warpsmith_simt::Global;
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]
+#[must_use]
 pub struct AdamW<'a> {
     rate: Source<'a>,
     step: Source<'a>,

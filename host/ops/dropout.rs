@@ -24,6 +24,7 @@ use warpsmith_kernels::real::Scalar;
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct Dropout {
     p: f64,
     philox: Philox,

@@ -29,6 +29,7 @@ use warpsmith_kernels::softmax::{BACKWARD, ForwardArgs};
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]
+#[must_use]
 pub struct MaskedSoftmax<'a> {
     scale: f64,
     causal: bool,

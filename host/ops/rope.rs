@@ -30,6 +30,7 @@ use warpsmith_simt::{Geometry, Global};
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]
+#[must_use]
 pub struct Rope<'a> {
     spectrum: Spectrum<'a>,
     interleaved: bool,

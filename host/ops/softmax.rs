@@ -70,6 +70,14 @@ passes! {
     softmax, softmax_into = FORWARD;
 
     /// The gradient of [`softmax`]'s input, from its output `y`: `y * (dy - sum(dy * y))`.
+    ///
+    /// ```
+    /// # use warpsmith::*;
+    /// let stream = Device::cpu().stream()?;
+    /// let (y, dy) = (stream.upload(&[0.5f32, 0.5], [2])?, stream.upload(&[4.0, 0.0], [2])?);
+    /// assert_eq!(stream.download(&softmax_backward(&stream, &dy, &y, 0)?)?, [1.0, -1.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     softmax_backward, softmax_backward_into = BACKWARD;
 }
 
@@ -87,6 +95,14 @@ passes! {
     log_softmax, log_softmax_into = LOG_FORWARD;
 
     /// The gradient of [`log_softmax`]'s input, from its output `y`: `dy - exp(y) * sum(dy)`.
+    ///
+    /// ```
+    /// # use warpsmith::*;
+    /// let stream = Device::cpu().stream()?;
+    /// let (y, dy) = (stream.upload(&[0.0, f32::NEG_INFINITY], [2])?, stream.upload(&[1.0, 2.0], [2])?);
+    /// assert_eq!(stream.download(&log_softmax_backward(&stream, &dy, &y, 0)?)?, [-2.0, 2.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     log_softmax_backward, log_softmax_backward_into = LOG_BACKWARD;
 }
 

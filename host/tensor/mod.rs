@@ -133,6 +133,11 @@ impl<T: Element> Tensor<T> {
         self.view().reshape(shape)
     }
 
+    /// See [`View::split_at`].
+    pub fn split_at(&self, axis: usize, index: usize) -> Result<(View<'_, T>, View<'_, T>)> {
+        self.view().split_at(axis, index)
+    }
+
     /// See [`View::broadcast`].
     pub fn broadcast(&self, shape: impl AsRef<[usize]>) -> Result<View<'_, T>> {
         self.view().broadcast(shape)

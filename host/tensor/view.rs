@@ -27,12 +27,14 @@ impl fmt::Debug for RawView<'_> {
 ///
 /// Every op gives a view the result of its dense copy.
 #[derive(Clone, Copy)]
+#[must_use]
 pub struct View<'a, T> {
     pub(crate) raw: RawView<'a>,
     element: PhantomData<&'a T>,
 }
 
 /// Part of a [`Tensor`], or a rearrangement of it, to write. No other view reaches its elements.
+#[must_use]
 pub struct ViewMut<'a, T> {
     pub(crate) raw: RawView<'a>,
     element: PhantomData<&'a mut T>,

@@ -162,7 +162,10 @@ fn an_id_out_of_range_is_a_row_of_zeros_and_an_error_at_the_next_wait() -> Resul
         let y = norm.types(words.view().slice(0, ..2)?).type_ids(&negative).forward(&stream, &zero)?;
         assert!(matches!(stream.download(&y), Err(Error::IdOutOfRange { id: -2, limit: 2, .. })));
         norm.forward(&stream, &negative)?;
-        assert!(matches!(stream.record()?.synchronize(), Err(Error::IdOutOfRange { id: -2, limit: 10, .. })));
+        assert!(matches!(
+            stream.record_event()?.synchronize(),
+            Err(Error::IdOutOfRange { id: -2, limit: 10, .. })
+        ));
     }
     Ok(())
 }

@@ -141,7 +141,7 @@ fn every_placement_of_each_operand() {
 fn overlaps_are_summed_in_f32() {
     for stream in streams() {
         let ones = stream.upload(&vec![bf16::ONE; 400 * 400], [1, 400, 400]).unwrap();
-        let pixel = col2im(&stream, &ones, [1, 1], Window::new([20, 20]).padding([19, 19])).unwrap();
+        let pixel = col2im(&stream, &ones, Window::new([20, 20]).padding([19, 19]), [1, 1]).unwrap();
         assert_eq!(stream.download(&pixel).unwrap(), [bf16::from_f32(400.0)]);
     }
 }
@@ -154,7 +154,7 @@ fn steps_that_are_never_taken_may_be_any_size() {
         let columns = im2col(&stream, &x, window).unwrap();
         assert_eq!(stream.download(&columns).unwrap(), [1.0, 2.0]);
         assert_eq!(
-            stream.download(&col2im(&stream, &columns, [2, 2], window).unwrap()).unwrap(),
+            stream.download(&col2im(&stream, &columns, window, [2, 2]).unwrap()).unwrap(),
             [1.0, 2.0, 0.0, 0.0]
         );
     }
@@ -178,13 +178,13 @@ fn a_refused_call_writes_nothing() {
         ] {
             assert_refused(im2col_into(&stream, &images, window, &mut columns), "im2col", operand);
             assert_refused(col2im_into(&stream, &columns, window, &mut images), "col2im", operand);
-            assert_refused(col2im(&stream, &columns, [4, 4], window), "col2im", operand);
+            assert_refused(col2im(&stream, &columns, window, [4, 4]), "col2im", operand);
         }
         assert_refused(im2col(&stream, &columns, window), "im2col", "x");
         assert_refused(im2col_into(&stream, &images, window.stride([2, 1]), &mut columns), "im2col", "y");
-        assert_refused(col2im(&stream, &columns, [4, 5], window), "col2im", "x");
-        assert_refused(col2im(&stream, &columns, [3, 3], Window::new([2, 2])), "col2im", "x");
-        assert_refused(col2im(&stream, &columns, [0, 4], window), "col2im", "image");
+        assert_refused(col2im(&stream, &columns, window, [4, 5]), "col2im", "x");
+        assert_refused(col2im(&stream, &columns, Window::new([2, 2]), [3, 3]), "col2im", "x");
+        assert_refused(col2im(&stream, &columns, window, [0, 4]), "col2im", "image");
         assert_eq!(stream.download(&images).unwrap(), [7.0; 16]);
         assert_eq!(stream.download(&columns).unwrap(), [7.0; 36]);
     }
@@ -228,7 +228,7 @@ fn huge_columns_reach_their_last_element() {
             };
             assert_eq!(end(&columns), [1.0, 1.0, 1.0, 65504.0]);
             assert_eq!(
-                end(&col2im(stream, &columns, [side, side], window).unwrap()),
+                end(&col2im(stream, &columns, window, [side, side]).unwrap()),
                 [3.0, 3.0, 2.0, 65504.0]
             );
         }

@@ -34,6 +34,7 @@ pub struct AttentionGradients<T> {
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Debug)]
+#[must_use]
 pub struct AttentionGradientsMut<'a, T> {
     /// For `q`, `k` and `v`.
     pub(super) raw: [Option<RawGradient<'a>>; 3],

@@ -44,6 +44,7 @@ use crate::{Float, Id, Result, Stream, Tensor, View, ViewMut};
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone, Copy, Debug, Default)]
+#[must_use]
 pub struct Attention<'a> {
     scale: Option<f64>,
     causal: bool,

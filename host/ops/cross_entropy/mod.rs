@@ -48,6 +48,7 @@ pub enum Reduction {
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]
+#[must_use]
 pub struct CrossEntropy {
     ignored: Option<i64>,
     reduction: Reduction,

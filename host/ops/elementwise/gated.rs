@@ -37,12 +37,13 @@ pub struct GatedGradients<T> {
 /// let stream = Device::cpu().stream()?;
 /// let (x, dy) = (stream.upload(&[4.0f32, 0.0], [1, 2])?, stream.upload(&[3.0], [1, 1])?);
 /// let mut dx = stream.zeros([1, 2])?;
-/// let ((value, gate), (dvalue, dgate)) = (x.view().split_at(1, 1)?, dx.view_mut().split_at(1, 1)?);
+/// let ((value, gate), (dvalue, dgate)) = (x.split_at(1, 1)?, dx.view_mut().split_at(1, 1)?);
 /// gated_silu_backward_into(&stream, &dy, value, gate, GatedGradientsMut::new().dvalue(dvalue).dgate(dgate))?;
 /// assert_eq!(stream.download(&dx)?, [0.0, 6.0]);
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Debug)]
+#[must_use]
 pub struct GatedGradientsMut<'a, T> {
     dvalue: Option<Gradient<'a, T>>,
     dgate: Option<Gradient<'a, T>>,

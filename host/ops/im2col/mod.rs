@@ -61,15 +61,15 @@ pub fn im2col_into<'a, T: Element>(
 /// # use warpsmith::*;
 /// let stream = Device::cpu().stream()?;
 /// let columns = stream.upload(&[1.0f32; 8], [1, 4, 2])?;
-/// let image = col2im(&stream, &columns, [2, 3], Window::new([2, 2]))?;
+/// let image = col2im(&stream, &columns, Window::new([2, 2]), [2, 3])?;
 /// assert_eq!(stream.download(&image)?, [1.0, 2.0, 1.0, 1.0, 2.0, 1.0]);
 /// # Ok::<(), Error>(())
 /// ```
 pub fn col2im<'a, T: Float>(
     stream: &Stream,
     x: impl Into<View<'a, T>>,
-    size: [usize; 2],
     window: Window,
+    size: [usize; 2],
 ) -> Result<Tensor<T>> {
     let x = x.into();
     allocating(stream, "col2im", &images_shape(x.shape(), size, window)?, |y| {

@@ -33,14 +33,14 @@ pub fn matmul<'a, T: Float>(
     Matmul::new().forward(stream, a, b)
 }
 
-/// Writes [`matmul`] into `out`, which has the factors' type or, if that is 16 bits wide, f32.
+/// Writes [`matmul`] into `y`, which has the factors' type or, if that is 16 bits wide, f32.
 pub fn matmul_into<'a, T: Float, O: Float>(
     stream: &Stream,
     a: impl Into<View<'a, T>>,
     b: impl Into<View<'a, T>>,
-    out: impl Into<ViewMut<'a, O>>,
+    y: impl Into<ViewMut<'a, O>>,
 ) -> Result<()> {
-    Matmul::new().forward_into(stream, a, b, out)
+    Matmul::new().forward_into(stream, a, b, y)
 }
 
 /// A function that [`Matmul`] applies before it rounds.
@@ -68,7 +68,7 @@ impl Activation {
     }
 }
 
-/// `out = activation(alpha * a @ b + beta * c + bias)`, for an `a` of `[..., m, k]` and a `b` of `[..., k, n]`,
+/// `y = activation(alpha * a @ b + beta * c + bias)`, for an `a` of `[..., m, k]` and a `b` of `[..., k, n]`,
 /// whose leading axes broadcast.
 ///
 /// Sums are kept in f32, or f64 for f64, and rounded once. Beside 16-bit factors, every other operand may be f32.
@@ -88,6 +88,7 @@ impl Activation {
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]
+#[must_use]
 pub struct Matmul<'a> {
     alpha: f64,
     beta: f64,
@@ -177,18 +178,18 @@ impl<'a> Matmul<'a> {
         b: impl Into<View<'x, T>>,
     ) -> Result<Tensor<T>> {
         let (a, b) = (a.into(), b.into());
-        allocating(stream, OP, &self.new_shape(a.raw, b.raw)?, |out| self.forward_into(stream, a, b, out))
+        allocating(stream, OP, &self.new_shape(a.raw, b.raw)?, |y| self.forward_into(stream, a, b, y))
     }
 
-    /// Writes the result into `out`.
+    /// Writes the result into `y`.
     pub fn forward_into<'x, T: Float, O: Float>(
         &self,
         stream: &Stream,
         a: impl Into<View<'x, T>>,
         b: impl Into<View<'x, T>>,
-        out: impl Into<ViewMut<'x, O>>,
+        y: impl Into<ViewMut<'x, O>>,
     ) -> Result<()> {
-        self.run(stream, &a.into().raw, &b.into().raw, &out.into().raw, None)
+        self.run(stream, &a.into().raw, &b.into().raw, &y.into().raw, None)
     }
 
     /// The result, and the activation's input, which its backward pass takes.
@@ -201,32 +202,26 @@ impl<'a> Matmul<'a> {
         let (a, b) = (a.into(), b.into());
         let shape = self.new_shape(a.raw, b.raw)?;
         let mut saved = stream.allocate(OP, &shape)?;
-        let out =
-            allocating(stream, OP, &shape, |out| self.forward_saving_into(stream, a, b, out, &mut saved))?;
-        Ok((out, saved))
+        let y = allocating(stream, OP, &shape, |y| self.forward_saving_into(stream, a, b, y, &mut saved))?;
+        Ok((y, saved))
     }
 
-    /// Writes the result into `out`, and the activation's input into `pre_activation`.
+    /// Writes the result into `y`, and the activation's input into `pre_activation`.
     pub fn forward_saving_into<'x, T: Float, O: Float, P: Float>(
         &self,
         stream: &Stream,
         a: impl Into<View<'x, T>>,
         b: impl Into<View<'x, T>>,
-        out: impl Into<ViewMut<'x, O>>,
+        y: impl Into<ViewMut<'x, O>>,
         pre_activation: impl Into<ViewMut<'x, P>>,
     ) -> Result<()> {
-        self.run(stream, &a.into().raw, &b.into().raw, &out.into().raw, Some(&pre_activation.into().raw))
+        self.run(stream, &a.into().raw, &b.into().raw, &y.into().raw, Some(&pre_activation.into().raw))
     }
 
     /// The shape of an output that is yet to be allocated.
     fn new_shape(&self, a: RawView, b: RawView) -> Result<Dims> {
         if self.c.is_none() && self.beta != 0.0 {
-            return Err(Error::invalid(
-                OP,
-                "out",
-                "a tensor to accumulate into (use `forward_into`)",
-                "none",
-            ));
+            return Err(Error::invalid(OP, "y", "a tensor to accumulate into (use `forward_into`)", "none"));
         }
         result_shape(&a.layout.shape, &b.layout.shape)
     }
@@ -236,14 +231,14 @@ impl<'a> Matmul<'a> {
         stream: &Stream,
         a: &RawView,
         b: &RawView,
-        out: &RawView,
+        y: &RawView,
         saved: Option<&RawView>,
     ) -> Result<()> {
         stream.call(OP, |call| {
             let mut problem = Problem {
                 a: call.input("a", *a)?,
                 b: call.input("b", *b)?,
-                out: call.output("out", *out)?,
+                out: call.output("y", *y)?,
                 addend: call.optional_input("c", self.c)?,
                 bias: call.optional_input("bias", self.bias)?,
                 pre_activation: call.optional_output("pre_activation", saved.copied())?,

@@ -28,6 +28,7 @@ const OP: &str = "embedding_norm";
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]
+#[must_use]
 pub struct EmbeddingNorm<'a, T> {
     tables: Tables<'a>,
     element: PhantomData<T>,

@@ -25,6 +25,7 @@ use problem::{Kind, Spec};
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]
+#[must_use]
 pub struct RmsNorm<'a>(Spec<'a>);
 
 /// `y = (x - mean(x)) / sqrt(variance(x) + eps) * weight + bias`, over the last axis or axes, with the biased
@@ -45,6 +46,7 @@ pub struct RmsNorm<'a>(Spec<'a>);
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]
+#[must_use]
 pub struct LayerNorm<'a>(Spec<'a>);
 
 /// [`LayerNorm`] over each group of channels of an `[N, C, ...]` tensor, with a weight and a bias for each channel.
@@ -58,6 +60,7 @@ pub struct LayerNorm<'a>(Spec<'a>);
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]
+#[must_use]
 pub struct GroupNorm<'a>(Spec<'a>);
 
 impl RmsNorm<'_> {

@@ -23,6 +23,7 @@ use warpsmith_kernels::residual_norm::{BACKWARD, BackwardArgs, FORWARD, ForwardA
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct ResidualNorm<'a> {
     spec: Spec<'a>,
     dropout: Option<Dropout>,

@@ -92,6 +92,7 @@ impl<T: Float> NormGradients<T> {
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Debug)]
+#[must_use]
 pub struct NormGradientsMut<'a, T> {
     pub(super) raw: RawGradients<'a>,
     element: PhantomData<&'a mut T>,

@@ -28,6 +28,7 @@ const OP: &str = "global_norm";
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct GlobalNorm<'a, R = f32> {
     tensors: Vec<RawView<'a>>,
     real: PhantomData<R>,

@@ -226,7 +226,7 @@ fn table<T: Float>(stream: &Stream, shape: [usize; 2]) -> Vec<Call> {
         embedding(s, inputs.by_id(), &inputs.ids);
         embedding_backward(s, inputs.by_id(), &inputs.ids, shape[0]);
         inputs.written(s, |y| write_rows(s, inputs.by_id(), &inputs.ids, y.view_mut().reshape(inputs.by_id().shape())?));
-        im2col(s, inputs.images(), window).and_then(|columns| Ok((col2im(s, &columns, [shape[0] / 4, 4], window)?, columns)));
+        im2col(s, inputs.images(), window).and_then(|columns| Ok((col2im(s, &columns, window, [shape[0] / 4, 4])?, columns)));
 
         neg(s, x); abs(s, x); sqrt(s, x); exp(s, x); log(s, x);
         add(s, x, dy); sub(s, x, &inputs.weight); mul(s, x, dy); div(s, x, dy);

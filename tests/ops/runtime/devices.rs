@@ -46,8 +46,12 @@ fn all_that_belongs_to_another_device_is_refused() -> Result<()> {
         assert_refused(RmsNorm::new(0.0).weight(&foreign).forward(&stream, &own), "rms_norm", "weight");
         assert_refused(stream.download(&foreign), "download", "from");
         assert_refused(stream.upload_into(&[0.0], &mut foreign), "upload", "to");
-        assert_refused(stream.wait_for(&other.record()?), "wait_for", "event");
-        assert_refused(stream.record()?.elapsed_since(&other.record()?), "elapsed_since", "earlier");
+        assert_refused(stream.wait_for(&other.record_event()?), "wait_for", "event");
+        assert_refused(
+            stream.record_event()?.elapsed_since(&other.record_event()?),
+            "elapsed_since",
+            "earlier",
+        );
         assert_refused(other.capture(|| Ok(()))?.0.replay(&stream), "replay", "graph");
         assert_refused(stream.plan(|| softmax(&stream, &foreign, 0)), "softmax", "x");
         let dropout = Dropout::new(0.5, Generator::new(&other, 1)?.draw(&other)?);
@@ -55,4 +59,15 @@ fn all_that_belongs_to_another_device_is_refused() -> Result<()> {
         assert_eq!([other.download(&foreign)?, stream.download(&own)?], [[1.0], [7.0]]);
     }
     Ok(())
+}
+
+/// Programs depend on these, and a private field can take them away unseen.
+#[test]
+fn handles_move_between_threads_and_all_but_streams_are_shared() {
+    fn is_sent<T: Send>() {}
+    fn is_shared<T: Send + Sync>() {}
+    is_sent::<Stream>();
+    is_shared::<(Device, Event, Graph, Plan, Error)>();
+    is_shared::<(Tensor<bf16>, View<bf16>, ViewMut<bf16>, NormStatistics<bf16>)>();
+    is_shared::<(Generator, Dropout, ResidualNorm, Matmul, Attention, Rope, AdamW)>();
 }

@@ -145,7 +145,7 @@ fn replays_from_many_threads_each_count() -> Result<()> {
 #[test]
 fn what_needs_the_host_is_refused_inside_a_capture_or_a_plan() -> Result<()> {
     for stream in streams() {
-        let (mut x, event) = (stream.upload(&[7], [1])?, stream.record()?);
+        let (mut x, event) = (stream.upload(&[7], [1])?, stream.record_event()?);
         let (graph, ()) = stream.capture(|| Ok(()))?;
         let mut calls = || {
             let results = [
@@ -153,7 +153,7 @@ fn what_needs_the_host_is_refused_inside_a_capture_or_a_plan() -> Result<()> {
                 ("upload", stream.upload_into(&[1], &mut x)),
                 ("download", stream.download(&x).map(drop)),
                 ("synchronize", stream.synchronize()),
-                ("record", stream.record().map(drop)),
+                ("record_event", stream.record_event().map(drop)),
                 ("wait_for", stream.wait_for(&event)),
                 ("reserve_memory", stream.reserve_memory(1)),
                 ("replay", graph.replay(&stream)),

@@ -93,11 +93,11 @@ fn a_tensor_outlives_the_busy_stream_that_made_it() -> Result<()> {
 #[test]
 fn events_order_streams_and_time_them() -> Result<()> {
     with_slow_and_quick(|slow, quick| {
-        let start = slow.record()?;
+        let start = slow.record_event()?;
         keep_busy(slow)?;
-        let end = slow.record()?;
+        let end = slow.record_event()?;
         quick.wait_for(&end)?;
-        quick.record()?.synchronize()?;
+        quick.record_event()?.synchronize()?;
         assert!(start.is_reached()? && end.is_reached()?);
         assert!(end.elapsed_since(&start)? > Duration::ZERO);
         assert_eq!(start.elapsed_since(&end)?, Duration::ZERO);

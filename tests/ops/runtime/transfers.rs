@@ -70,7 +70,7 @@ fn no_call_waits_unless_it_returns_data() {
         // The first round compiles the kernels and fills the pools.
         for _ in 0..2 {
             (0..8).try_for_each(|_| keep_busy(stream))?;
-            let busy = stream.record()?;
+            let busy = stream.record_event()?;
             let x = stream.upload(&data, [64, 4096])?;
             let (graph, y) = stream.capture(|| RmsNorm::new(0.0).forward(stream, &x))?;
             graph.replay(stream)?;

@@ -41,7 +41,7 @@ fn seconds<R>(stream: &Stream, calls: impl FnOnce() -> warpsmith::Result<R>) -> 
     let (graph, _results) = stream.capture(calls)?;
     let replay = |times| (0..times).try_for_each(|_| graph.replay(stream));
     replay(WARM_UP_REPLAYS)?;
-    let start = stream.record()?;
+    let start = stream.record_event()?;
     replay(TIMED_REPLAYS)?;
-    Ok(stream.record()?.elapsed_since(&start)?.as_secs_f64() / f64::from(TIMED_REPLAYS))
+    Ok(stream.record_event()?.elapsed_since(&start)?.as_secs_f64() / f64::from(TIMED_REPLAYS))
 }

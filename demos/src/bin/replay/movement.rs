@@ -16,12 +16,12 @@ pub fn lookup<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
 pub fn unfold<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
     let window = window(case)?;
     let size = |images: View<T>| *images.shape().last_chunk().expect("im2col has taken these images");
-    case.with_gradient(|x| im2col(stream, x, window), |dy, x, _| col2im(stream, dy, size(x), window))
+    case.with_gradient(|x| im2col(stream, x, window), |dy, x, _| col2im(stream, dy, window, size(x)))
 }
 
 pub fn fold<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
     let (window, size) = (window(case)?, case.arg("size")?);
-    case.with_gradient(|x| col2im(stream, x, size, window), |dy, _, _| im2col(stream, dy, window))
+    case.with_gradient(|x| col2im(stream, x, window, size), |dy, _, _| im2col(stream, dy, window))
 }
 
 fn window<T: Float>(case: &Case<T>) -> Result<Window> {
