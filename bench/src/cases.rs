@@ -3,6 +3,7 @@
 use crate::options::Peers;
 use crate::protocol::Problem;
 use crate::targets::{self, Target};
+use crate::workloads::row_ops;
 use serde::Serialize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -239,10 +240,12 @@ impl Cases {
 
     fn add_widths(&mut self) {
         for (dtype, size) in [("bf16", 2), ("f16", 2), ("f32", 4)] {
-            for op in ROW_OPS.into_iter().flat_map(|op| [op.to_owned(), format!("{op}_backward")]) {
+            let both_passes = ROW_OPS.into_iter().flat_map(|op| [op.to_owned(), format!("{op}_backward")]);
+            let listed = row_ops::table::all::<f32>().into_iter().map(|op| (op.name.to_owned(), false));
+            for (op, has_peer) in both_passes.map(|op| (op, true)).chain(listed) {
                 let peers = match (dtype, op.as_str()) {
                     ("bf16", PLOTTED) => Peers::All,
-                    ("bf16", _) => Peers::Eager,
+                    ("bf16", _) if has_peer => Peers::Eager,
                     _ => Peers::None,
                 };
                 for width in WIDTHS {

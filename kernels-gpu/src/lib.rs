@@ -4,69 +4,53 @@
 #![no_std]
 
 pub mod activation;
-pub mod adamw;
-pub mod attention;
 pub mod block;
-pub mod cast;
-pub mod copy;
-pub mod cross_entropy;
 pub mod divisor;
-pub mod dropout;
 pub mod element;
-pub mod elementwise;
-pub mod embedding;
-pub mod embedding_norm;
-pub mod fold;
-pub mod group_norm;
 pub mod ids;
-pub mod im2col;
 pub mod kernel;
-pub mod masked_softmax;
-pub mod matmul;
 pub mod nest;
-pub mod norm;
 pub mod output;
 pub mod philox;
-pub mod random;
 pub mod real;
-pub mod reduce;
-pub mod residual_norm;
-pub mod rope;
 pub mod row;
-pub mod short_pow;
-pub mod softmax;
 pub mod tile;
-pub mod transpose;
 pub mod walk;
 
-/// The kernel families of each op.
-#[rustfmt::skip]
-static OPS: &[&[&dyn kernel::Listed]] = &[
-    adamw::FAMILIES,
-    attention::FAMILIES,
-    cast::FAMILIES,
-    copy::FAMILIES,
-    cross_entropy::FAMILIES,
-    dropout::FAMILIES,
-    elementwise::FAMILIES,
-    embedding::FAMILIES,
-    fold::FAMILIES,
-    group_norm::FAMILIES,
-    im2col::FAMILIES,
-    matmul::FAMILIES,
-    norm::FAMILIES,
-    random::FAMILIES,
-    reduce::FAMILIES,
-    embedding_norm::FAMILIES,
-    masked_softmax::FAMILIES,
-    residual_norm::FAMILIES,
-    rope::FAMILIES,
-    short_pow::FAMILIES,
-    softmax::FAMILIES,
-    transpose::FAMILIES,
-];
+/// Declares each op's module, and lists its kernels.
+macro_rules! ops {
+    ($($op:ident,)*) => {
+        $(pub mod $op;)*
 
-/// Every entry of every op.
-pub fn entries() -> impl Iterator<Item = &'static warpsmith_simt::Entry> {
-    OPS.iter().copied().flatten().flat_map(|family| (0..).map_while(|index| family.entry(index)))
+        /// Every entry of every op.
+        pub fn entries() -> impl Iterator<Item = &'static warpsmith_simt::Entry> {
+            static OPS: &[&[&dyn kernel::Listed]] = &[$($op::FAMILIES),*];
+            OPS.iter().copied().flatten().flat_map(|family| (0..).map_while(|index| family.entry(index)))
+        }
+    };
+}
+
+ops! {
+    adamw,
+    attention,
+    cast,
+    copy,
+    cross_entropy,
+    dropout,
+    elementwise,
+    embedding,
+    embedding_norm,
+    fold,
+    group_norm,
+    im2col,
+    masked_softmax,
+    matmul,
+    norm,
+    random,
+    reduce,
+    residual_norm,
+    rope,
+    short_pow,
+    softmax,
+    transpose,
 }

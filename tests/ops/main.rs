@@ -19,13 +19,15 @@ mod random;
 mod reduce;
 mod residual_norm;
 mod rope;
+mod row_ops;
 mod runtime;
 mod softmax;
 mod support;
 
 use support::{family_of, streams};
 
-/// The kernel families whose every entry some test launches, as [`support::Coverage`] makes sure.
+/// The kernel families whose every entry some test launches, as [`support::Coverage`] makes sure, besides
+/// those of [`row_ops`].
 #[rustfmt::skip]
 const COVERED: &[&[&str]] = &[
     adamw::FAMILIES,
@@ -51,8 +53,10 @@ const COVERED: &[&[&str]] = &[
 
 #[test]
 fn every_kernel_belongs_to_a_covered_family() {
+    let mut covered = COVERED.concat();
+    covered.extend(row_ops::table::all::<f32>().iter().map(|op| op.name));
     for stream in streams() {
-        let is_covered = |kernel: &&str| COVERED.concat().contains(&family_of(kernel));
+        let is_covered = |kernel: &&str| covered.contains(&family_of(kernel));
         let uncovered: Vec<_> = stream.device().kernels().filter(|kernel| !is_covered(kernel)).collect();
         assert!(uncovered.is_empty(), "no test launches {uncovered:?}");
     }

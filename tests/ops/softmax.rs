@@ -1,3 +1,4 @@
+use crate::row_ops::table::log_softmax_of;
 use crate::support::{
     Array, Coverage, Placed, Placement, Tolerance, assert_ends_in, assert_refused, bits, boundary_widths,
     cover_on_each_device, few_rows, for_each_float, huge, huge_batch_ending_in, lone_sample, streams,
@@ -5,14 +6,14 @@ use crate::support::{
 };
 use warpsmith::*;
 
-pub const FAMILIES: &[&str] = &["softmax", "softmax_backward", "log_softmax", "log_softmax_backward"];
+/// The forward passes are among the [`row_ops`](crate::row_ops).
+pub const FAMILIES: &[&str] = &["softmax_backward", "log_softmax_backward"];
 
 pub fn log_softmax_reference(x: &Array, axis: usize) -> Array {
     let mut y = x.clone();
     for line in x.lines(axis) {
-        let max = line.iter().map(|&i| x.values[i]).fold(f64::NEG_INFINITY, f64::max);
-        let log_sum = line.iter().map(|&i| (x.values[i] - max).exp()).sum::<f64>().ln();
-        line.into_iter().for_each(|i| y.values[i] = x.values[i] - max - log_sum);
+        let logs = log_softmax_of(&line.iter().map(|&i| x.values[i]).collect::<Vec<_>>());
+        line.into_iter().zip(logs).for_each(|(i, log)| y.values[i] = log);
     }
     y
 }
@@ -66,7 +67,10 @@ fn all_four<T: Float>(stream: &Stream, x: View<T>, dy: View<T>) -> Result<[Tenso
 fn both_sides_of_every_dispatch_boundary() {
     fn check_type<T: Float>(coverage: &Coverage) {
         let stream = coverage.stream;
-        let calls = |width| stream.zeros::<T>([1, width]).and_then(|x| all_four(stream, x.view(), x.view()));
+        let calls = |width| {
+            let y = stream.zeros::<T>([1, width])?;
+            softmax_backward(stream, &y, &y, 1).and_then(|_| log_softmax_backward(stream, &y, &y, 1))
+        };
         for width in boundary_widths::<T, _>(stream, calls) {
             check::<T>(coverage, &[few_rows(stream, width), width], 1, Placement::Dense);
         }

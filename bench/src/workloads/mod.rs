@@ -9,6 +9,7 @@ mod matmul;
 mod movement;
 mod norm;
 mod reduce;
+pub mod row_ops;
 mod softmax;
 mod training;
 
@@ -62,6 +63,9 @@ pub fn build(data: &mut Data, Problem { op, dtype, shape }: &Problem) -> Result<
 }
 
 fn build_typed<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Result<Workload> {
+    if let Some(op) = row_ops::table::all::<T>().into_iter().find(|known| known.name == op) {
+        return row_ops::build(data, op, shape);
+    }
     match op {
         "copy" => movement::copy::<T>(data, shape),
         "transpose" => movement::transpose::<T>(data, shape),
@@ -84,8 +88,6 @@ fn build_typed<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Result<W
         "im2col" => im2col::unfold::<T>(data, shape),
         "col2im" => im2col::fold::<T>(data, shape),
         "masked_softmax" => softmax::masked::<T>(data, shape),
-        "softmax" => softmax::forward::<T>(data, shape, false),
-        "log_softmax" => softmax::forward::<T>(data, shape, true),
         "softmax_backward" => softmax::backward::<T>(data, shape, false),
         "log_softmax_backward" => softmax::backward::<T>(data, shape, true),
         "dropout" => dropout::unmasked::<T>(data, shape, false),

@@ -1,5 +1,6 @@
-//! Softmax and log-softmax, along rows.
+//! The masked softmax, and the backward passes of softmax and log-softmax, along rows.
 
+use super::row_ops::table::log_softmax_of;
 use super::{Workload, workload};
 use crate::check::{dot, samples, zip_with};
 use crate::data::Data;
@@ -9,24 +10,8 @@ use warpsmith::{
     softmax_into,
 };
 
-pub fn forward<T: Float>(data: &mut Data, shape: &[usize], log: bool) -> Result<Workload> {
-    workload(
-        (data.input::<T>(shape)?, data.output::<T>(shape)?),
-        move |stream, (x, y)| {
-            if log { log_softmax_into(stream, &*x, 1, y) } else { softmax_into(stream, &*x, 1, y) }
-        },
-        move |checker, (x, y)| {
-            samples(x.shape()[0])
-                .into_iter()
-                .try_for_each(|row| checker.expect_row("y", y, row, &reference(&checker.row(x, row)?, log)))
-        },
-    )
-}
-
-/// Normal random numbers are too small to overflow.
-pub fn reference(x: &[f64], log: bool) -> Vec<f64> {
-    let log_sum = x.iter().map(|x| x.exp()).sum::<f64>().ln();
-    x.iter().map(|x| if log { x - log_sum } else { (x - log_sum).exp() }).collect()
+pub fn reference(x: &[f64]) -> Vec<f64> {
+    log_softmax_of(x).into_iter().map(f64::exp).collect()
 }
 
 pub fn backward<T: Float>(data: &mut Data, shape: &[usize], log: bool) -> Result<Workload> {
@@ -61,7 +46,7 @@ pub fn masked<T: Float>(data: &mut Data, shape: &[usize]) -> Result<Workload> {
             samples(x.shape()[0]).into_iter().try_for_each(|row| {
                 let scores =
                     zip_with(&checker.row(x, row)?, &checker.read(mask.view())?, |x, mask| x * SCALE + mask);
-                checker.expect_row("y", y, row, &reference(&scores, false))
+                checker.expect_row("y", y, row, &reference(&scores))
             })
         },
     )

@@ -50,7 +50,7 @@ pub fn cross_entropy<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Re
                 )?;
             }
             samples(rows).into_iter().try_for_each(|row| {
-                let mut y = super::softmax::reference(&checker.read(logits.select(0, row)?)?, false);
+                let mut y = super::softmax::reference(&checker.read(logits.select(0, row)?)?);
                 checker.expect_row("losses", &losses, row, &[-y[target(row)].ln()])?;
                 let Some(dlogits) = dlogits else { return Ok(()) };
                 let mut found = checker.row(dlogits, row)?;

@@ -1,5 +1,6 @@
 //! A call of every public op, on inputs that any number of streams can share.
 
+use crate::row_ops;
 use crate::support::{Array, bits};
 use warpsmith::*;
 
@@ -174,7 +175,17 @@ fn table<T: Float>(stream: &Stream, shape: [usize; 2]) -> Vec<Call> {
             }),*]
         };
     }
-    calls! { |s, inputs, x, dy|
+    let row_ops = row_ops::table::all::<T>().into_iter().map(|op| {
+        let (inputs, name) = (inputs.clone(), format!("{} in {}", op.name, T::DTYPE));
+        let run = move |stream: &Stream| {
+            let matrices = [inputs.x.view(), inputs.dy.view()].into_iter().cycle().take(op.matrices);
+            let views: Vec<_> = matrices.chain(vec![inputs.weight.view(); op.vectors]).collect();
+            let y = inputs.written(stream, |y| (op.call)(stream, &views, y.view_mut()))?;
+            Ok(Box::new(y) as Box<dyn Output>)
+        };
+        Call { name, run: Box::new(run) }
+    });
+    let others = calls! { |s, inputs, x, dy|
         both_passes!(s, RmsNorm::new(1e-5).weight(&inputs.weight), x);
         both_passes!(s, inputs.layer_norm(), x);
         both_passes!(s, LayerNorm::new(1e-5).bias(inputs.rows(4).select(0, 1)?), inputs.rows(4));
@@ -183,7 +194,6 @@ fn table<T: Float>(stream: &Stream, shape: [usize; 2]) -> Vec<Call> {
         inputs.layer_norm().residual().dropout(inputs.dropout()).backward(s, dy, Some(x.view()), x, &inputs.statistics);
         inputs.layer_norm().embedding(x).types(dy).forward(s, inputs.ids.slice(0, ..shape[0])?);
 
-        softmax(s, x, 1);
         softmax(s, inputs.rows(4), 1);
         log_softmax(s, x, 0);
         log_softmax(s, inputs.rows(1), 1);
@@ -244,5 +254,6 @@ fn table<T: Float>(stream: &Stream, shape: [usize; 2]) -> Vec<Call> {
         gated_gelu(s, dy, x); gated_gelu_backward(s, dy, dy, x);
         gated_gelu_tanh(s, dy, x); gated_gelu_tanh_backward(s, dy, dy, x);
         gated_silu(s, dy, x); gated_silu_backward(s, dy, dy, x);
-    }
+    };
+    row_ops.chain(others).collect()
 }
