@@ -13,7 +13,9 @@ const LINTER_VARIABLE: &str = "WARPSMITH_DEVICE_LINTER";
 /// Names an absolute folder to compile in, so that profiles and cargo commands share `core` and the PTX.
 const CACHE_VARIABLE: &str = "WARPSMITH_BUILD_CACHE";
 /// The release whose unstable flags and intrinsics this build is tested with.
-const TESTED_RELEASE: &str = "1.95.";
+const TESTED_RELEASE: &str = "1.95";
+/// `1` lets another release try.
+const ANY_RELEASE_VARIABLE: &str = "WARPSMITH_ANY_RUSTC";
 
 const FLAGS: &[&str] = &[
     "--edition=2024",
@@ -69,7 +71,7 @@ pub struct Compiler {
 
 impl Compiler {
     pub fn find(out: &Path) -> Result<Self> {
-        for variable in [SOURCE_VARIABLE, LINTER_VARIABLE, CACHE_VARIABLE] {
+        for variable in [SOURCE_VARIABLE, LINTER_VARIABLE, CACHE_VARIABLE, ANY_RELEASE_VARIABLE] {
             println!("cargo::rerun-if-env-changed={variable}");
         }
         let linter = env::var_os(LINTER_VARIABLE).map(PathBuf::from);
@@ -80,9 +82,7 @@ impl Compiler {
         }
         let rustc = path_from_env("RUSTC")?;
         let version = run(Command::new(&rustc).arg("--version"))?;
-        if !version.contains(TESTED_RELEASE) {
-            println!("cargo::warning=the kernels are tested with Rust {TESTED_RELEASE}x; this is {version}");
-        }
+        check_release(&version)?;
         let source = |variable| {
             let folder = path_from_env(variable)?.join("src");
             println!("cargo::rerun-if-changed={}", folder.display());
@@ -166,6 +166,19 @@ fn command(program: &Path, name: &str, source: &Path, folder: &Path) -> Command 
     command.env("RUSTC_BOOTSTRAP", "1").env_remove("CLIPPY_ARGS").current_dir(folder);
     command.args(["--crate-name", name]).arg(source);
     command
+}
+
+/// Cargo hides a dependency's warnings, and another release may build kernels that are wrong, so this is an error.
+fn check_release(version: &str) -> Result<()> {
+    let is_tested = version.starts_with(&format!("rustc {TESTED_RELEASE}."));
+    if is_tested || env::var_os(ANY_RELEASE_VARIABLE).is_some_and(|value| value == "1") {
+        return Ok(());
+    }
+    Err(format!(
+        "the feature `cuda` uses unstable flags of the compiler, and is tested with Rust {TESTED_RELEASE} alone; \
+         this is {version}.\n\
+         Build with `cargo +{TESTED_RELEASE}`, or set {ANY_RELEASE_VARIABLE}=1 to try this one and check the results."
+    ))
 }
 
 fn find_core(rustc: &Path) -> Result<PathBuf> {
