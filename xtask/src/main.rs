@@ -3,8 +3,13 @@
 mod assemble;
 mod bundle;
 mod convergence;
+mod format;
+mod guide;
 mod inspect;
 mod install;
+mod markdown;
+mod mirror;
+mod package;
 mod process;
 mod test;
 mod toolchain;
@@ -20,7 +25,8 @@ const USAGE: &str = "\
 usage: cargo xtask COMMAND
 
   demo [ARGS...]         run the kernels on built-in data, on the GPU if there is one
-  test [STEP...]         run every check, or only the steps named
+  test [STEP...]         run the usual checks, or only the steps named
+  format                 run rustfmt, on the files that `cargo fmt` misses too
   gpu-bundle             write dist/: the tests, demos and benchmark, for a GPU machine with no Rust
   inspect KERNEL [ARCH]  show a kernel's PTX, SASS and resources, for its own target or for ARCH (sm_90)
   cuda ARGS...           run `cargo ARGS` with what the feature `cuda` needs";
@@ -41,6 +47,7 @@ fn dispatch(arguments: &[&str]) -> Result<()> {
     match *arguments {
         ["demo", ref arguments @ ..] => demo(workspace, arguments),
         ["test", ref steps @ ..] => test::run(workspace, steps),
+        ["format"] => format::run(&workspace.root, format::Mode::Write),
         ["gpu-bundle"] => bundle::write(workspace),
         ["inspect", kernel] => inspect::show(workspace, kernel, None),
         ["inspect", kernel, arch] => inspect::show(workspace, kernel, Some(arch)),

@@ -2,7 +2,7 @@
 
 use crate::process::Run;
 use crate::workspace::{Workspace, cargo};
-use crate::{assemble, convergence, toolchain};
+use crate::{assemble, convergence, format, guide, package, toolchain};
 use anyhow::{Result, bail, ensure};
 use std::path::Path;
 use std::process::Command;
@@ -12,7 +12,7 @@ type Step = fn(&Workspace) -> Result<()>;
 
 /// The quick ones come first.
 const STEPS: &[(&str, Step)] = &[
-    ("format", format),
+    ("format", |workspace| format::run(&workspace.root, format::Mode::Check)),
     ("python", python),
     ("clippy", clippy),
     ("docs", docs),
@@ -22,18 +22,22 @@ const STEPS: &[(&str, Step)] = &[
     ("cuda", cuda_tests),
 ];
 
+/// Each builds the library afresh, so they run only when named.
+const LONG_STEPS: &[(&str, Step)] = &[("guide", guide::check), ("package", package::check)];
+
 const RUFF_RELEASE: &str = "0.16";
 const MYPY_RELEASE: &str = "2.3";
 
-/// Runs the `chosen` steps, or all if none is. A failure does not stop the later ones.
+/// Runs the `chosen` steps, or the usual ones if none is. A failure does not stop the later ones.
 pub fn run(workspace: &Workspace, chosen: &[&str]) -> Result<()> {
-    let names: Vec<&str> = STEPS.iter().map(|(name, _)| *name).collect();
+    let known = STEPS.iter().chain(if chosen.is_empty() { &[] } else { LONG_STEPS });
+    let names: Vec<&str> = known.clone().map(|(name, _)| *name).collect();
     if let Some(unknown) = chosen.iter().find(|name| !names.contains(name)) {
         bail!("`{unknown}` is not a step. The steps are: {}", names.join(", "));
     }
     std::env::set_current_dir(&workspace.root)?;
     let (mut summary, mut failed) = (String::new(), Vec::new());
-    for (name, step) in STEPS.iter().filter(|(name, _)| chosen.is_empty() || chosen.contains(name)) {
+    for (name, step) in known.filter(|(name, _)| chosen.is_empty() || chosen.contains(name)) {
         eprintln!("\n==== {name}");
         let start = Instant::now();
         let outcome = step(workspace).inspect_err(|error| eprintln!("error: {error:#}"));
@@ -44,10 +48,6 @@ pub fn run(workspace: &Workspace, chosen: &[&str]) -> Result<()> {
     eprint!("\n{summary}");
     ensure!(failed.is_empty(), "to repeat what failed: cargo xtask test {}", failed.join(" "));
     Ok(())
-}
-
-fn format(_: &Workspace) -> Result<()> {
-    cargo().args(["fmt", "--all", "--check"]).run()
 }
 
 fn python(workspace: &Workspace) -> Result<()> {
