@@ -35,6 +35,7 @@ if [ ! -d "$folder" ]; then
     # The folder appears whole or not at all. Of several runs that start together, one wins.
     mv -T -- "$draft/files" "$folder" 2>/dev/null || [ -d "$folder" ] || fail "cannot make $folder"
 fi
-[ -x "$folder/bin/demo" ] ||
+set -- "$folder"/bin/*
+[ -x "$1" ] ||
     fail "cannot run the programs in $folder. Remove it, or set TMPDIR to a folder that allows programs."
 readlink -f -- "$folder"

@@ -1,14 +1,15 @@
-//! Writes `dist`, which runs on a GPU machine that has no Rust.
+//! Writes `dist` and `dist/candle`, which run on a GPU machine that has no Rust.
 //!
 //! Every executable embeds the same PTX and CPU kernels. So they travel in one solid archive, which holds those
 //! once, beside the scripts of `xtask/bundle`, which unpack and start them.
 
+use crate::nvcc::Toolkit;
 use crate::process::Run;
 use crate::toolchain;
-use crate::workspace::{OPTIMIZED, Workspace};
+use crate::workspace::{Build, CANDLE, OPTIMIZED, Workspace};
 use anyhow::{Context, Result, ensure};
 use std::fs::{self, File};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 const MIB: f64 = (1 << 20) as f64;
@@ -17,16 +18,52 @@ const LIMIT_MIB: f64 = 40.0;
 const CPU_TESTS: &[&str] = &["rehearsal"];
 /// Repeats are found within one thread's window, which must reach back over the largest executable.
 const XZ_FLAGS: &[&str] = &["--stdout", "--threads=1", "--lzma2=preset=1,dict=64MiB"];
+/// The folder in `dist` for the bundle of [`CANDLE`].
+const CANDLE_FOLDER: &str = "candle";
 
 pub fn write(workspace: &Workspace) -> Result<()> {
-    let xz = toolchain::xz(workspace)?;
     let mut cargo = toolchain::cargo(workspace)?;
     cargo.args(["build", "--profile", OPTIMIZED, "--bins"]).args(workspace.cuda_packages());
     let tests = workspace.cuda_tests().filter(|name| !CPU_TESTS.contains(name));
-    let build = workspace.build_with_cuda(cargo.args(tests.map(|name| format!("--test={name}"))))?;
+    cargo.arg(workspace.features_without_nvcc()).args(tests.map(|name| format!("--test={name}")));
+    let build = workspace.build_with_cuda(&mut cargo)?;
 
-    let (dist, stage) = (workspace.root.join("dist"), workspace.scratch.join("bundle"));
-    for folder in [&dist, &stage].into_iter().filter(|folder| folder.exists()) {
+    let mut scripts = Vec::new();
+    for script in fs::read_dir(workspace.root.join("bench"))? {
+        let place = Path::new("bench").join(script?.file_name());
+        if place.extension().is_some_and(|extension| extension == "py") {
+            scripts.push((workspace.root.join(&place), place));
+        }
+    }
+    pack(workspace, &build, &scripts, &workspace.root.join("dist"))
+}
+
+/// No step of `test` has nvcc, so this also lints the package's CUDA code, and makes sure that it starts.
+pub fn write_candle(workspace: &Workspace) -> Result<()> {
+    let toolkit = Toolkit::find(workspace)?;
+    // In one profile, both commands share the minutes that nvcc takes over candle's kernels.
+    let cargo = |command: &str| -> Result<Command> {
+        let mut cargo = toolkit.cargo(workspace)?;
+        cargo.args([command, "--profile", OPTIMIZED, "--package", CANDLE, "--features=cuda"]);
+        Ok(cargo)
+    };
+    cargo("clippy")?.args(["--all-targets", "--", "-Dwarnings"]).run()?;
+    let build = workspace.build_with_cuda(cargo("build")?.args(["--bins", "--tests"]))?;
+
+    let dist = workspace.root.join("dist").join(CANDLE_FOLDER);
+    let environment = (workspace.root.join("xtask/bundle/libraries.sh"), "environment".into());
+    pack(workspace, &build, &[environment], &dist)?;
+
+    let mut rehearsal = Command::new(dist.join("bin/candle_bench"));
+    toolkit.provide_libraries(workspace, &mut rehearsal)?;
+    rehearsal.env("TMPDIR", &workspace.scratch).args(["--cpu", "rms_norm"]).run()
+}
+
+/// Replaces the bundle in `dist`. Each of the `others` is a file, and its place in the archive.
+fn pack(workspace: &Workspace, build: &Build, others: &[(PathBuf, PathBuf)], dist: &Path) -> Result<()> {
+    let (xz, stage) = (toolchain::xz(workspace)?, workspace.scratch.join("bundle"));
+    // The bundle of `CANDLE` may lie inside this one, and stays.
+    for folder in [&dist.join("bin"), &stage].into_iter().filter(|folder| folder.exists()) {
         fs::remove_dir_all(folder)?;
     }
     let (scripts, files) = (workspace.root.join("xtask/bundle"), stage.join("files"));
@@ -43,11 +80,8 @@ pub fn write(workspace: &Workspace) -> Result<()> {
             copy(&scripts.join("launch.sh"), &dist.join(&place))?;
         }
     }
-    for script in fs::read_dir(workspace.root.join("bench"))? {
-        let place = Path::new("bench").join(script?.file_name());
-        if place.extension().is_some_and(|extension| extension == "py") {
-            copy(&workspace.root.join(&place), &files.join(place))?;
-        }
+    for (source, place) in others {
+        copy(source, &files.join(place))?;
     }
 
     let (tar, archive) = (stage.join("files.tar"), dist.join("programs.tar.xz"));

@@ -9,6 +9,7 @@ mod inspect;
 mod install;
 mod markdown;
 mod mirror;
+mod nvcc;
 mod package;
 mod process;
 mod test;
@@ -28,6 +29,7 @@ usage: cargo xtask COMMAND
   test [STEP...]         run the usual checks, or only the steps named
   format                 run rustfmt, on the files that `cargo fmt` misses too
   gpu-bundle             write dist/: the tests, demos and benchmark, for a GPU machine with no Rust
+  candle-bundle          lint warpsmith-candle with CUDA, and write dist/candle/: its tests and benchmark
   inspect KERNEL [ARCH]  show a kernel's PTX, SASS and resources, for its own target or for ARCH (sm_90)
   cuda ARGS...           run `cargo ARGS` with what the feature `cuda` needs";
 
@@ -49,6 +51,7 @@ fn dispatch(arguments: &[&str]) -> Result<()> {
         ["test", ref steps @ ..] => test::run(workspace, steps),
         ["format"] => format::run(&workspace.root, format::Mode::Write),
         ["gpu-bundle"] => bundle::write(workspace),
+        ["candle-bundle"] => bundle::write_candle(workspace),
         ["inspect", kernel] => inspect::show(workspace, kernel, None),
         ["inspect", kernel, arch] => inspect::show(workspace, kernel, Some(arch)),
         ["cuda", ref arguments @ ..] => toolchain::cargo(workspace)?.args(arguments).run(),

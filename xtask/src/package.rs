@@ -11,7 +11,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-const PACKAGES: [&str; 3] = ["warpsmith-simt", "warpsmith-kernels", "warpsmith"];
+const PACKAGES: [&str; 4] = ["warpsmith-simt", "warpsmith-kernels", "warpsmith", "warpsmith-candle"];
 /// What must not reach the kernels' compiler, nor upset it.
 const ODD_FLAGS: &str = "-Cforce-frame-pointers=yes -Dwarnings";
 const ODD_PROFILE: &str =

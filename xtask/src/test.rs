@@ -66,19 +66,21 @@ fn python(workspace: &Workspace) -> Result<()> {
     Command::new(mypy).args(files.into_iter().filter(|file| !is_test(file))).run()
 }
 
-/// With no feature and with all. The second also has the build script lint the device crates for the GPU.
+/// With no feature, and with all that need no nvcc. The second also has the build script lint the device crates for the GPU.
 fn clippy(workspace: &Workspace) -> Result<()> {
-    let lint = |cargo: &mut Command, features| {
+    let lint = |cargo: &mut Command, features: &str| {
         cargo.args(["clippy", "--workspace", "--all-targets", features, "--", "-Dwarnings"]).run()
     };
     lint(&mut cargo(), "--no-default-features")?;
     let linter = toolchain::sysroot()?.join("bin/clippy-driver");
-    lint(toolchain::cargo(workspace)?.env("WARPSMITH_DEVICE_LINTER", linter), "--all-features")
+    let mut cargo = toolchain::cargo(workspace)?;
+    lint(cargo.env("WARPSMITH_DEVICE_LINTER", linter), &workspace.features_without_nvcc())
 }
 
 fn docs(workspace: &Workspace) -> Result<()> {
     let mut cargo = toolchain::cargo(workspace)?;
-    cargo.env("RUSTDOCFLAGS", "-Dwarnings").args(["doc", "--workspace", "--no-deps", "--all-features"]).run()
+    cargo.args(["doc", "--workspace", "--no-deps", &workspace.features_without_nvcc()]);
+    cargo.env("RUSTDOCFLAGS", "-Dwarnings").run()
 }
 
 /// What plain `cargo test` runs, doctests included, in every package.
@@ -90,7 +92,8 @@ fn cpu_tests(_: &Workspace) -> Result<()> {
 fn cuda_tests(workspace: &Workspace) -> Result<()> {
     // With the same packages as in `cpu_tests`, the dependencies have the same features and are not built again.
     let mut cargo = toolchain::cargo(workspace)?;
-    let build = workspace.build_with_cuda(cargo.args(["build", "--workspace", "--tests"]))?;
+    cargo.args(["build", "--workspace", "--tests", &workspace.features_without_nvcc()]);
+    let build = workspace.build_with_cuda(&mut cargo)?;
     let library = workspace.library()?;
     for executable in build.executables.iter().filter(|found| found.is_test && found.package == library) {
         let mut tests = Command::new(&executable.path);

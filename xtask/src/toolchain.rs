@@ -9,7 +9,7 @@ use std::process::Command;
 use std::{env, fs};
 
 /// The release of NVIDIA's tools to install.
-const CUDA_RELEASE: &str = "13.0";
+pub const CUDA_RELEASE: &str = "13.0";
 const RUST_SOURCE: &str = "lib/rustlib/src/rust/library";
 /// Where `cust` looks for the driver's stub, under a toolkit's root.
 const STUB: &str = "lib64/stubs/libcuda.so";
@@ -55,12 +55,16 @@ fn driver_in_loader_cache(listing: &str) -> Option<PathBuf> {
 
 /// With no driver installed, lets `command` load the stub, on which every call fails as if there were no GPU.
 pub fn provide_driver(workspace: &Workspace, command: &mut Command) -> Result<()> {
-    if driver().is_none() {
-        let folder = link(workspace, "stub", DRIVER, &link_root(workspace)?.join(STUB))?;
+    if let Some(folder) = driver_stub(workspace)? {
         let folders = [folder].into_iter().chain(folders_in("LD_LIBRARY_PATH"));
         command.env("LD_LIBRARY_PATH", env::join_paths(folders)?);
     }
     Ok(())
+}
+
+/// With no driver installed, a folder that has the stub under the driver's name.
+pub fn driver_stub(workspace: &Workspace) -> Result<Option<PathBuf>> {
+    driver().is_none().then(|| link(workspace, "stub", DRIVER, &link_root(workspace)?.join(STUB))).transpose()
 }
 
 /// The `library` folder of the component rust-src.
@@ -84,7 +88,7 @@ fn rust_source(workspace: &Workspace) -> Result<PathBuf> {
 }
 
 /// Where a CUDA toolkit may be.
-fn toolkits() -> impl Iterator<Item = PathBuf> {
+pub fn toolkits() -> impl Iterator<Item = PathBuf> {
     let named = ["CUDA_LIBRARY_PATH", "CUDA_PATH", "CUDA_HOME"].into_iter().flat_map(folders_in);
     named.chain(["/usr/local/cuda", "/opt/cuda"].map(PathBuf::from))
 }
@@ -97,10 +101,7 @@ fn link_root(workspace: &Workspace) -> Result<PathBuf> {
     let library = match driver() {
         Some(driver) => driver,
         None => {
-            let (platform, target) = match env::consts::ARCH {
-                "aarch64" => ("linux-aarch64", "sbsa-linux"),
-                _ => ("linux-64", "x86_64-linux"),
-            };
+            let (platform, target) = platform();
             let folder = nvidia_package(workspace, "libcuda.so", &format!("cuda-driver-dev_{platform}"))?;
             folder.join(format!("targets/{target}/lib/stubs/libcuda.so"))
         }
@@ -108,8 +109,16 @@ fn link_root(workspace: &Workspace) -> Result<PathBuf> {
     link(workspace, "toolkit", STUB, &library)
 }
 
+/// What conda and NVIDIA call this kind of machine.
+pub fn platform() -> (&'static str, &'static str) {
+    match env::consts::ARCH {
+        "aarch64" => ("linux-aarch64", "sbsa-linux"),
+        _ => ("linux-64", "x86_64-linux"),
+    }
+}
+
 /// A folder of ours in which `name` is a link to `original`.
-fn link(workspace: &Workspace, folder: &str, name: &str, original: &Path) -> Result<PathBuf> {
+pub fn link(workspace: &Workspace, folder: &str, name: &str, original: &Path) -> Result<PathBuf> {
     let folder = workspace.scratch.join(folder);
     let path = folder.join(name);
     if !fs::read_link(&path).is_ok_and(|current| current == original) {

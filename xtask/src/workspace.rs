@@ -10,6 +10,9 @@ use std::process::Command;
 /// The cargo profile of whatever is timed or shipped.
 pub const OPTIMIZED: &str = "optimized";
 
+/// The package whose feature `cuda` needs nvcc. Only `candle-bundle` turns that on.
+pub const CANDLE: &str = "warpsmith-candle";
+
 pub struct Workspace {
     pub root: PathBuf,
     /// Where tools and caches go.
@@ -78,12 +81,22 @@ impl Workspace {
     }
 
     fn packages_with_cuda(&self) -> impl Iterator<Item = &Value> {
-        self.packages.iter().filter(|package| package["features"].get("cuda").is_some())
+        let has_cuda = |package: &&Value| package["features"].get("cuda").is_some();
+        self.packages.iter().filter(has_cuda).filter(|package| package["name"] != CANDLE)
     }
 
-    /// Arguments that select every package with the feature `cuda`.
+    /// Arguments that select every package with the feature `cuda`, but [`CANDLE`].
     pub fn cuda_packages(&self) -> impl Iterator<Item = String> {
         self.packages_with_cuda().map(|package| format!("--package={}", text(&package["name"])))
+    }
+
+    /// An argument that turns on every feature of those packages. A command can still select the whole workspace.
+    pub fn features_without_nvcc(&self) -> String {
+        let features = self.packages_with_cuda().flat_map(|package| {
+            let names = package["features"].as_object().into_iter().flat_map(|features| features.keys());
+            names.map(|name| format!("{}/{name}", text(&package["name"])))
+        });
+        format!("--features={}", features.collect::<Vec<_>>().join(","))
     }
 
     /// The names of those packages' integration tests.
@@ -92,9 +105,10 @@ impl Workspace {
         targets.filter(|target| target["kind"][0] == "test").map(|target| text(&target["name"]))
     }
 
-    /// Runs `cargo`, a build or a check, with the feature `cuda`.
+    /// Runs `cargo`, a build or a check, with the library's feature `cuda`.
     pub fn build_with_cuda(&self, cargo: &mut Command) -> Result<Build> {
-        let messages = cargo.args(["--features=cuda", "--message-format=json-render-diagnostics"]).read()?;
+        cargo.arg(format!("--features={}/cuda", self.library()?));
+        let messages = cargo.arg("--message-format=json-render-diagnostics").read()?;
         let (mut executables, mut ptx) = (Vec::new(), None);
         for message in messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok()) {
             let Some(package) = self.packages.iter().find(|package| package["id"] == message["package_id"])
