@@ -13,8 +13,12 @@ jobs:
     # The runner has no GPU, so the kernels are assembled, and run on the CPU executor.
     runs-on: ubuntu-latest
     timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        command: [.ci/run, cargo xtask test guide package, cargo xtask candle-bundle]
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2
       - run: rustup toolchain install
-      - run: .ci/run
+      - run: ${{ matrix.command }}

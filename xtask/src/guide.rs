@@ -20,7 +20,8 @@ pub fn check(workspace: &Workspace) -> Result<()> {
     let (source, target) = (workspace.scratch.join("guide/source"), workspace.scratch.join("guide/target"));
     mirror::write(&source, &files)?;
     let in_copy = |mut command: Command, arguments: &[&str]| {
-        command.current_dir(&source).env("CARGO_TARGET_DIR", &target).args(arguments).read()
+        command.current_dir(&source).env("CARGO_TARGET_DIR", &target).args(arguments);
+        command
     };
 
     let runs = [
@@ -29,11 +30,11 @@ pub fn check(workspace: &Workspace) -> Result<()> {
         vec!["run", "--package=warpsmith-bench", "--", "--device", "cpu", OP],
     ];
     for arguments in runs {
-        let output = in_copy(cargo(), &arguments)?;
+        let output = in_copy(cargo(), &arguments).read()?;
         ensure!(output.contains(OP), "`cargo {}` ran nothing of {OP}:\n{output}", arguments.join(" "));
     }
-    in_copy(Command::new(env::current_exe()?), &["test", "format", "assemble"])?;
-    in_copy(cargo(), &["clippy", "--all-targets", "--", "-Dwarnings"]).map(drop)
+    in_copy(Command::new(env::current_exe()?), &["test", "format", "assemble"]).run()?;
+    in_copy(cargo(), &["clippy", "--all-targets", "--", "-Dwarnings"]).run()
 }
 
 /// A block labelled `create=PATH` is a new file. One labelled `list=PATH` ends the list that ends that file.

@@ -1,17 +1,17 @@
-//! Builds and runs the README's program as a dependent would: outside the checkout, from git and from packages.
+//! Builds and runs the READMEs' programs as a dependent would: outside the checkout, from git and from packages.
 
 use crate::markdown::code_blocks;
 use crate::mirror::{self, Files};
 use crate::process::Run;
 use crate::toolchain;
-use crate::workspace::{Workspace, cargo};
+use crate::workspace::{CANDLE, Workspace, cargo};
 use anyhow::{Context, Result, ensure};
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-const PACKAGES: [&str; 4] = ["warpsmith-simt", "warpsmith-kernels", "warpsmith", "warpsmith-candle"];
+const PACKAGES: [&str; 4] = ["warpsmith-simt", "warpsmith-kernels", "warpsmith", CANDLE];
 /// What must not reach the kernels' compiler, nor upset it.
 const ODD_FLAGS: &str = "-Cforce-frame-pointers=yes -Dwarnings";
 const ODD_PROFILE: &str =
@@ -23,15 +23,23 @@ pub fn check(workspace: &Workspace) -> Result<()> {
     let outside = tempfile::Builder::new().prefix("a dependent ").tempdir()?;
     let packages = outside.path().join("packages");
     let patches = package(&repository, &scratch.join("target"), &packages)?;
+    let (adapter_patch, patches) = patches.split_last().context("there are packages")?;
+    let from_packages = format!("warpsmith = '*'\n[patch.crates-io]\n{}", patches.concat());
     let packaged = mirror::read(&packages)?;
 
     let from_git = format!("warpsmith = {{ git = 'file://{}' }}\n", repository.display());
-    let plain = Dependent::new(workspace, outside.path().join("plain"), &from_git, "dev", "")?;
+    let plain = Dependent::new(workspace, outside.path().join("plain"), "README.md", &from_git)?;
     plain.run(false)?;
     plain.run(true)?;
 
-    let from_packages = format!("warpsmith = '*'\n[patch.crates-io]\n{patches}{ODD_PROFILE}");
-    let odd = Dependent::new(workspace, outside.path().join("odd"), &from_packages, "release", ODD_FLAGS)?;
+    let with_candle = format!("candle-core = '*'\n{CANDLE} = '*'\n{from_packages}{adapter_patch}");
+    let adapted =
+        Dependent::new(workspace, outside.path().join("adapted"), "candle/README.md", &with_candle)?;
+    adapted.cargo("run", false)?.run()?;
+
+    let odd =
+        Dependent::new(workspace, outside.path().join("odd"), "README.md", &(from_packages + ODD_PROFILE))?;
+    let odd = Dependent { profile: "release", rustflags: ODD_FLAGS, ..odd };
     odd.run(false)?;
     odd.is_refused_with("RUSTC", &another_rustc(outside.path())?, "tested with Rust 1.95")?;
     odd.is_refused_with("WARPSMITH_RUST_SRC", outside.path(), "rustup component add rust-src")?;
@@ -61,8 +69,8 @@ fn commit_source(workspace: &Workspace, folder: &Path) -> Result<PathBuf> {
     Ok(folder.into())
 }
 
-/// Unpacks what `cargo package` makes into `folder`, and returns a manifest's lines that name them.
-fn package(repository: &Path, target: &Path, folder: &Path) -> Result<String> {
+/// Unpacks what `cargo package` makes into `folder`, and returns a manifest's line for each.
+fn package(repository: &Path, target: &Path, folder: &Path) -> Result<Vec<String>> {
     let mut cargo = cargo();
     cargo.current_dir(repository).env("CARGO_TARGET_DIR", target).args(["package", "--no-verify"]);
     cargo.args(PACKAGES.map(|name| format!("--package={name}"))).run()?;
@@ -83,7 +91,7 @@ fn package(repository: &Path, target: &Path, folder: &Path) -> Result<String> {
 fn another_rustc(folder: &Path) -> Result<PathBuf> {
     let (path, real) = (folder.join("rustc"), toolchain::sysroot()?.join("bin/rustc"));
     let script = format!(
-        "#!/bin/sh\n[ \"$1\" = --version ] && echo 'rustc 1.99.0' && exit\nexec '{}' \"$@\"\n",
+        "#!/bin/sh\n[ \"$*\" = --version ] && echo 'rustc 1.99.0' && exit\nexec '{}' \"$@\"\n",
         real.display()
     );
     fs::write(&path, script)?;
@@ -99,15 +107,9 @@ struct Dependent<'a> {
 }
 
 impl<'a> Dependent<'a> {
-    /// `tail` is the manifest from the first dependency on.
-    fn new(
-        workspace: &'a Workspace,
-        folder: PathBuf,
-        tail: &str,
-        profile: &'a str,
-        rustflags: &'a str,
-    ) -> Result<Self> {
-        let readme = fs::read_to_string(workspace.root.join("README.md"))?;
+    /// With the program of `readme`. `tail` is the manifest from the first dependency on.
+    fn new(workspace: &'a Workspace, folder: PathBuf, readme: &str, tail: &str) -> Result<Self> {
+        let readme = fs::read_to_string(workspace.root.join(readme))?;
         let program = code_blocks(&readme).into_iter().find(|(label, _)| *label == "rust");
         let manifest = format!(
             "[package]\nname = 'dependent'\nedition = '2024'\n[workspace]\n\
@@ -116,7 +118,7 @@ impl<'a> Dependent<'a> {
         let files =
             [("Cargo.toml", manifest), ("src/main.rs", program.context("the README has no program")?.1)];
         mirror::write(&folder, &Files::from(files.map(|(path, text)| (path.into(), text.into()))))?;
-        Ok(Self { workspace, folder, profile, rustflags })
+        Ok(Self { workspace, folder, profile: "dev", rustflags: "" })
     }
 
     fn target(&self) -> PathBuf {

@@ -90,6 +90,7 @@ fn cpu_tests(_: &Workspace) -> Result<()> {
 
 /// The library's tests again, on the GPU if there is one. Otherwise they meet a driver that finds none.
 fn cuda_tests(workspace: &Workspace) -> Result<()> {
+    let has_driver = toolchain::driver().is_some();
     // With the same packages as in `cpu_tests`, the dependencies have the same features and are not built again.
     let mut cargo = toolchain::cargo(workspace)?;
     cargo.args(["build", "--workspace", "--tests", &workspace.features_without_nvcc()]);
@@ -98,10 +99,12 @@ fn cuda_tests(workspace: &Workspace) -> Result<()> {
     for executable in build.executables.iter().filter(|found| found.is_test && found.package == library) {
         let mut tests = Command::new(&executable.path);
         toolchain::provide_driver(workspace, &mut tests)?;
+        // With no GPU, the ops' tests would only repeat `cpu_tests`.
+        tests.args((!has_driver && executable.target == "ops").then_some("runtime::"));
         // Captured, the word that the GPU was skipped would be lost.
         tests.arg("--nocapture").run()?;
     }
-    if toolchain::driver().is_none() {
+    if !has_driver {
         eprintln!("No NVIDIA driver is installed, so no test ran on a GPU. See `cargo xtask gpu-bundle`.");
     }
     Ok(())
