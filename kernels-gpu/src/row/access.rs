@@ -95,6 +95,7 @@ impl Parameter {
     }
 
     /// Its values as a row, or `absent` in each column. They are read where they are used, from the cache.
+    #[inline]
     pub fn or<S: Share>(self, absent: S::Real) -> Fragment<S, impl Expression<S>> {
         Fragment::new(move |slot: Slot| {
             // Reading the first pack in place of one outside the row is cheaper than not reading.
@@ -113,15 +114,18 @@ impl Parameter {
 
 impl<S: Share> Row<'_, S> {
     /// This row of `rows`.
+    #[inline]
     pub fn load(self, rows: Rows) -> Fragment<S, impl Expression<S> + use<S>> {
         self.load_if(rows, true)
     }
 
     /// This row of `rows`, or zeros if the operand is absent.
+    #[inline]
     pub fn load_optional(self, rows: Rows) -> Fragment<S, impl Expression<S> + use<S>> {
         self.load_if(rows, rows.is_present())
     }
 
+    #[inline]
     fn load_if(self, rows: Rows, present: bool) -> Fragment<S, impl Expression<S> + use<S>> {
         let values = self.gather(rows, present.then_some(self.index));
         if let Some(ahead) = self.ahead.filter(|_| S::HELD) {
@@ -132,6 +136,7 @@ impl<S: Share> Row<'_, S> {
     }
 
     /// Row `index` of `rows`, or zeros for none. A kernel that caches its row takes only that.
+    #[inline]
     pub fn gather(self, rows: Rows, index: Option<usize>) -> Fragment<S, impl Expression<S> + use<S>> {
         let (start, present) = (rows.at::<S::Element>(index.unwrap_or(0)), index.is_some());
         let read = move |slot: Slot| S::load(start, slot.only_if(present));
@@ -148,12 +153,14 @@ impl<S: Share> Row<'_, S> {
     }
 
     /// Writes this row of `to`.
+    #[inline]
     pub fn store(self, to: impl Into<GradientRows>, values: impl Expression<S>) {
         let write = self.writer(to.into(), false);
         self.for_all(|slot| write(slot, values.pack(slot)));
     }
 
     /// As [`store`](Self::store), for a kernel that has a better use for the L2 cache.
+    #[inline]
     pub fn store_streaming(self, to: RowsMut, values: impl Expression<S>) {
         if !S::PACKED {
             return self.store(to, values);
@@ -166,6 +173,7 @@ impl<S: Share> Row<'_, S> {
     }
 
     /// Writes those of two outputs that are present, in one pass: each may overwrite an input of the other.
+    #[inline]
     pub fn store_both<T: Into<GradientRows>>(
         self,
         first: (T, impl Expression<S>),
@@ -201,6 +209,7 @@ impl<S: Share> Row<'_, S> {
         self.team.member == 0 && self.exists()
     }
 
+    #[inline]
     fn writer(self, to: GradientRows, optional: bool) -> impl Fn(Slot, S::Pack<S::Real>) {
         let start = to.rows.at::<S::Element>(self.index);
         move |slot, mut values| {

@@ -41,6 +41,7 @@ impl<'a, S: Share> ColumnSums<'a, S> {
     }
 
     /// Adds a row of `values * factors`.
+    #[inline]
     pub fn add(&mut self, row: Row<S>, values: impl Expression<S>, factors: impl Expression<S>) {
         let added = |slot, sums: S::Pack<S::Real>| {
             let (values, factors) = (values.pack(slot), factors.pack(slot));

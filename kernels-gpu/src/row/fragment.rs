@@ -17,6 +17,7 @@ pub trait Expression<S: Share>: Copy {
 pub struct Fragment<S, E>(E, PhantomData<S>);
 
 impl<S: Share, E: Expression<S>> Expression<S> for Fragment<S, E> {
+    #[inline]
     fn pack(&self, slot: Slot) -> S::Pack<S::Real> {
         self.0.pack(slot)
     }
@@ -24,6 +25,7 @@ impl<S: Share, E: Expression<S>> Expression<S> for Fragment<S, E> {
 
 /// A number is the same in every column.
 impl<R: Real, S: Share<Real = R>> Expression<S> for R {
+    #[inline]
     fn pack(&self, _: Slot) -> S::Pack<R> {
         Array::from_fn(|_| *self)
     }
@@ -33,6 +35,7 @@ impl<R: Real, S: Share<Real = R>> Expression<S> for R {
 pub struct ByPack<F>(F);
 
 impl<S: Share, F: Fn(Slot) -> S::Pack<S::Real> + Copy> Expression<S> for ByPack<F> {
+    #[inline]
     fn pack(&self, slot: Slot) -> S::Pack<S::Real> {
         self.0(slot)
     }
@@ -40,6 +43,7 @@ impl<S: Share, F: Fn(Slot) -> S::Pack<S::Real> + Copy> Expression<S> for ByPack<
 
 impl<S: Share, F: Fn(Slot) -> S::Pack<S::Real> + Copy> Fragment<S, ByPack<F>> {
     /// The fragment whose packs `pack` works out.
+    #[inline]
     pub fn new(pack: F) -> Self {
         Self(ByPack(pack), PhantomData)
     }
@@ -47,6 +51,7 @@ impl<S: Share, F: Fn(Slot) -> S::Pack<S::Real> + Copy> Fragment<S, ByPack<F>> {
 
 impl<S: Share, E: Expression<S>> Fragment<S, E> {
     /// `f` of each value.
+    #[inline]
     pub fn map(self, f: impl Fn(S::Real) -> S::Real + Copy) -> Fragment<S, impl Expression<S>> {
         Fragment::new(move |slot| {
             let pack = self.pack(slot);
@@ -55,6 +60,7 @@ impl<S: Share, E: Expression<S>> Fragment<S, E> {
     }
 
     /// These values in the columns before `end`, and `otherwise` in the rest.
+    #[inline]
     pub fn until(self, end: usize, otherwise: S::Real) -> Fragment<S, impl Expression<S>> {
         Fragment::new(move |slot: Slot| {
             let (pack, slot) = (self.pack(slot), slot.until(end));
@@ -63,6 +69,7 @@ impl<S: Share, E: Expression<S>> Fragment<S, E> {
     }
 
     /// `self * factor + addend`, rounded once.
+    #[inline]
     pub fn fma(
         self,
         factor: impl Expression<S>,
@@ -81,6 +88,7 @@ macro_rules! operators {
         pub struct $result<A, B>(A, B);
 
         impl<S: Share, A: Expression<S>, B: Expression<S>> Expression<S> for $result<A, B> {
+            #[inline]
             fn pack(&self, slot: Slot) -> S::Pack<S::Real> {
                 let (a, b) = (self.0.pack(slot), self.1.pack(slot));
                 Array::from_fn(|lane| a[lane].$method(b[lane]))
@@ -90,6 +98,7 @@ macro_rules! operators {
         impl<S: Share, A: Expression<S>, B: Expression<S>> $trait<B> for Fragment<S, A> {
             type Output = Fragment<S, $result<A, B>>;
 
+            #[inline]
             fn $method(self, other: B) -> Self::Output {
                 Fragment($result(self.0, other), PhantomData)
             }

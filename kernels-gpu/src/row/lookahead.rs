@@ -57,6 +57,7 @@ impl<S: Share> Lookahead<S> {
     }
 
     /// Saves `values` that every row needs. Read from global memory, they would queue behind the next row.
+    #[inline]
     pub fn keep(&self, team: &Team<S>, values: impl Expression<S>) {
         if Self::KEEPS {
             let packs = team.columns().held(|slot| values.pack(slot));
@@ -68,6 +69,7 @@ impl<S: Share> Lookahead<S> {
     }
 
     /// The same `values` that were [kept](Self::keep).
+    #[inline]
     pub fn kept<E: Expression<S>>(&self, values: E) -> Fragment<S, impl Expression<S> + use<S, E>> {
         let cells = self.cells;
         Fragment::new(move |slot: Slot| match Self::KEEPS {
@@ -83,6 +85,7 @@ impl<S: Share> Lookahead<S> {
     }
 
     /// The operands' rows and the vectors' elements for the team's current `row`.
+    #[inline]
     pub fn take(
         &self,
         row: Row<S>,

@@ -2,6 +2,9 @@
 //!
 //! A [`Team`] is the threads that share a row: part of a warp, some warps, or a cluster of blocks. Each
 //! holds its [`Share`] of the row as a [`Fragment`]. One body serves every [`Mapping`].
+//!
+//! Whatever is generic over a formula is `#[inline]`. For the CPU it is then compiled with the op that uses it, and
+//! an edit to one op does not compile all the others again.
 
 mod access;
 mod cache;

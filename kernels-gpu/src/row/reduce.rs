@@ -127,22 +127,26 @@ fn butterfly<X: Plain>(mut value: X, steps: u32, combine: impl Fn(X, X) -> X) ->
 
 impl<S: Share> Row<'_, S> {
     /// The sum of the row's `values`.
+    #[inline]
     pub fn sum(self, values: impl Expression<S>) -> S::Real {
         self.team.exchange.reduce(self.own_sum(values), S::Real::ZERO, add)
     }
 
     /// The sum of `a * b`.
+    #[inline]
     pub fn dot(self, a: impl Expression<S>, b: impl Expression<S>) -> S::Real {
         self.team.exchange.reduce(self.own_dot(a, b), S::Real::ZERO, add)
     }
 
     /// The sums of `a * b` and of `a`, for the latency of one reduction.
+    #[inline]
     pub fn dot_and_sum(self, a: impl Expression<S>, b: impl Expression<S>) -> [S::Real; 2] {
         let add_both = |a: [S::Real; 2], b: [S::Real; 2]| [a[0] + b[0], a[1] + b[1]];
         self.team.exchange.reduce([self.own_dot(a, b), self.own_sum(a)], [S::Real::ZERO; 2], add_both)
     }
 
     /// The mean of the row's `values`, as exact as a division would make it: a constant row minus its mean is 0.
+    #[inline]
     pub fn mean(self, values: impl Expression<S>) -> S::Real {
         self.mean_of_sum(self.sum(values))
     }
@@ -151,6 +155,7 @@ impl<S: Share> Row<'_, S> {
     ///
     /// Each thread measures from the mean of its first pack, which must be whole, so few digits cancel while it has
     /// few packs. Both hold for a cached row.
+    #[inline]
     pub fn mean_and_spread(self, values: impl Expression<S>) -> [S::Real; 2] {
         let (zero, first) = (S::Real::ZERO, values.pack(Slot { whole: true, ..self.slot(0) }));
         let origin =
@@ -185,15 +190,18 @@ impl<S: Share> Row<'_, S> {
     }
 
     /// The largest of the row's `values`, or NaN if there is one.
+    #[inline]
     pub fn max(self, values: impl Expression<S>) -> S::Real {
         let least = -S::Real::INFINITY;
         self.team.exchange.reduce(self.fold(values, least, Real::max), least, Real::max)
     }
 
+    #[inline]
     fn own_sum(self, values: impl Expression<S>) -> S::Real {
         self.fold(values, S::Real::ZERO, add)
     }
 
+    #[inline]
     fn own_dot(self, a: impl Expression<S>, b: impl Expression<S>) -> S::Real {
         let mut total = S::Real::ZERO;
         self.for_all(|slot| {
@@ -206,6 +214,7 @@ impl<S: Share> Row<'_, S> {
     }
 
     /// This thread's values, combined. Each pack has a chain of its own, so they overlap.
+    #[inline]
     fn fold(
         self,
         values: impl Expression<S>,

@@ -19,6 +19,7 @@ impl Teams {
 impl<S: Share> Row<'_, S> {
     /// Sums `a * b` and `a` over segments of `len` columns. One thread calls `write(segment, piece, sums)` for
     /// each of the [`pieces`](Teams::pieces) of each.
+    #[inline]
     pub fn segment_sums(
         self,
         (a, b): (impl Expression<S>, impl Expression<S>),

@@ -18,6 +18,7 @@ pub trait Array<X>: Plain + IndexMut<usize, Output = X> {
 impl<X: Plain, const N: usize> Array<X> for [X; N] {
     const LEN: usize = N;
 
+    #[inline]
     fn from_fn(mut element: impl FnMut(usize) -> X) -> Self {
         // `core::array::from_fn` has drop guards that take several times as long to compile.
         let mut array = Self::ZEROED;

@@ -75,6 +75,7 @@ impl<S: Share> Team<S> {
 
     /// Runs `visit` on the team's rows, in a persistent grid. Loads also prefetch the next row. All teams of a
     /// block make the same number of trips, so that none misses a barrier; a row past the last has no columns.
+    #[inline]
     pub fn for_each_row(&self, mut visit: impl FnMut(Row<S>)) {
         let stride = self.stride();
         let (mut first, mut trips) = (self.first_row_of_block(), 0);
@@ -193,6 +194,7 @@ impl<S: Share> Row<'_, S> {
     }
 
     /// Runs `visit` on each of the thread's packs that starts inside the row.
+    #[inline]
     pub(super) fn for_each(self, mut visit: impl FnMut(Slot)) {
         self.for_all(|slot| {
             if slot.has(0) {
@@ -203,6 +205,7 @@ impl<S: Share> Row<'_, S> {
 
     /// May also visit held packs that are outside the row. With no branches, the compiler overlaps the packs, and
     /// frees each one's registers as soon as it is used.
+    #[inline]
     pub(super) fn for_all(self, mut visit: impl FnMut(Slot)) {
         if S::HELD {
             return (0..S::SLOTS).for_each(|index| self.with_slot(index, || (), &mut visit));
@@ -219,13 +222,15 @@ impl<S: Share> Row<'_, S> {
     }
 
     /// `pack` of each held slot. Those outside the row are unspecified, or zeros.
-    pub(super) fn held<X: Plain>(self, pack: impl Fn(Slot) -> X) -> S::Held<X> {
-        Array::from_fn(|index| self.with_slot(index, || X::ZEROED, &pack))
+    #[inline]
+    pub(super) fn held<X: Plain>(self, mut pack: impl FnMut(Slot) -> X) -> S::Held<X> {
+        Array::from_fn(|index| self.with_slot(index, || X::ZEROED, &mut pack))
     }
 
     /// `visit` of one held slot. A predicate for each element of a spread pack costs more than the work on it, so
     /// a wide row, of which nearly all packs are whole or `outside`, branches instead.
-    fn with_slot<R>(self, index: usize, outside: impl Fn() -> R, mut visit: impl FnMut(Slot) -> R) -> R {
+    #[inline]
+    fn with_slot<R>(self, index: usize, outside: impl Fn() -> R, visit: &mut impl FnMut(Slot) -> R) -> R {
         match self.slot(index) {
             slot if self.padded => visit(Slot { whole: true, ..slot }),
             slot if S::PACKED || !S::CLUSTERED => visit(slot),
@@ -237,12 +242,14 @@ impl<S: Share> Row<'_, S> {
 
     /// Works `values` out now and holds them, so that later passes do not repeat the work. For a row that is
     /// not in registers, they do.
+    #[inline]
     pub fn hold<E: Expression<S>>(self, values: E) -> Fragment<S, impl Expression<S> + use<S, E>> {
         let held = self.held(|slot| values.pack(slot));
         Fragment::new(move |slot| if S::HELD { held[slot.index] } else { values.pack(slot) })
     }
 
     /// `value(column, inside)` in each column, where that is the same throughout an aligned pack.
+    #[inline]
     pub fn by_pack<F: Fn(usize, bool) -> S::Real + Copy>(
         self,
         value: F,
