@@ -1,6 +1,7 @@
 //! Element types: how they are stored, widened for arithmetic, and rounded once on the way back.
 
 use crate::real::Real;
+use core::fmt::Debug;
 use warpsmith_simt::Plain;
 use warpsmith_simt::float::{Bf16, F16};
 
@@ -65,7 +66,7 @@ pub mod names {
 }
 
 /// A type that tensors hold.
-pub trait Element: Plain {
+pub trait Element: Plain + Debug {
     /// Its run-time name.
     const TYPE: Type;
 }

@@ -122,3 +122,27 @@ macro_rules! kernels {
         }),*]
     };
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::element::Float;
+    use core::sync::atomic::{AtomicU32, Ordering};
+    use warpsmith_simt::{Arch, Bounds, Entry, Geometry, cpu, entry, thread};
+
+    #[test]
+    #[expect(clippy::dbg_macro)]
+    fn a_generic_kernel_can_use_dbg() {
+        fn printing<T: Float>(sum: &AtomicU32) {
+            let (index, ..) = dbg!(thread::thread_idx_x(), T::ZEROED, T::widen([T::ZEROED]));
+            sum.fetch_add(index, Ordering::Relaxed);
+        }
+        const BOUNDS: Bounds = Bounds { arch: Arch::Sm80, threads: 32, blocks_per_sm: 1 };
+        static PRINTING: Entry = entry!("printing", AtomicU32, BOUNDS, printing::<f32>);
+
+        let geometry = Geometry { blocks: 1, threads: 32, cluster: 1, shared_bytes: 0 };
+        let sum = AtomicU32::new(0);
+        // SAFETY: the entry takes this type, and touches no global memory.
+        unsafe { cpu::launch(&PRINTING, geometry, Arch::Sm80, (&raw const sum).cast(), &[]) }.unwrap();
+        assert_eq!(sum.into_inner(), (0..32).sum());
+    }
+}

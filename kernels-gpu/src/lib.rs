@@ -3,6 +3,10 @@
 //! This crate is internal to `warpsmith` and changes without notice.
 #![no_std]
 
+#[allow(unused_imports, reason = "`dbg!` is there for whoever debugs a kernel")]
+#[macro_use(dbg)]
+extern crate warpsmith_simt;
+
 pub mod activation;
 pub mod block;
 pub mod divisor;

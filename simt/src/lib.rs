@@ -58,6 +58,17 @@ pub use entry::{Arch, Bounds, Entry, Geometry};
 pub use global::Global;
 pub use plain::Plain;
 pub use shared::Shared;
+#[cfg(not(target_arch = "nvptx64"))]
+pub use std::dbg;
+
+/// Prints on the CPU executor, as `std::dbg!`. On a GPU it only gives its values back.
+#[cfg(target_arch = "nvptx64")]
+#[macro_export]
+macro_rules! dbg {
+    ($($value:expr),* $(,)?) => {
+        ($($value),*)
+    };
+}
 
 #[cfg(target_arch = "nvptx64")]
 #[panic_handler]

@@ -17,12 +17,14 @@ mod tests;
 pub(crate) use power::Format;
 
 use core::f64::consts::LOG2_E;
+use core::fmt::Debug;
 use core::ops::{Add, Div, Mul, Neg, Sub};
 use warpsmith_simt::Plain;
 
 /// f32 or f64.
 pub trait Real:
     Plain
+    + Debug
     + PartialOrd
     + Add<Output = Self>
     + Sub<Output = Self>
