@@ -48,7 +48,8 @@ fn activate(activation: Option<Activation>, x: f64) -> f64 {
             0.5 * x * (1.0 + (std::f64::consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh())
         }
         Some(Activation::Silu) => x / (1.0 + (-x).exp()),
-        Some(other) => unimplemented!("a reference for {other:?}"),
+        // The enum is non-exhaustive, so the compiler cannot point out a new activation.
+        Some(other) => panic!("{other:?} needs a reference here"),
     }
 }
 
