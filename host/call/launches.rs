@@ -18,6 +18,12 @@ impl Call<'_> {
         self.device.properties.multiprocessors
     }
 
+    /// How far ahead of its reads a kernel prefetches into L2, in bytes.
+    /// Four times as far is slower than not at all, so other GPUs, whose caches may be small, do not.
+    pub fn prefetch_bytes(&self) -> usize {
+        if self.arch() == Arch::Sm90 { self.multiprocessors() as usize * (32 << 10) } else { 0 }
+    }
+
     /// How many blocks shaped like `geometry`'s run at once: the size of a persistent grid.
     pub fn resident_blocks<Args>(&self, kernel: &Kernel<Args>, geometry: Geometry) -> Result<u32> {
         let geometry = Geometry { blocks: geometry.cluster, ..geometry };

@@ -3,4 +3,5 @@
 pub mod ids;
 pub mod output;
 pub mod rows;
+mod team;
 pub mod walk;

@@ -46,11 +46,14 @@ impl<const I: usize, const O: usize> Operands<'_, I, O> {
         let axes = self.merged_axes(lead);
         for pass in self.passes(&axes).into_iter().flatten() {
             let walk = self.walk(&axes, &pass, call.multiprocessors());
-            let blocks = call.blocks((walk.items << walk.threads_log2).div_ceil(THREADS as usize))?;
+            let threads = THREADS / walk.slots.next_power_of_two();
+            let blocks = call.blocks((walk.items << walk.threads_log2).div_ceil(threads as usize))?;
+            let is_dense = pass.width == Width::Packed
+                && walk.is_dense()
+                && family.variants().any(|&width| width == Width::Dense);
+            let kernel = family.get(element, if is_dense { Width::Dense } else { pass.width });
             // SAFETY: the walk stays inside the operands, and gives each element to one thread.
-            unsafe {
-                call.launch(family.get(element, pass.width), Geometry::new(blocks, THREADS), &args(walk))?
-            };
+            unsafe { call.launch(kernel, Geometry::new(blocks, threads), &args(walk))? };
         }
         Ok(())
     }
@@ -187,7 +190,11 @@ impl Split {
         let most_slots = (rows * accesses / (4 * THREADS * multiprocessors) as usize).clamp(1, SLOTS);
         let busy = accesses.div_ceil(most_slots).max(accesses.min(FEWEST_THREADS));
         // Short segments waste less at the end of each row.
-        let threads = busy.next_power_of_two().min(if rows == 1 { THREADS as usize } else { 32 });
+        let threads = busy.next_power_of_two().min(if rows == 1 {
+            THREADS as usize / most_slots.next_power_of_two()
+        } else {
+            32
+        });
         let segments = accesses.div_ceil(threads * most_slots);
         Self { segments, threads, slots: accesses.div_ceil(threads * segments) }
     }

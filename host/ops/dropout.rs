@@ -116,13 +116,21 @@ impl Dropout {
         self.apply_mask(stream, dy.into().raw, mask.into().raw, dx.into().raw)
     }
 
-    pub(crate) fn rule(&self, call: &mut Call) -> Result<Rule> {
+    /// The rule for an operand of `len` elements.
+    pub(crate) fn rule(&self, call: &mut Call, len: usize) -> Result<Rule> {
         if !(0.0..=1.0).contains(&self.p) {
             return Err(call.invalid("p", "a probability from 0 to 1", self.p));
         }
         let (threshold, drops_all) = ((self.p * 2f64.powi(32)) as u32, self.p == 1.0);
         let scale = Scalar::new(if drops_all { 0.0 } else { 1.0 / (1.0 - self.p) });
-        Ok(Rule { random: self.philox.source(call)?, scale, threshold, drops_all })
+        let random = self.philox.source(call)?;
+        Ok(Rule {
+            random,
+            scale,
+            threshold,
+            drops_all,
+            is_plain: self.p > 0.0 && !drops_all && random.is_plain(len),
+        })
     }
 
     fn generate(
@@ -137,11 +145,10 @@ impl Dropout {
             let y = call.gradient(names.output, y)?;
             let (x, mask) = (call.input_or(names.input, x, &y)?, call.optional_output("mask", mask)?);
             call.expect_shapes([Some(&y), mask.as_ref()], &x.shape())?;
-            let rule = self.rule(call)?;
+            let rule = self.rule(call, x.len())?;
             let operands =
                 Operands { inputs: [&x], outputs: [Some(&y), mask.as_ref()], order: Order::RowMajor };
-            let is_plain = rule.random.offset.is_multiple_of(4) && !rule.drops_all && !y.accumulate;
-            let family = match (is_plain && x.dtype.size() == 2, mask.is_some()) {
+            let family = match (rule.is_plain && !y.accumulate && x.dtype.lanes() >= 4, mask.is_some()) {
                 (true, false) => &PLAIN,
                 (true, true) => &PLAIN_SAVING,
                 (false, _) => &DROPOUT,
@@ -156,7 +163,7 @@ impl Dropout {
             let dx = call.gradient("dx", dx)?;
             let (dy, mask) = (call.input_or("dy", dy, &dx)?, call.input("mask", mask)?);
             call.expect_shapes([Some(&dx), Some(&mask)], &dy.shape())?;
-            let rule = self.rule(call)?;
+            let rule = self.rule(call, dy.len())?;
             let operands = Operands { inputs: [&dy, &mask], outputs: [Some(&dx)], order: Order::Fastest };
             // SAFETY: the kernel takes the values' type and a mask of bytes.
             unsafe { operands.launch(call, &MASKED, dy.dtype.on_device(), |walk| Args { walk, rule }) }

@@ -1,5 +1,7 @@
 //! Division by a number that is fixed for a launch. A 64-bit division takes the GPU about a hundred instructions.
 
+use warpsmith_simt::integer::mul_wide;
+
 /// A divisor and its reciprocal, prepared on the host.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
@@ -9,6 +11,8 @@ pub struct Divisor {
     multiplier: u64,
     /// `log2(divisor)`, rounded up.
     shift: u32,
+    /// The high word of `multiplier`, rounded up.
+    short_multiplier: u32,
 }
 
 impl Divisor {
@@ -18,10 +22,15 @@ impl Divisor {
         match (divisor as u64).checked_next_power_of_two() {
             Some(power) => {
                 let multiplier = ((power as u128) << 63).div_ceil(divisor as u128) as u64;
-                Self { divisor, multiplier, shift: power.ilog2() }
+                Self {
+                    divisor,
+                    multiplier,
+                    shift: power.ilog2(),
+                    short_multiplier: multiplier.div_ceil(1 << 32) as u32,
+                }
             }
             // It exceeds every dividend.
-            None => Self { divisor, multiplier: 0, shift: 0 },
+            None => Self { divisor, multiplier: 0, shift: 0, short_multiplier: 0 },
         }
     }
 
@@ -36,6 +45,12 @@ impl Divisor {
         let high = ((doubled as u128 * self.multiplier as u128) >> 64) as u64;
         let quotient = (high >> self.shift) as usize;
         (quotient, n - quotient * self.divisor)
+    }
+
+    /// The same, in a quarter of the instructions, where `n` and the divisor are below 2^31.
+    pub fn div_rem_short(self, n: u32) -> (u32, u32) {
+        let quotient = mul_wide(n << 1, self.short_multiplier)[1] >> self.shift;
+        (quotient, n - quotient * self.divisor as u32)
     }
 }
 
@@ -63,6 +78,13 @@ mod tests {
                 let multiple = n / d * d;
                 for n in [n, multiple, multiple.saturating_sub(1)] {
                     assert_eq!(divisor.div_rem(n), (n / d, n % d), "{n} / {d}");
+                    if n.max(d) < 1 << 31 {
+                        assert_eq!(
+                            divisor.div_rem_short(n as u32),
+                            ((n / d) as u32, (n % d) as u32),
+                            "{n} / {d}"
+                        );
+                    }
                 }
             }
         }

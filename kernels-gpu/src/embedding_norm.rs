@@ -28,15 +28,19 @@ fn embedding_norm<S: Share>(args: &Args) {
     let team = Team::<S>::new(teams);
     let row = team.row();
     let id = |ids: &Ids| row.exists().then(|| ids.get_or(row.index(), 0, row.is_leader())).flatten();
+    let (ahead, exists) = row.ahead();
+    let later = args.ids.read(if exists { ahead } else { 0 }) as usize;
     let word = row.gather(*words, id(&args.ids));
     let kind = row.gather(args.types, id(&args.type_ids).filter(|_| args.types.is_present()));
     let place = args.positions.is_present().then(|| args.sequence_len.div_rem(row.index()).1);
-    let sum = row.hold(word + kind + row.gather(args.positions, place));
+    let position = row.gather(args.positions, place);
+    row.prefetch(*words, (later, exists & (later < args.ids.limit)));
+    let sum = row.hold(word + kind + position);
     let standard = norm.standardise(row, sum);
     norm.specialised::<S>(|norm| row.store_streaming(*y, norm.affine(standard)));
 }
 
 row_kernels! {
     /// `y = norm(words[id] + types[type_id] + positions[place])`.
-    FORWARD = "embedding_norm": embedding_norm(Args) within Budget::SUM_OF_ROWS,
+    FORWARD = "embedding_norm": embedding_norm(Args) within Budget::SUM_OF_ROWS.prefetching(),
 }

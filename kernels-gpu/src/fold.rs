@@ -4,6 +4,7 @@ use crate::element::Float;
 use crate::kernels;
 use crate::real::Real;
 use crate::row::Parameter;
+use core::hint::select_unpredictable;
 use warpsmith_simt::warp::{WARP_SIZE, lane_id};
 use warpsmith_simt::{Arch, Bounds, Global, Shared, thread};
 
@@ -15,7 +16,7 @@ pub const COLUMNS: usize = WARP_SIZE as usize;
 pub const SHARED_BYTES: u32 = THREADS * size_of::<f64>() as u32;
 
 const WARPS: u32 = THREADS / WARP_SIZE;
-const LOADS_IN_FLIGHT: usize = 4;
+const LOADS_IN_FLIGHT: usize = 9;
 
 /// One gradient and what it is summed from.
 #[derive(Clone, Copy, Debug)]
@@ -44,22 +45,27 @@ pub struct Args {
 
 fn fold<T: Float>(args: &Args) {
     let (block, warp) = (thread::block_idx_x(), thread::thread_idx_x() / WARP_SIZE);
-    let (sum, block) = match block.checked_sub(args.blocks_per_sum) {
-        None => (args.sums[0], block),
-        Some(block) => (args.sums[1], block),
-    };
+    // A branch would choose between two addresses, and so put the arguments in local memory.
+    let (sum, block) = select_unpredictable(
+        block < args.blocks_per_sum,
+        (args.sums[0], block),
+        (args.sums[1], block.wrapping_sub(args.blocks_per_sum)),
+    );
     let column = block as usize * COLUMNS + lane_id() as usize;
     let (partials, rows) =
         (sum.partials.cast::<T::Real>().offset(column), if column < args.width { args.rows } else { 0 });
 
-    let (mut total, mut first) = (T::Real::ZERO, warp as usize);
-    while first < rows {
+    let (mut total, mut left) = (T::Real::ZERO, rows.saturating_sub(warp as usize).div_ceil(WARPS as usize));
+    let mut next = partials.offset(warp as usize * args.width);
+    while left > 0 {
+        let count = left.min(LOADS_IN_FLIGHT) as u32;
         let loaded: [T::Real; LOADS_IN_FLIGHT] = core::array::from_fn(|i| {
-            let row = first + i * WARPS as usize;
-            if row < rows { partials.offset(row * args.width).load() } else { T::Real::ZERO }
+            let value = next.load_if((i as u32) < count, T::Real::ZERO);
+            next = next.offset(WARPS as usize * args.width).settled();
+            value
         });
-        total = loaded.into_iter().fold(total, |total, value| total + value);
-        first += LOADS_IN_FLIGHT * WARPS as usize;
+        total = loaded.iter().fold(total, |total, &value| total + value);
+        left -= count as usize;
     }
 
     let totals = Shared::<T::Real>::base().offset(lane_id());

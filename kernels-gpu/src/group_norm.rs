@@ -27,9 +27,14 @@ impl<Norm> Args<Norm> {
         parameter: Parameter,
         absent: S::Real,
     ) -> Fragment<S, impl Expression<S>> {
-        let first = self.groups.div_rem(row.index()).1 * self.channels.get();
+        let parameter =
+            parameter.skip::<S::Element>(self.groups.div_rem(row.index()).1 * self.channels.get());
         row.by_pack(move |column, inside| {
-            parameter.get::<S::Element>(first + self.channel_len.div_rem(column).0, inside, absent)
+            let channel = match S::HELD || S::CACHED {
+                true => self.channel_len.div_rem_short(column as u32).0 as usize,
+                false => self.channel_len.div_rem(column).0,
+            };
+            parameter.get::<S::Element>(channel, inside, absent)
         })
     }
 }
@@ -52,16 +57,22 @@ fn group_norm_backward<S: Share>(args: &Args<BackwardArgs>) {
     let weight = row.hold(args.by_channel(row, norm.weight, S::Real::ONE));
     let (mean, rstd) = (row.load_scalar(norm.mean.cast()), row.load_scalar(norm.rstd.cast()));
     let standard = row.hold((x - mean) * rstd);
-    if S::PACKED && S::HELD && partials.iter().any(|sums| !sums.is_null()) {
+    let sums = if S::PACKED && S::HELD {
         // Each piece of a sample's channels is a row of partial sums.
         let ((sample, group), channels) = (args.groups.div_rem(row.index()), args.channels.get());
-        let first_row = sample * teams.pieces(args.channel_len.get() / S::LANES);
-        row.segment_sums((dy, standard), args.channel_len, |channel, piece, sums| {
-            let at = ((first_row + piece) * args.groups.get() + group) * channels + channel;
-            (0..2).for_each(|i| partials[i].cast().offset(at).store_if(!partials[i].is_null(), sums[i]));
-        });
-    }
-    row.store(*dx, norm.input_gradient(row, (standard, rstd), dy * weight));
+        let first =
+            (sample * teams.pieces(args.channel_len.get() / S::LANES) * args.groups.get() + group) * channels;
+        let starts = partials.map(|sums| sums.cast().offset(first).settled());
+        let write = |channel: u32, piece: u32, sums: [S::Real; 2], wanted: bool| {
+            let at = piece as usize * (args.groups.get() * channels) + channel as usize;
+            (0..2).for_each(|i| starts[i].offset(at).store_if(wanted & !partials[i].is_null(), sums[i]));
+        };
+        let write = partials.iter().any(|sums| !sums.is_null()).then_some(write);
+        row.dot_and_sum_by_segment((dy, weight), standard, args.channel_len, write)
+    } else {
+        row.dot_and_sum(dy * weight, standard, || ())
+    };
+    row.store(*dx, norm.input_gradient(row, (standard, rstd), (dy * weight, sums)));
 }
 
 /// Here a row is one sample's channel, and each sample gives a row of partial sums.
@@ -73,7 +84,7 @@ fn group_norm_channel_sums<S: Share>(args: &Args<BackwardArgs>) {
     let group = if row.exists() { args.channels.div_rem(row.index()).0 } else { 0 };
     let [mean, rstd] =
         [norm.mean, norm.rstd].map(|saved| saved.cast::<S::Real>().offset(group).load_constant());
-    let [weight, bias] = row.dot_and_sum(dy, x - mean);
+    let [weight, bias] = row.dot_and_sum(dy, x - mean, || ());
     row.store_scalar(partials[0].cast(), weight * rstd);
     row.store_scalar(partials[1].cast(), bias);
 }
@@ -82,7 +93,7 @@ row_kernels! {
     /// `y = (x - mean) * rstd * weight[channel] + bias[channel]`.
     FORWARD = "group_norm": group_norm(Args<ForwardArgs>) within Budget::ONE_ROW,
     /// The gradient of `x` and, where its mapping sums segments, partial sums of the others.
-    BACKWARD = "group_norm_backward": group_norm_backward(Args<BackwardArgs>) within Budget::FUSED,
+    BACKWARD = "group_norm_backward": group_norm_backward(Args<BackwardArgs>) within Budget::TWO_LONG_ROWS,
     /// Those partial sums alone.
     CHANNEL_SUMS = "group_norm_channel_sums": group_norm_channel_sums(Args<BackwardArgs>) within Budget::TWO_ROWS,
 }

@@ -138,6 +138,20 @@ pub struct Args {
     pub by_rows: bool,
     /// Whether folding adds to the image.
     pub accumulate: bool,
+    /// What folding prefetches.
+    pub ahead: Ahead,
+}
+
+/// Columns that later threads will read, shared out among the threads.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Ahead {
+    /// The byte that the first thread prefetches.
+    pub first: usize,
+    /// Bytes from each thread's to the next.
+    pub step: usize,
+    /// Bytes in all the columns, or 0 for no prefetching.
+    pub end: usize,
 }
 
 impl Args {
@@ -197,6 +211,8 @@ fn unfold<T: Element, const V: usize, const PLANES: usize>(args: &Args) {
 fn fold<T: Float, const PLANES: usize>(args: &Args) {
     let (Args { down, across, .. }, (group, pixel)) = (args, args.place());
     let Some((first_plane, written)) = args.group::<PLANES>(group) else { return };
+    let later = args.ahead.first + (group * args.threads.get() + pixel) * args.ahead.step;
+    args.columns.base.offset(later).prefetch_if(later < args.ahead.end);
     let (y, x) = across.size.div_rem(pixel);
     let (mut row, first_column) = (down.first_reader(y), across.first_reader(x));
     let mut totals = [T::Real::ZERO; PLANES];

@@ -9,6 +9,7 @@ extern crate warpsmith_simt;
 
 pub mod activation;
 pub mod block;
+mod chunk;
 pub mod divisor;
 pub mod element;
 pub mod ids;

@@ -65,5 +65,5 @@ fn masked_softmax<S: Share>(args: &Args) {
 
 row_kernels! {
     /// `y = softmax(x * scale + mask)` over the visible keys, and 0 elsewhere.
-    FORWARD = "masked_softmax": masked_softmax(Args) within Budget::FUSED,
+    FORWARD = "masked_softmax": masked_softmax(Args) within Budget::SUM_OF_ROWS.prefetching(),
 }

@@ -67,22 +67,20 @@ impl Norm {
         };
         match (self.weight.form, self.bias.form) {
             // Wider elements leave time for the branches, and no registers for the copies.
-            _ if size_of::<S::Element>() > 2 => finish(self),
+            _ if size_of::<S::Element>() > 2 && !S::CACHED => finish(self),
             (Form::Narrow, Form::Narrow) => finish(&with(Form::Narrow)),
             (Form::Narrow, Form::Absent) => finish(&with(Form::Absent)),
             _ => finish(self),
         }
     }
 
-    /// The gradient of `x`, given that of the standardised `x`.
+    /// The gradient of `x`, given that of the standardised `x`, and its [`dot_and_sum`](Row::dot_and_sum) with that.
     pub fn input_gradient<S: Share, X: Expression<S>, G: Expression<S>>(
         &self,
         row: Row<S>,
         (standard, rstd): (Fragment<S, X>, S::Real),
-        gradient: G,
+        (gradient, [along, total]): (Fragment<S, G>, [S::Real; 2]),
     ) -> Fragment<S, impl Expression<S> + use<S, X, G>> {
-        let gradient = row.hold(gradient);
-        let [along, total] = row.dot_and_sum(gradient, standard);
         let shift = if self.centred { row.per_column(total) } else { S::Real::ZERO };
         standard.fma(-row.per_column(along), gradient - shift) * rstd
     }
@@ -153,8 +151,9 @@ impl<'a, S: Share> Backward<'a, S> {
         let standard = row.hold((x - mean) * rstd);
         self.dweight.add(row, dy, standard);
         self.dbias.add(row, dy, S::Real::ONE);
-        let weight = self.inputs.kept(self.norm.weight.or(S::Real::ONE));
-        self.norm.input_gradient(row, (standard, rstd), dy * weight)
+        let gradient = row.hold(dy * self.inputs.kept(self.norm.weight.or(S::Real::ONE)));
+        let sums = row.dot_and_sum(gradient, standard, || self.inputs.while_reducing(row));
+        self.norm.input_gradient(row, (standard, rstd), (gradient, sums))
     }
 
     /// Writes the partial sums.
@@ -169,6 +168,7 @@ fn norm_backward<S: Share>(args: &BackwardArgs) {
     let team = Team::<S>::new(&args.teams);
     let mut pass = Backward::new(&team, args);
     team.for_each_row(|row| {
+        pass.inputs.prefetch(row);
         let dx = pass.step(row);
         if args.dx.rows.is_present() {
             row.store(args.dx, dx);

@@ -51,6 +51,12 @@ impl Source {
         Self { keys: schedule(seed), subsequence, drawn, offset }
     }
 
+    /// Whether the first `len` words start a block of four, and share the high word of their counters.
+    pub fn is_plain(&self, len: usize) -> bool {
+        const RUN: u64 = 4 << 32;
+        self.offset.is_multiple_of(4) && len as u64 <= RUN - self.offset % RUN
+    }
+
     /// The same positions, under the seed with every bit flipped.
     pub fn complement(&self) -> Self {
         let [low, high] = self.keys[0].map(u64::from);
@@ -73,23 +79,30 @@ pub struct Words {
 }
 
 impl Words {
-    /// How many words of its block of four come before word `index`.
-    pub fn phase(&self, index: usize) -> usize {
-        self.offset.wrapping_add(index as u64) as usize % 4
+    fn block(&self, [low, high]: [u32; 2]) -> [u32; 4] {
+        philox([low, high, self.subsequence[0], self.subsequence[1]], &self.keys)
+    }
+
+    /// The block of four that has word `index`, and how many come before that.
+    pub fn block_with(&self, index: usize) -> ([u32; 4], u32) {
+        let position = self.offset.wrapping_add(index as u64);
+        (self.block(halves(position / 4)), position as u32 % 4)
+    }
+
+    /// [`at`](Self::at) a multiple of 4, among words that are [plain](Source::is_plain). All blocks then share two of
+    /// their twenty multiplications.
+    pub fn at_plain<const N: usize>(&self, index: usize) -> [u32; N] {
+        let [first, high] = halves(self.offset / 4);
+        let blocks = [0, 1]
+            .map(|number| self.block([first.wrapping_add((index / 4) as u32).wrapping_add(number), high]));
+        from_fn(|i| blocks[i / 4][i % 4])
     }
 
     /// The `N` words from `index` on, for `N` up to 8.
     pub fn at<const N: usize>(&self, index: usize) -> [u32; N] {
-        self.at_phase(index, self.phase(index))
-    }
-
-    /// [`at`](Self::at), for a caller that knows how many words are `skipped`, the [`phase`](Self::phase).
-    pub fn at_phase<const N: usize>(&self, index: usize, skipped: usize) -> [u32; N] {
         let position = self.offset.wrapping_add(index as u64);
-        let block = |number: usize| {
-            let [low, high] = halves(position.wrapping_add(4 * number as u64) / 4);
-            philox([low, high, self.subsequence[0], self.subsequence[1]], &self.keys)
-        };
+        let skipped = position as usize % 4;
+        let block = |number: usize| self.block(halves(position.wrapping_add(4 * number as u64) / 4));
         let whole = N.div_ceil(4);
         let mut blocks: [[u32; 4]; 3] = from_fn(|number| if number < whole { block(number) } else { [0; 4] });
         if skipped == 0 {
@@ -131,6 +144,16 @@ mod tests {
     fn matches_curand() {
         assert_eq!(words(42, 0, 0).at(0), [0x9ceaf053, 0x77f5493b, 0x12bf50ad, 0x5742b3d7]);
         assert_eq!(words(42, 1, 6).at(0), [0x1b0af4ec, 0x39c6bd08, 0x36794079, 0x1f70ab07]);
+    }
+
+    #[test]
+    fn plain_words_end_where_the_counter_carries() {
+        let source = Source::new(7, 3, Global::NULL, (5 << 34) - 16);
+        assert!(source.is_plain(16) && !source.is_plain(17));
+        assert!(!Source::new(7, 3, Global::NULL, 2).is_plain(1));
+        for index in [0, 4, 8] {
+            assert_eq!(source.open().at_plain::<8>(index), source.open().at::<8>(index));
+        }
     }
 
     #[test]

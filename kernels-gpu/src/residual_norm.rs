@@ -1,6 +1,6 @@
 //! A norm of `dropout(x) + residual`, in one pass.
 
-use crate::dropout::Rule;
+use crate::dropout::{OnRows, Rule};
 use crate::norm;
 use crate::row::{Budget, GradientRows, Rows, RowsMut, Share, Team};
 use crate::row_kernels;
@@ -19,12 +19,28 @@ pub struct ForwardArgs {
 }
 
 fn residual_norm<S: Share>(args: &ForwardArgs) {
+    forward::<S, false>(args);
+}
+
+fn residual_dropout_norm<S: Share>(args: &ForwardArgs) {
+    forward::<S, true>(args);
+}
+
+fn forward<S: Share, const DROPS: bool>(args: &ForwardArgs) {
     let norm::ForwardArgs { teams, norm, x, y } = &args.norm;
     let team = Team::<S>::new(teams);
-    let row = team.row();
+    let (row, dropout) = (team.row(), OnRows::<DROPS>::new(&args.dropout));
     let (x, residual) = (row.load(*x), row.load(args.residual));
-    let sum = row.hold(args.dropout.on_row(row, x) + residual);
-    row.store_both((*y, norm.affine(norm.standardise(row, sum))), (args.sum, sum));
+    let sum = row.hold(dropout.mask(row).apply(x) + residual);
+    if !S::HELD {
+        // Each pass reads the inputs again, so only the last may overwrite them.
+        return row.store_both((*y, norm.affine(norm.standardise(row, sum))), (args.sum, sum));
+    }
+    if args.sum.0.is_present() {
+        row.store(args.sum, sum);
+    }
+    let standard = norm.standardise(row, sum);
+    norm.specialised::<S>(|norm| row.store(*y, norm.affine(standard)));
 }
 
 /// The arguments of a backward pass.
@@ -41,18 +57,33 @@ pub struct BackwardArgs {
 }
 
 fn residual_norm_backward<S: Share>(args: &BackwardArgs) {
+    backward::<S, false>(args);
+}
+
+fn residual_dropout_norm_backward<S: Share>(args: &BackwardArgs) {
+    backward::<S, true>(args);
+}
+
+fn backward<S: Share, const DROPS: bool>(args: &BackwardArgs) {
     let team = Team::<S>::new(&args.norm.teams);
-    let mut pass = norm::Backward::new(&team, &args.norm);
+    let (dropout, mut pass) = (OnRows::<DROPS>::new(&args.dropout), norm::Backward::new(&team, &args.norm));
     team.for_each_row(|row| {
-        let gradient = row.hold(pass.step(row) + row.load_optional(args.dsum));
-        row.store_both((args.dresidual, gradient), (args.norm.dx, args.dropout.on_row(row, gradient)));
+        // Any later, this load would queue behind those of the next row.
+        let dsum = row.load_optional(args.dsum);
+        let mask = dropout.mask(row);
+        let gradient = row.hold(pass.step(row) + dsum);
+        row.store_both((args.dresidual, gradient), (args.norm.dx, mask.apply(gradient)));
     });
     pass.finish();
 }
 
 row_kernels! {
-    /// `sum = dropout(x) + residual` and `y = norm(sum)`.
+    /// `sum = x + residual` and `y = norm(sum)`.
     FORWARD = "residual_norm": residual_norm(ForwardArgs) within Budget::FUSED,
     /// The gradients of `x` and the residual, and partial sums of those of the weight and the bias.
     BACKWARD = "residual_norm_backward": residual_norm_backward(BackwardArgs) within Budget::COLUMN_SUMS,
+    /// `sum = dropout(x) + residual` and `y = norm(sum)`.
+    DROPOUT_FORWARD = "residual_dropout_norm": residual_dropout_norm(ForwardArgs) within Budget::SUM_OF_ROWS,
+    /// Its backward pass.
+    DROPOUT_BACKWARD = "residual_dropout_norm_backward": residual_dropout_norm_backward(BackwardArgs) within Budget::COLUMN_SUMS,
 }

@@ -8,7 +8,7 @@ use crate::element::{Element, Float, Type};
 use core::array::from_fn;
 use warpsmith_simt::{Arch, Bounds, Global, Plain, thread};
 
-/// Threads in a block.
+/// The most threads in a block, and the accesses that a block makes for each operand. Larger blocks are 3% slower.
 pub const THREADS: u32 = 256;
 /// The bounds of a kernel that walks.
 pub const BOUNDS: Bounds = Bounds { arch: Arch::Sm80, threads: THREADS, blocks_per_sm: 1 };
@@ -20,6 +20,8 @@ pub const OUTER_AXES: usize = 7;
 /// How much one access moves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Width {
+    /// As `Packed`, in one long row whose elements are adjacent, for a kernel with no time to work out addresses.
+    Dense,
     /// 16 bytes. Rows are aligned, and their elements adjacent or all the same.
     Packed,
     /// One element, at any stride.
@@ -30,7 +32,7 @@ impl Width {
     /// Elements in one access.
     pub const fn lanes(self, element: Type) -> usize {
         match self {
-            Self::Packed => element.lanes(),
+            Self::Dense | Self::Packed => element.lanes(),
             Self::Single => 1,
         }
     }
@@ -79,7 +81,8 @@ pub struct Walk<const I: usize, const O: usize> {
 impl<const I: usize, const O: usize> Walk<I, O> {
     /// This thread's elements, `V` to an access.
     pub fn share<const V: usize>(&self) -> Share<V, I, O> {
-        let item = (thread::block_idx_x() as usize * THREADS as usize + thread::thread_idx_x() as usize)
+        let item = (thread::block_idx_x() as usize * thread::block_dim_x() as usize
+            + thread::thread_idx_x() as usize)
             >> self.threads_log2;
         let lane = thread::thread_idx_x() & ((1 << self.threads_log2) - 1);
         let step = (V as u32) << self.threads_log2;
@@ -94,11 +97,37 @@ impl<const I: usize, const O: usize> Walk<I, O> {
         let column = segment * segment_len as usize + (lane * V as u32) as usize;
         let left = if item < self.items { self.row_len.saturating_sub(column) } else { 0 };
         Share {
-            inputs: from_fn(|i| Cursor::new(&self.inputs[i], input_rows[i], column, step)),
-            outputs: from_fn(|o| Cursor::new(&self.outputs[o], output_rows[o], column, step)),
+            inputs: from_fn(|i| Cursor::new(&self.inputs[i], input_rows[i])),
+            outputs: from_fn(|o| Cursor::new(&self.outputs[o], output_rows[o])),
+            column,
             index: self.first_index + row * self.row_len + column,
             step,
             reach: left.min(segment_len as usize) as u32,
+        }
+    }
+
+    /// Whether a walk in packs suits [`Width::Dense`].
+    pub fn is_dense(&self) -> bool {
+        let whole_block = self.slots as usize == SLOTS && self.slots << self.threads_log2 == THREADS;
+        whole_block
+            && self.outer_rank == 0
+            && self.first_index == 0
+            && self.inputs.iter().all(|input| input.inner == 1)
+    }
+
+    /// [`share`](Self::share), at constant distances, for [`Width::Dense`].
+    pub fn dense_share<const V: usize>(&self) -> Share<V, I, O> {
+        let (step, segment_len) = ((V as u32) * THREADS / SLOTS as u32, V * THREADS as usize);
+        let (first, own) = (thread::block_idx_x() as usize * segment_len, thread::thread_idx_x() * V as u32);
+        let (column, cursor) =
+            (first + own as usize, |operand| Cursor { inner: 1, ..Cursor::new(operand, 0) });
+        Share {
+            inputs: self.inputs.each_ref().map(cursor),
+            outputs: self.outputs.each_ref().map(cursor),
+            column,
+            index: column,
+            step,
+            reach: ((self.row_len - first).min(segment_len) as u32).saturating_sub(own),
         }
     }
 
@@ -126,23 +155,18 @@ impl<const I: usize, const O: usize> Walk<I, O> {
     }
 }
 
-/// Where one operand has a thread's elements.
+/// Where one operand has a thread's row.
 #[derive(Clone, Copy)]
 struct Cursor {
     base: Global<u8>,
-    offset: usize,
-    step: usize,
+    row_offset: usize,
+    inner: usize,
     accumulate: bool,
 }
 
 impl Cursor {
-    fn new(operand: &Strided, row_offset: usize, column: usize, step: u32) -> Self {
-        let Strided { base, inner, accumulate, .. } = *operand;
-        Self { base, offset: row_offset + column * inner, step: step as usize * inner, accumulate }
-    }
-
-    fn at<T: Plain>(&self, slot: usize) -> Global<T> {
-        self.base.cast::<T>().offset(self.offset + slot * self.step)
+    fn new(&Strided { base, inner, accumulate, .. }: &Strided, row_offset: usize) -> Self {
+        Self { base, row_offset, inner, accumulate }
     }
 }
 
@@ -150,6 +174,7 @@ impl Cursor {
 pub struct Share<const V: usize, const I: usize, const O: usize> {
     inputs: [Cursor; I],
     outputs: [Cursor; O],
+    column: usize,
     index: usize,
     step: u32,
     /// The slots that start less than this far along the row hold elements.
@@ -161,12 +186,21 @@ impl<const V: usize, const I: usize, const O: usize> Share<V, I, O> {
         slot as u32 * self.step < self.reach
     }
 
+    /// Where an operand has a slot, unless it is broadcast along a row of packs.
+    fn at<T: Plain>(&self, cursor: &Cursor, slot: usize) -> Global<T> {
+        let inner = if V > 1 { 1 } else { cursor.inner };
+        let first = cursor.base.cast::<T>().offset(cursor.row_offset + self.column * inner).settled();
+        first.offset((slot as u32 * self.step) as usize * inner)
+    }
+
     /// Runs `visit` on each slot that holds elements.
     pub fn for_each(&self, mut visit: impl FnMut(usize)) {
         for slot in 0..SLOTS {
-            if self.holds(slot) {
-                visit(slot);
+            // Leaving at the first empty one lets each slot reuse what those before it worked out.
+            if !self.holds(slot) {
+                return;
             }
+            visit(slot);
         }
     }
 
@@ -192,10 +226,11 @@ impl<const V: usize, const I: usize, const O: usize> Share<V, I, O> {
 
     fn load_as<T: Element, Bits: Plain>(&self, input: usize) -> [[T; V]; SLOTS] {
         let cursor = &self.inputs[input];
-        let slots: [Bits; SLOTS] = if V > 1 && cursor.step == 0 {
-            [[if self.holds(0) { cursor.at(0).load() } else { T::ZEROED }; V].cast(); SLOTS]
+        let slots: [Bits; SLOTS] = if V > 1 && cursor.inner == 0 {
+            [[cursor.base.cast::<T>().offset(cursor.row_offset).load_if(self.holds(0), T::ZEROED); V].cast();
+                SLOTS]
         } else {
-            from_fn(|slot| if self.holds(slot) { cursor.at::<T>(slot).cast().load() } else { Bits::ZEROED })
+            from_fn(|slot| self.at::<T>(cursor, slot).cast().load_if(self.holds(slot), Bits::ZEROED))
         };
         slots.map(Plain::cast)
     }
@@ -203,16 +238,14 @@ impl<const V: usize, const I: usize, const O: usize> Share<V, I, O> {
     /// Writes a slot of an output, if that is present.
     pub fn store_bits<T: Element>(&self, output: usize, slot: usize, pack: [T; V]) {
         let cursor = &self.outputs[output];
-        if !cursor.base.is_null() {
-            cursor.at::<T>(slot).cast().store(pack);
-        }
+        self.at::<T>(cursor, slot).cast().store_if(!cursor.base.is_null(), pack);
     }
 
     /// Rounds `values` into a slot of an output, if that is present, or adds them to it.
     pub fn store<T: Float>(&self, output: usize, slot: usize, mut values: [T::Real; V]) {
         let cursor = &self.outputs[output];
         if cursor.accumulate {
-            let old = T::widen::<V>(cursor.at::<T>(slot).cast().load());
+            let old = T::widen::<V>(self.at::<T>(cursor, slot).cast().load());
             values = from_fn(|i| old[i] + values[i]);
         }
         self.store_bits(output, slot, T::round(values));

@@ -6,6 +6,11 @@ use crate::{Global, Plain, Shared};
 #[cfg(target_arch = "nvptx64")]
 use core::arch::asm;
 
+/// The unit in which L2 is read. Where a copy's two addresses differ modulo this, a warp reads each sector twice.
+pub const SECTOR_BYTES: u32 = 32;
+/// Four sectors, which one request can fetch.
+pub const LINE_BYTES: u32 = 4 * SECTOR_BYTES;
+
 /// Starts copying a value of 4, 8 or 16 bytes. Only its first `valid_bytes` are read, and the rest become 0.
 ///
 /// No thread may touch `to` until this one has [waited](wait) for the copy's group.
@@ -29,15 +34,16 @@ pub fn copy<T: Plain>(to: Shared<T>, from: Global<T>, valid_bytes: u32) {
     }
 }
 
-/// [`copy`] of 16 valid bytes if `condition` holds. It is never a branch, so it can run between other work.
-pub fn copy_if(condition: bool, to: Shared<[u32; 4]>, from: Global<[u32; 4]>) {
+/// [`copy`] of 16 bytes if `condition` holds. It is never a branch, so it can run between other work.
+pub fn copy_if(condition: bool, to: Shared<[u32; 4]>, from: Global<[u32; 4]>, valid_bytes: u32) {
     forms! {
         ptx: asm!(
-            "{{ .reg .pred p; setp.ne.u32 p, {}, 0; @p cp.async.cg.shared.global [{}], [{}], 16; }}",
-            in(reg32) u32::from(condition), in(reg32) to.address(), in(reg64) from.address(), options(nostack),
+            "{{ .reg .pred p; setp.ne.u32 p, {}, 0; @p cp.async.cg.shared.global [{}], [{}], 16, {}; }}",
+            in(reg32) u32::from(condition), in(reg32) to.address(), in(reg64) from.address(), in(reg32) valid_bytes,
+            options(nostack),
         ),
         cpu: if condition {
-            copy(to, from, 16)
+            copy(to, from, valid_bytes)
         },
     }
 }

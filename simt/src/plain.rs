@@ -108,7 +108,7 @@ macro_rules! st {
         }
         match size_of::<$type>() {
             1 => store!(".u8 [{at}], {};", (in(reg32) w[0])),
-            2 => store!(".u16 [{at}], {};", (in(reg32) w[0])),
+            2 => store!(".u16 [{at}], {};", (in(reg16) w[0] as u16)),
             4 => store!(".b32 [{at}], {};", (in(reg32) w[0])),
             8 => store!(".v2.b32 [{at}], {{{}, {}}};", (in(reg32) w[0], in(reg32) w[1])),
             16 => store!(

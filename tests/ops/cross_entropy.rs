@@ -8,7 +8,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use warpsmith::*;
 
-pub const FAMILIES: &[&str] = &["cross_entropy", "count_targets"];
+pub const FAMILIES: &[&str] = &["cross_entropy", "cross_entropy_loss", "count_targets"];
 
 const IGNORED: i64 = -100;
 const REDUCTIONS: [Reduction; 3] = [Reduction::None, Reduction::Sum, Reduction::Mean];
@@ -73,7 +73,7 @@ fn check<T: Float>(
         .unwrap();
     assert!(bits(stream, &dense.dlogits) == bits(stream, dx.view()), "dense {context}");
     let (logits, mut alone) = (Placed::<T>::new(stream, &x, placement), new_loss());
-    op.forward_into(stream, logits.view(), targets.view(), alone.view_mut()).unwrap();
+    coverage.run(|| op.forward_into(stream, logits.view(), targets.view(), alone.view_mut()));
     assert!(bits(stream, &dense.loss) == bits(stream, alone.view()), "forward {context}");
 
     let (dloss, old) = (Array::random::<T::Accumulator>(&want_loss.shape, 2), Array::random::<T>(shape, 3));
@@ -93,8 +93,10 @@ fn both_sides_of_every_dispatch_boundary() {
         let calls = |width| op.forward(stream, &stream.zeros::<T>([1, width])?, &stream.zeros::<u32>([1])?);
         for width in boundary_widths::<T, _>(stream, calls) {
             let shape = [few_rows(stream, width), width];
-            check::<T>(coverage, &shape, Reduction::Mean, Placement::Dense, width > 4000);
+            check::<T>(coverage, &shape, Reduction::Mean, Placement::Dense, width > 1000);
         }
+        // A cluster's rows are wider than the executor's boundaries go.
+        check::<T>(coverage, &[3, (112 << 10) / size_of::<T>() + 3], Reduction::Mean, Placement::Dense, true);
     }
     cover_on_each_device(FAMILIES, |coverage| for_each_float!(check_type(coverage)));
 }
@@ -107,8 +109,8 @@ fn wide_rows_at_every_alignment_and_past_shared_memory() {
         for placement in [Placement::Shifted, Placement::Padded] {
             for_each_float!(check(&coverage, &[9, 8193], Reduction::Sum, placement, true));
         }
-        // Around the widest rows that Hopper and other GPUs cache whole, and far past both.
-        for width in [50_447, 50_448, 115_983, 115_984, 151_939] {
+        // Around the widest rows that Hopper and other GPUs cache whole, and between them.
+        for width in [50_255, 50_256, 50_447, 50_448, 115_983, 115_984, 151_939, 940_001] {
             check::<bf16>(&coverage, &[2, width], Reduction::None, Placement::Shifted, true);
         }
         check::<f32>(&coverage, &[2, 70_001], Reduction::None, Placement::Padded, true);

@@ -18,7 +18,8 @@ fn both_sides_of_every_dispatch_boundary() {
     fn check<T: Float>(coverage: &Coverage) {
         let stream = coverage.stream;
         // Groups of one channel, so that a group and a channel cross each boundary together.
-        for width in boundary_widths::<T, _>(stream, |width| case(1, &[1, 1, width]).calls::<T>(stream)) {
+        let widths = boundary_widths::<T, _>(stream, |width| case(1, &[1, 1, width]).calls::<T>(stream));
+        for width in widths.into_iter().chain([64]) {
             let channels = if is_quick(stream) || width < 1000 { 3 } else { 1 };
             let case = case(channels, &[1, channels, width]);
             case.check::<T, T>(coverage);

@@ -9,7 +9,8 @@ use crate::support::{
 };
 use warpsmith::*;
 
-pub const FAMILIES: &[&str] = &["residual_norm", "residual_norm_backward"];
+pub const FAMILIES: &[&str] =
+    &["residual_norm", "residual_norm_backward", "residual_dropout_norm", "residual_dropout_norm_backward"];
 
 const EVERYTHING: Residual = Residual { p: Some(0.25), dsum: true, dresidual: true };
 
@@ -21,10 +22,17 @@ fn case(kind: Kind, shape: &[usize]) -> Case {
 fn both_sides_of_every_dispatch_boundary() {
     fn check<T: Float>(coverage: &Coverage) {
         let stream = coverage.stream;
-        let widths = boundary_widths::<T, _>(stream, |width| case(LAYER, &[1, width]).calls::<T>(stream));
-        for (width, kind) in widths.into_iter().zip([LAYER, RMS, LAYER].into_iter().cycle()) {
-            // In place, where a kernel that reads a wide row twice must not have overwritten it.
-            Case { in_place: true, ..case(kind, &[few_rows(stream, width), width]) }.check::<T, T>(coverage);
+        for p in [EVERYTHING.p, None] {
+            let case = |kind, shape: &[usize]| Case {
+                residual: Some(Residual { p, ..EVERYTHING }),
+                ..case(kind, shape)
+            };
+            let widths = boundary_widths::<T, _>(stream, |width| case(LAYER, &[1, width]).calls::<T>(stream));
+            for (width, kind) in widths.into_iter().zip([LAYER, RMS, LAYER].into_iter().cycle()) {
+                // In place, where a kernel that reads a wide row twice must not have overwritten it.
+                Case { in_place: true, ..case(kind, &[few_rows(stream, width), width]) }
+                    .check::<T, T>(coverage);
+            }
         }
     }
     cover_on_each_device(FAMILIES, |coverage| for_each_float!(check(coverage)));
@@ -92,6 +100,29 @@ fn the_norm_sees_the_sum_before_it_is_rounded() -> Result<()> {
         }
     }
     Ok(())
+}
+
+#[test]
+fn dropout_at_offsets_of_every_phase_and_across_carries() {
+    fn check<T: Float>(stream: &Stream, width: usize, offset: u64) {
+        let (x, sequence) = (Array::random::<T>(&[3, width], 1), Sequence { offset, ..SEQUENCE });
+        let (input, zeros) =
+            (stream.upload(&x.elements::<T>(), [3, width]).unwrap(), stream.zeros([3, width]).unwrap());
+        let norm = RmsNorm::new(1e-5).residual().dropout(Dropout::new(0.5, sequence.philox()));
+        let sum = Array::download(stream, &norm.forward_saving(stream, &input, &zeros).unwrap().sum);
+        sum.assert_close(
+            &sequence.dropout(0.5, &x),
+            Tolerance::of::<T>(0.0),
+            &format!("{width} from {offset}"),
+        );
+    }
+    for stream in streams() {
+        for offset in (1..5).chain([(1 << 34) - 3 * 136, (1 << 34) - 100, u64::MAX - 99]) {
+            for width in [35, 136] {
+                for_each_float!(check(&stream, width, offset));
+            }
+        }
+    }
 }
 
 #[test]

@@ -12,10 +12,10 @@ use std::process::Command;
 
 /// The entries that may spill a few registers: the parts that their names have, and why.
 const ALLOWED: &[(&[&str], &str)] = &[
-    (&["group_norm_", "_spread"], "with odd channels, each element has a division of its own"),
+    (&["group_norm_"], "each pack, or each element of an odd channel, finds and loads a weight of its own"),
     (&["norm_", "_f64_"], "each value takes two registers"),
-    (&["norm_backward_"], "column sums fill the 128 registers of a 512-thread block"),
-    (&["norm_f32_packed"], "eight packs and their addresses fill the 80 registers that two blocks leave"),
+    (&["norm_backward_"], "column sums fill the registers"),
+    (&["residual_dropout_norm_", "_cluster"], "two rows and the generator fill the 80 registers"),
 ];
 /// The most that those may spill. Spills of this size stay in the L1 cache.
 const MOST_SPILLED_BYTES: u32 = 96;

@@ -3,15 +3,23 @@
 use crate::call::{Call, Operand};
 use crate::launch::rows::{RowGrid, RowShape};
 use crate::{DType, Result};
-use warpsmith_kernels::block::REDUCTION_BYTES;
+use warpsmith_kernels::block::{Gather, REDUCTION_BYTES};
 use warpsmith_kernels::cross_entropy::targets::{COUNT_THREADS, CountArgs, Targets};
-use warpsmith_kernels::cross_entropy::wide::{self, Packs};
-use warpsmith_kernels::cross_entropy::{Args, COUNT, NARROW, Problem, WIDE};
-use warpsmith_kernels::element::{PACK_BYTES, Type};
+use warpsmith_kernels::cross_entropy::wide::{self, Packs, Part};
+use warpsmith_kernels::cross_entropy::{Args, COUNT, NARROW, Problem, WIDE, WIDE_LOSS};
+use warpsmith_kernels::element::Type;
+use warpsmith_simt::async_copy::LINE_BYTES;
+use warpsmith_simt::warp::WARP_SIZE;
 use warpsmith_simt::{Arch, Geometry, Global};
 
-/// A row that is wider than this, once it is widened, goes to shared memory rather than to registers.
-const MOST_HELD_BYTES: usize = 32 << 10;
+/// A row that is wider than this, once it is widened, is not held in registers.
+const MOST_HELD_BYTES: usize = 8 << 10;
+/// Two blocks that cache this much share a multiprocessor, so that one reads while the other writes.
+const MOST_SHARING_BYTES: usize = 110 << 10;
+/// A block's part of a row that is larger.
+const PART_BYTES: usize = 64 << 10;
+/// Packs for each thread, over which its reductions are amortised.
+const PACKS_A_THREAD: usize = 16;
 
 /// A kernel for some rows, and its grid.
 pub struct Launch {
@@ -22,7 +30,7 @@ pub struct Launch {
 
 enum Kernel {
     Narrow(RowGrid<Args>),
-    Wide(Geometry, Packs),
+    Wide(Geometry, [Part; 2]),
 }
 
 impl Launch {
@@ -31,18 +39,34 @@ impl Launch {
         if shape.width * shape.dtype.real().size() <= MOST_HELD_BYTES {
             return Ok(Self { shape, kernel: Kernel::Narrow(shape.grid(call, &NARROW)?) });
         }
-        let whole = i32::try_from(shape.width / shape.dtype.lanes())
-            .map_err(|_| call.invalid(logits.name, "rows of less than 32 GiB", logits.shape()))?;
+        let (lanes, bytes) = (shape.dtype.lanes(), shape.width * shape.dtype.size());
+        if bytes >= 32 << 30 {
+            return Err(call.invalid(logits.name, "rows of less than 32 GiB", logits.shape()));
+        }
         // The least that any GPU of the kind lets a block have.
-        let most_bytes = if call.arch() == Arch::Sm90 { 227 << 10 } else { 99 << 10 };
-        // Small blocks hide each other's reductions, unless a row's cache leaves room for only one.
-        let threads = if whole as usize * PACK_BYTES > 110 << 10 { wide::THREADS } else { wide::THREADS / 2 };
-        let packs = Packs::new(whole as u32, threads, if has_gradient { most_bytes } else { 0 });
+        let (most_bytes, most_blocks) =
+            if call.arch() == Arch::Sm90 { (227 << 10, Gather::BLOCKS as usize) } else { (99 << 10, 1) };
+        let wanted = if bytes <= MOST_SHARING_BYTES { 1 } else { bytes.div_ceil(PART_BYTES) };
+        let blocks = wanted.next_power_of_two().min(most_blocks);
+        // Parts start at the same place in a line as the row.
+        let usual = (shape.width / blocks).next_multiple_of(LINE_BYTES as usize / shape.dtype.size());
+        let widths = [usual.min(shape.width), shape.width - (blocks - 1) * usual];
+        let most_threads =
+            if bytes / blocks > MOST_SHARING_BYTES { wide::THREADS } else { wide::THREADS / 2 };
+        // The loss alone takes as many, so as to give the same bits.
+        let threads =
+            ((widths[0] / lanes / PACKS_A_THREAD) as u32).next_power_of_two().clamp(WARP_SIZE, most_threads);
+        let parts = widths.map(|width| Part {
+            width,
+            packs: Packs::new((width / lanes) as u32, threads, if has_gradient { most_bytes } else { 0 }),
+        });
         let geometry = Geometry {
-            shared_bytes: packs.shared_bytes(),
-            ..Geometry::new(call.blocks(shape.rows)?, threads)
+            blocks: call.blocks(shape.rows * blocks)?,
+            threads,
+            cluster: blocks as u32,
+            shared_bytes: parts[0].packs.shared_bytes().max(parts[1].packs.shared_bytes()),
         };
-        Ok(Self { shape: RowShape { packed: false, ..shape }, kernel: Kernel::Wide(geometry, packs) })
+        Ok(Self { shape: RowShape { packed: false, ..shape }, kernel: Kernel::Wide(geometry, parts) })
     }
 
     /// # Safety
@@ -50,16 +74,17 @@ impl Launch {
     /// The logits and their gradient are operands of this call with the shape's rows, and the vectors have an element
     /// for each.
     pub unsafe fn run(self, call: &mut Call, problem: Problem) -> Result<()> {
-        let RowShape { dtype, width, .. } = self.shape;
-        // SAFETY: each row goes to one team or block, which keeps inside its width.
-        unsafe {
-            match self.kernel {
-                Kernel::Narrow(grid @ RowGrid { teams, .. }) => grid.launch(call, &Args { teams, problem }),
-                Kernel::Wide(geometry, packs) => call.launch(
-                    WIDE.get(dtype.on_device(), ()),
-                    geometry,
-                    &wide::Args { problem, width, packs },
-                ),
+        match self.kernel {
+            // SAFETY: each row goes to one team, which keeps inside its width.
+            Kernel::Narrow(grid @ RowGrid { teams, .. }) => unsafe {
+                grid.launch(call, &Args { teams, problem })
+            },
+            Kernel::Wide(geometry, parts) => {
+                let family = if problem.dlogits.rows.is_present() { &WIDE } else { &WIDE_LOSS };
+                let arch = if geometry.cluster > 1 { Arch::Sm90 } else { Arch::Sm80 };
+                let kernel = family.get(self.shape.dtype.on_device(), arch);
+                // SAFETY: the parts make up a row, and each goes to one block.
+                unsafe { call.launch(kernel, geometry, &wide::Args { problem, parts }) }
             }
         }
     }

@@ -87,6 +87,7 @@ pub fn run(stream: &Stream, dy: RawView, ids: RawView, dtable: RawGradient) -> R
                 making,
                 output,
                 output_stride,
+                ahead: call.prefetch_bytes() / (width * element.size()).max(1),
             };
             let blocks = call.blocks((count * threads).div_ceil(THREADS as usize))?;
             // SAFETY: the rows have these strides and alignment, each level is made before it is read, and each

@@ -10,7 +10,7 @@ use crate::tensor::{Dims, Layout, RawGradient, RawView};
 use crate::{Element, Error, Float, Gradient, Result, Stream, Tensor, View, ViewMut};
 use warpsmith_kernels::divisor::Divisor;
 use warpsmith_kernels::im2col::{
-    Args, FOLD, Planes, Span, THREADS, UNFOLD, planes_a_thread, windows_a_thread,
+    Ahead, Args, FOLD, Planes, Span, THREADS, UNFOLD, planes_a_thread, windows_a_thread,
 };
 use warpsmith_kernels::walk::Width;
 use warpsmith_simt::Geometry;
@@ -137,7 +137,13 @@ fn fold(stream: &Stream, x: RawView, window: Window, y: RawGradient) -> Result<(
         let x = if x.is_dense() { x } else { call.dense_copy(&x)? };
         let y = if y.is_dense() { y } else { call.staged(&y, false)? };
 
-        let (element, args) = (x.dtype.on_device(), unfolding.args(&y, &x, y.shape()[2] * y.shape()[3]));
+        let (element, mut args) = (x.dtype.on_device(), unfolding.args(&y, &x, y.shape()[2] * y.shape()[3]));
+        let (bytes, first) = (x.len() * x.dtype.size(), call.prefetch_bytes() / 2);
+        // Wider elements keep enough bytes in flight by themselves.
+        if first > 0 && x.dtype.size() == 2 {
+            args.ahead =
+                Ahead { first, step: bytes / y.len().div_ceil(planes_a_thread(1, element)), end: bytes };
+        }
         let geometry =
             geometry(call, args.planes.div_ceil(planes_a_thread(1, element)) * args.threads.get())?;
         // SAFETY: the operands are dense, and have the unfolding's shapes.
@@ -180,6 +186,7 @@ impl Unfolding {
             threads: Divisor::new(threads),
             by_rows: false,
             accumulate: images.accumulate,
+            ahead: Ahead::default(),
         }
     }
 }

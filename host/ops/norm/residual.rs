@@ -7,7 +7,9 @@ use crate::call::Call;
 use crate::tensor::RawView;
 use crate::{Dropout, Float, Input, Result, Stream, Tensor, View, ViewMut};
 use warpsmith_kernels::dropout::Rule;
-use warpsmith_kernels::residual_norm::{BACKWARD, BackwardArgs, FORWARD, ForwardArgs};
+use warpsmith_kernels::residual_norm::{
+    BACKWARD, BackwardArgs, DROPOUT_BACKWARD, DROPOUT_FORWARD, FORWARD, ForwardArgs,
+};
 
 /// `sum = dropout(x) + residual` and `y = norm(sum)`, in one launch. The norm sees the sum before it is rounded.
 ///
@@ -156,8 +158,8 @@ impl ResidualNorm<'_> {
         }
     }
 
-    fn rule(&self, call: &mut Call) -> Result<Rule> {
-        self.dropout.as_ref().map_or(Ok(Rule::KEEP_ALL), |dropout| dropout.rule(call))
+    fn rule(&self, call: &mut Call, len: usize) -> Result<Rule> {
+        self.dropout.as_ref().map_or(Ok(Rule::KEEP_ALL), |dropout| dropout.rule(call, len))
     }
 
     fn run(
@@ -173,9 +175,14 @@ impl ResidualNorm<'_> {
             let x = call.input_or("x", x, &y)?;
             let residual = call.input_or_optional("residual", residual, "sum", sum.as_ref())?;
             call.expect_shapes([Some(&residual), Some(&y), sum.as_ref()], &x.shape())?;
-            let (dropout, mut problem) = (self.rule(call)?, self.spec.check(call, &x)?);
+            let (dropout, mut problem) = (self.rule(call, x.len())?, self.spec.check(call, &x)?);
             problem.attach(call, statistics, Call::output)?;
-            let (shape, grid) = (problem.shape, problem.shape.grid(call, &FORWARD)?);
+            let (shape, grid) = (
+                problem.shape,
+                problem
+                    .shape
+                    .grid(call, if dropout.changes_nothing() { &FORWARD } else { &DROPOUT_FORWARD })?,
+            );
             let args = ForwardArgs {
                 norm: problem.forward_args(call, grid.teams, &x, &y)?,
                 dropout,
@@ -203,10 +210,13 @@ impl ResidualNorm<'_> {
                 .map(|dsum| call.input_or_optional("dsum", dsum, "dresidual", dresidual.as_ref()))
                 .transpose()?;
             call.expect_shapes([dsum.as_ref(), dresidual.as_ref()], &sum.shape())?;
-            let (dropout, backward) =
-                (self.rule(call)?, Backward::check(call, &self.spec, dy, sum, statistics, &gradients)?);
+            let (dropout, backward) = (
+                self.rule(call, sum.len())?,
+                Backward::check(call, &self.spec, dy, sum, statistics, &gradients)?,
+            );
             let shape = backward.problem.shape;
-            let grid = shape.grid(call, &BACKWARD)?;
+            let grid =
+                shape.grid(call, if dropout.changes_nothing() { &BACKWARD } else { &DROPOUT_BACKWARD })?;
             let (norm, sums) = backward.args(call, grid.teams, grid.groups)?;
             let (dsum, dresidual) =
                 (shape.optional_input(call, dsum.as_ref())?, shape.gradient(call, dresidual.as_ref())?);

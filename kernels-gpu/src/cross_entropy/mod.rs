@@ -146,7 +146,7 @@ fn narrow<S: Share>(Args { teams, problem }: &Args) {
 }
 
 const fn mapping(packed: bool, residence: Residence) -> Mapping {
-    Mapping { packed, residence, budget: Budget::ONE_ROW }
+    Mapping::new(packed, residence, Budget::ONE_ROW)
 }
 
 kernels! {
@@ -163,12 +163,20 @@ kernels! {
         body: narrow::<ShareOf<T, { T::TYPE.lanes() }, { VARIANT.held_slots(T::TYPE) }, { VARIANT.packed }, false>>,
     }
 
-    /// The same for wider rows, at any alignment.
-    WIDE = "cross_entropy": Family<wide::Args, ()> {
+    /// The same for wider rows, at any alignment. Hopper's variant gives each to a cluster.
+    WIDE = "cross_entropy": Family<wide::Args, Arch> {
         types: [f16, bf16, f32, f64],
-        variants: [wide = ()],
-        bounds: Bounds { arch: Arch::Sm80, threads: wide::THREADS, blocks_per_sm: wide::blocks_per_sm(T::TYPE) },
-        body: wide::run::<T, { T::TYPE.lanes() }>,
+        variants: [wide = Arch::Sm80, wide_cluster = Arch::Sm90],
+        bounds: Bounds { arch: VARIANT, threads: wide::THREADS, blocks_per_sm: wide::blocks_per_sm(T::TYPE) },
+        body: wide::run::<T, { T::TYPE.lanes() }, { matches!(VARIANT, Arch::Sm90) }, true>,
+    }
+
+    /// Their loss alone, to the same bits.
+    WIDE_LOSS = "cross_entropy_loss": Family<wide::Args, Arch> {
+        types: [f16, bf16, f32, f64],
+        variants: [wide = Arch::Sm80, wide_cluster = Arch::Sm90],
+        bounds: Bounds { arch: VARIANT, threads: wide::THREADS, blocks_per_sm: wide::blocks_per_sm(T::TYPE) },
+        body: wide::run::<T, { T::TYPE.lanes() }, { matches!(VARIANT, Arch::Sm90) }, false>,
     }
 
     /// Counts the targets that are not ignored.

@@ -3,19 +3,20 @@
 //! A pack that is off alignment is cut out of the two chunks that it lies in. Those must be inside the row, so a pass
 //! leaves out the packs at both ends. The last part of the row waits between passes in shared memory.
 
-use crate::block::REDUCTION_BYTES;
+use crate::block::{Gather, REDUCTION_BYTES};
+use crate::chunk::{Chunk, cut, locate};
 use crate::element::PACK_BYTES;
 use core::array::from_fn;
-use core::hint::select_unpredictable;
-use warpsmith_simt::{Global, Plain, Shared, async_copy, thread};
-
-/// Aligned bytes.
-type Chunk = [u32; 4];
+use warpsmith_simt::async_copy::{self, LINE_BYTES};
+use warpsmith_simt::{Global, Plain, Shared, thread};
 
 /// The first pack of a pass, which may start up to a pack early.
 pub const FIRST: u32 = 2;
-/// Where the cache starts in shared memory: after two reductions.
-const CACHE_START: u32 = 2 * REDUCTION_BYTES;
+/// Where a cluster's results are in shared memory: after two reductions.
+pub const GATHER_START: u32 = 2 * REDUCTION_BYTES;
+const CACHE_START: u32 = (GATHER_START + Gather::BYTES).next_multiple_of(LINE_BYTES);
+/// Shared memory besides the cached chunks, which start at the same place in a line as in the row.
+const OTHER_BYTES: u32 = CACHE_START + LINE_BYTES;
 
 /// Which packs of a row a pass visits, and where it finds them.
 #[derive(Clone, Copy, Debug)]
@@ -30,7 +31,7 @@ pub struct Packs {
 impl Packs {
     /// For a row of so many `whole` packs, and a block of `threads` that may have `shared_bytes`.
     pub fn new(whole: u32, threads: u32, shared_bytes: u32) -> Self {
-        let (end, room) = (whole - 1, shared_bytes.saturating_sub(CACHE_START) / PACK_BYTES as u32);
+        let (end, room) = (whole - 1, shared_bytes.saturating_sub(OTHER_BYTES) / PACK_BYTES as u32);
         // In whole trips, so that no pack moves to another thread.
         let streamed = end.saturating_sub(room).next_multiple_of(threads);
         Self { first_cached: (FIRST + streamed).min(end), end }
@@ -38,7 +39,7 @@ impl Packs {
 
     /// The shared memory that the block needs.
     pub fn shared_bytes(self) -> u32 {
-        CACHE_START + self.cached_chunks() * PACK_BYTES as u32
+        OTHER_BYTES + self.cached_chunks() * PACK_BYTES as u32
     }
 
     /// One more than the cached packs on either side, for a pass that starts early or late.
@@ -46,15 +47,30 @@ impl Packs {
         if self.first_cached < self.end { self.end - self.first_cached + 2 } else { 0 }
     }
 
+    /// The first cached chunk of the row at `start`, and its place.
+    fn cache(self, start: Global<u8>) -> (Global<Chunk>, Shared<Chunk>) {
+        let first = aligned(start).offset(self.first_cached as usize - 1);
+        (first, Shared::<u8>::base().offset(CACHE_START + first.address() as u32 % LINE_BYTES).cast())
+    }
+
     /// Starts filling the cache from the row at `start`.
     pub(super) fn request(self, start: Global<u8>) {
-        let chunks = aligned(start).offset(self.first_cached as usize - 1);
+        let (chunks, cache) = self.cache(start);
         let mut chunk = thread::thread_idx_x();
         while chunk < self.cached_chunks() {
-            async_copy::copy(cache().offset(chunk), chunks.offset(chunk as usize), PACK_BYTES as u32);
+            async_copy::copy(cache.offset(chunk), chunks.offset(chunk as usize), PACK_BYTES as u32);
             chunk += thread::block_dim_x();
         }
         async_copy::commit();
+    }
+
+    /// Shows `visit` this thread's packs in ascending order, where none is cached. With registers to spare for them, it
+    /// has more loads in flight than [`for_each`](Self::for_each).
+    pub(super) fn read_once(self, start: Global<u8>, mut visit: impl FnMut(u32, Chunk)) {
+        match locate(start) {
+            (chunks, 0) => self.stream::<1, 8>(chunks, 0, &mut visit),
+            (chunks, shift) => self.stream::<2, 5>(chunks, shift, &mut visit),
+        }
     }
 
     /// Shows `visit` this thread's packs in ascending order, each with its index. Pack 0 would start `early` bytes
@@ -72,14 +88,13 @@ impl Packs {
             _ => self.stream::<2, 3>(chunks, shift, &mut visit),
         }
         between();
-        let cached = cache().offset(u32::from(chunks.address() == aligned(start).address()));
+        let cached = self.cache(start).1.offset(u32::from(chunks.address() == aligned(start).address()));
         match shift {
             0 => self.read_cache::<1>(cached, 0, &mut visit),
             _ => self.read_cache::<2>(cached, shift, &mut visit),
         }
     }
 
-    /// Each trip's packs move into the L2 cache while the thread computes on those of the trip before.
     fn stream<const CHUNKS: usize, const SLOTS: usize>(
         self,
         chunks: Global<Chunk>,
@@ -90,9 +105,9 @@ impl Packs {
         let nth = |first: u32, slot: usize| first + slot as u32 * threads;
         let load = |first: u32| -> [[Chunk; CHUNKS]; SLOTS] {
             let at = |slot: usize| chunks.offset(nth(first, slot) as usize).settled();
-            let inside = |slot: usize| nth(first, slot) < end;
-            (SLOTS..2 * SLOTS).for_each(|slot| at(slot).prefetch_if(inside(slot)));
-            from_fn(|slot| from_fn(|next| at(slot).offset(next).load_if(inside(slot), Plain::ZEROED)))
+            from_fn(|slot| {
+                from_fn(|next| at(slot).offset(next).load_if(nth(first, slot) < end, Plain::ZEROED))
+            })
         };
         // With the loop's end between the loads and their uses, ptxas cannot wait for one before issuing the next.
         let mut first = FIRST + thread::thread_idx_x();
@@ -123,22 +138,7 @@ impl Packs {
     }
 }
 
-fn cache() -> Shared<Chunk> {
-    Shared::<u8>::base().offset(CACHE_START).cast()
-}
-
 /// The chunk that holds the byte `at`.
 fn aligned(at: Global<u8>) -> Global<Chunk> {
-    Global::at(at.address() & !(PACK_BYTES as u64 - 1))
-}
-
-/// The 16 bytes that start `shift` bytes into `chunks`. Selecting keeps them in registers, where an index would not.
-fn cut<const CHUNKS: usize>(chunks: [Chunk; CHUNKS], shift: u32) -> Chunk {
-    if CHUNKS == 1 {
-        return chunks[0];
-    }
-    let words = chunks.as_flattened();
-    let words: [u32; 6] = from_fn(|i| select_unpredictable(shift & 8 == 0, words[i], words[i + 2]));
-    let words: [u32; 5] = from_fn(|i| select_unpredictable(shift & 4 == 0, words[i], words[i + 1]));
-    from_fn(|i| ((u64::from(words[i + 1]) << 32 | u64::from(words[i])) >> (shift % 4 * 8)) as u32)
+    locate(at).0
 }

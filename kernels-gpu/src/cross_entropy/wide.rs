@@ -1,18 +1,19 @@
-//! Cross-entropy over a vocabulary: a block takes a row, in one pass for the loss and another for the gradient.
+//! Cross-entropy over a vocabulary: a block takes a row, or its part of a cluster's, in one pass for the loss and
+//! another for the gradient.
 //!
 //! The first pass takes packs that count from the row's start, so the order of its sum does not depend on where the
 //! row lies. The second takes packs that are aligned in the gradient.
 
 pub use super::packs::Packs;
 
-use super::packs::FIRST;
+use super::packs::{FIRST, GATHER_START};
 use super::{Problem, Softmax};
-use crate::block;
+use crate::block::{self, Gather};
 use crate::element::{Float, PACK_BYTES, Type};
 use crate::real::{Real, select};
-use crate::row::Rows;
+use crate::row::{GradientRows, Rows};
 use core::array::from_fn;
-use warpsmith_simt::{Global, Plain, async_copy, thread};
+use warpsmith_simt::{Global, Plain, async_copy, cluster, thread};
 
 /// The most threads in a block.
 pub const THREADS: u32 = 512;
@@ -22,18 +23,26 @@ pub const fn blocks_per_sm(element: Type) -> u32 {
     if matches!(element, Type::F64) { 1 } else { 2 }
 }
 
-/// The arguments of [`WIDE`](super::WIDE), whose grid has a block for each row.
+/// The arguments of [`WIDE`](super::WIDE), whose grid has a block or a cluster for each row.
 #[repr(C)]
 pub struct Args {
     /// The operands.
     pub problem: Problem,
-    /// Columns in a row.
+    /// What each block of a cluster takes but the last, and what the last or only block takes.
+    pub parts: [Part; 2],
+}
+
+/// Adjacent columns.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Part {
+    /// How many.
     pub width: usize,
-    /// How passes go over it.
+    /// How passes go over them.
     pub packs: Packs,
 }
 
-impl Args {
+impl Part {
     /// This thread's column, if it has one, among those that a pass leaves out when it starts `early` columns early.
     fn loose_column<const V: usize>(&self, early: usize) -> Option<usize> {
         let thread = thread::thread_idx_x() as usize;
@@ -61,39 +70,65 @@ impl<R: Real> Softmax<R> {
         Self { max, total: (1..N).fold(weight(0), |sum, lane| sum + weight(lane)) + self.total_below(max) }
     }
 
-    fn of_block(self) -> Self {
-        let max = block::reduce(0, self.max, -R::INFINITY, R::max);
-        let total = block::reduce(1, self.total_below(max), R::ZERO, |a, b| a + b);
+    fn of_row<const CLUSTERED: bool>(self) -> Self {
+        let mut max = block::reduce(0, self.max, -R::INFINITY, R::max);
+        let mut total = block::reduce(1, self.total_below(max), R::ZERO, |a, b| a + b);
+        if CLUSTERED {
+            let [own_max, own_total] =
+                Gather::at(GATHER_START).by_lane([max, total], [Self::empty().max, R::ZERO]);
+            max = block::over_warp(own_max, R::max);
+            total = block::over_warp(Self { max: own_max, total: own_total }.total_below(max), |a, b| a + b);
+        }
         // Only a row of -inf sums to 0.
         Self { max: select(total == R::ZERO, -R::INFINITY, max), total }
     }
 }
 
-pub(super) fn run<T: Float, const V: usize>(args: &Args) {
-    let Args { problem, packs, .. } = args;
-    let (row, is_leader) = (thread::block_idx_x() as usize, thread::thread_idx_x() == 0);
-    let start = |rows: Rows| rows.base.cast::<T>().offset(row * rows.stride);
-    let (logits, label) = (start(problem.logits), problem.label(row));
-    let gradient = Gradient::<T, V>::new(args, start(problem.dlogits.rows));
-    let Some(class) = problem.targets.class(label.id, is_leader) else {
-        problem.write_loss(label, &problem.column::<T>(row, 0, is_leader), None);
-        return gradient.clear();
+pub(super) fn run<T: Float, const V: usize, const CLUSTERED: bool, const GRADIENT: bool>(
+    Args { problem, parts }: &Args,
+) {
+    let (row, rank, is_last) = match CLUSTERED {
+        true => (cluster::index(), cluster::block_rank(), cluster::block_rank() + 1 == cluster::size()),
+        false => (thread::block_idx_x(), 0, true),
     };
-    packs.request(logits.cast());
-    let column = problem.column::<T>(row, class, is_leader);
+    let (row, first, part) =
+        (row as usize, rank as usize * parts[0].width, if is_last { parts[1] } else { parts[0] });
+    let (packs, is_leader) = (part.packs, thread::thread_idx_x() == 0);
+    let start = |rows: Rows| rows.base.cast::<T>().offset(row * rows.stride + first);
+    let (logits, label) = (start(problem.logits), problem.label(row));
+    let gradient = Gradient::<T, V>::new(problem.dlogits, part, start(problem.dlogits.rows));
+    let Some(class) = problem.targets.class(label.id, is_leader & is_last) else {
+        problem.write_loss(label, &problem.column::<T>(row, 0, is_leader & (rank == 0)), None);
+        if GRADIENT {
+            gradient.clear();
+        }
+        return;
+    };
+    if CLUSTERED {
+        Gather::at(GATHER_START).open();
+    }
+    if GRADIENT {
+        packs.request(logits.cast());
+    }
+    let column = problem.column::<T>(row, class, is_leader & (class.wrapping_sub(first) < part.width));
     let widen = |pack: [u32; 4]| T::widen::<V>(pack.cast());
 
-    let (mut own, loose) = (Softmax::empty(), args.loose_column::<V>(0));
+    let (mut own, loose) = (Softmax::empty(), part.loose_column::<V>(0));
     let loose_logit =
         logits.offset(loose.unwrap_or(0)).load_if(loose.is_some(), T::round([-T::Real::INFINITY])[0]);
     let wait_for_cache = || {
         async_copy::wait::<0>();
         thread::sync_threads();
     };
-    packs.for_each((logits.cast(), 0), wait_for_cache, |_, pack| own = own.with(widen(pack)));
-    let softmax = own.with(T::widen([loose_logit])).of_block();
+    let add = |_, pack| own = own.with(widen(pack));
+    if GRADIENT {
+        packs.for_each((logits.cast(), 0), wait_for_cache, add)
+    } else {
+        packs.read_once(logits.cast(), add)
+    }
+    let softmax = own.with(T::widen([loose_logit])).of_row::<CLUSTERED>();
     problem.write_loss(label, &column, Some(softmax));
-    if !problem.dlogits.rows.is_present() {
+    if !GRADIENT {
         return;
     }
 
@@ -114,8 +149,9 @@ pub(super) fn run<T: Float, const V: usize>(args: &Args) {
 }
 
 /// A row of the gradient, as aligned packs and the loose columns around them.
-struct Gradient<'a, T, const V: usize> {
-    args: &'a Args,
+struct Gradient<T, const V: usize> {
+    rows: GradientRows,
+    end: u32,
     start: Global<T>,
     /// How far before that its pack 0 would start.
     early_bytes: u32,
@@ -123,19 +159,20 @@ struct Gradient<'a, T, const V: usize> {
     loose: Option<usize>,
 }
 
-impl<'a, T: Float, const V: usize> Gradient<'a, T, V> {
-    fn new(args: &'a Args, start: Global<T>) -> Self {
+impl<T: Float, const V: usize> Gradient<T, V> {
+    fn new(rows: GradientRows, part: Part, start: Global<T>) -> Self {
         let early_bytes = start.address() as u32 % PACK_BYTES as u32;
         Self {
-            args,
+            rows,
+            end: part.packs.end,
             start,
             early_bytes,
-            loose: args.loose_column::<V>(early_bytes as usize / size_of::<T>()),
+            loose: part.loose_column::<V>(early_bytes as usize / size_of::<T>()),
         }
     }
 
     fn store<const N: usize>(&self, at: Global<[T; N]>, mut values: [T::Real; N]) {
-        if self.args.problem.dlogits.accumulate {
+        if self.rows.accumulate {
             let old = T::widen(at.load());
             values = from_fn(|lane| old[lane] + values[lane]);
         }
@@ -153,13 +190,13 @@ impl<'a, T: Float, const V: usize> Gradient<'a, T, V> {
         }
     }
 
-    /// Writes zeros, if the gradient is wanted.
+    /// Writes zeros, unless the gradient accumulates.
     fn clear(&self) {
-        let (dlogits, mut index) = (self.args.problem.dlogits, FIRST + thread::thread_idx_x());
-        if !dlogits.rows.is_present() || dlogits.accumulate {
+        let (dlogits, mut index) = (self.rows, FIRST + thread::thread_idx_x());
+        if dlogits.accumulate {
             return;
         }
-        while index < self.args.packs.end {
+        while index < self.end {
             self.store_pack(index, [T::Real::ZERO; V]);
             index += thread::block_dim_x();
         }

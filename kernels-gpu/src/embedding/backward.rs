@@ -5,7 +5,7 @@
 //! sum of that group's leading items, if they continue a run that began at least `LEAD` entries before it. A
 //! run's total is then what comes before its first such group at each level, going up.
 
-use super::sort::Sorted;
+use super::sort::{NOWHERE, Sorted};
 use super::thread_in_grid;
 use crate::divisor::Divisor;
 use crate::element::Float;
@@ -62,6 +62,8 @@ pub struct Args {
     pub output: Output,
     /// Elements from one to the next.
     pub output_stride: usize,
+    /// How many entries on the row to prefetch is, or 0.
+    pub ahead: usize,
 }
 
 pub(super) fn sum_runs<T: Float, const V: usize>(args: &Args) {
@@ -142,7 +144,7 @@ impl<'a, R: Real + Float<Real = R>, const V: usize, const N: usize> Sum<'a, R, V
     fn add_entries<T: Float<Real = R>, const ROWS: usize>(&mut self, entries: Range<usize>) -> bool {
         let Rows { base, stride } = self.args.dy;
         let dy = base.cast::<T>().offset(self.first_access * V).settled();
-        self.add::<T, ROWS>(0, entries, |_, position| dy.offset(position * stride))
+        self.add::<T, ROWS>(0, entries, |_, position| dy.offset(position.wrapping_mul(stride)))
     }
 
     fn add_sums<const ROWS: usize>(&mut self, level: u32, first_row: usize, items: Range<usize>) -> bool {
@@ -164,6 +166,8 @@ impl<'a, R: Real + Float<Real = R>, const V: usize, const N: usize> Sum<'a, R, V
             from_fn(|i| sorted.get_if(first + i < end, (first + i) << (GROUP_LOG2 * level)))
         };
         let (mut next, mut entries) = (items.start, entries_from(items.start));
+        // Only the entries of a row of the gradient, which are nearly all the work.
+        let prefetches = N > 1 && ROWS > 1;
         while entries[0][0] == self.id {
             let belongs: [_; ROWS] = from_fn(|i| entries[i][0] == self.id);
             let rows: [[[X; V]; N]; ROWS] = from_fn(|i| {
@@ -172,15 +176,28 @@ impl<'a, R: Real + Float<Real = R>, const V: usize, const N: usize> Sum<'a, R, V
             });
             // The next entries arrive while the rows do.
             entries = entries_from(next + ROWS);
+            let later: [_; ROWS] =
+                from_fn(|i| if prefetches { self.later_position(belongs[i], next + i) } else { NOWHERE });
             for i in 0..ROWS {
                 self.totals = from_fn(|slot| {
                     let values = X::widen(rows[i][slot]);
                     from_fn(|lane| self.totals[slot][lane] + values[lane])
                 });
                 next += usize::from(belongs[i]);
+                if prefetches {
+                    // Each thread prefetches as many adjacent accesses as it reads.
+                    let at = locate(0, later[i]).offset(self.first_access * (N - 1) * V);
+                    at.prefetch_if((later[i] != NOWHERE) & (self.first_access * N < self.args.accesses));
+                }
             }
         }
         next == items.end
+    }
+
+    /// The position of the entry that is prefetched while `entry` is added, or [`NOWHERE`].
+    fn later_position(&self, wanted: bool, entry: usize) -> usize {
+        let later = entry + self.args.ahead;
+        self.args.sorted.position_if(wanted & (self.args.ahead > 0) & (later < self.args.len), later)
     }
 
     /// The element of the output at which `slot` of `row` starts.

@@ -17,6 +17,9 @@ pub const TILE: usize = THREADS as usize * SLOTS;
 /// A block's shared memory. For each digit: a counter for each strip, a place, and a tally for each team.
 pub const SHARED_BYTES: u32 = THREADS * (STRIPS * 4 + 8 + TEAMS * size_of::<Tally>() as u32);
 
+/// A position that no entry has.
+pub(super) const NOWHERE: usize = usize::MAX;
+
 /// Ids that a thread has in a tile.
 const SLOTS: usize = 4;
 const WARPS: u32 = THREADS / WARP_SIZE;
@@ -46,6 +49,11 @@ impl Sorted {
     /// The entry if `condition` holds, or else one whose id no entry has.
     pub(super) fn get_if(self, condition: bool, index: usize) -> [usize; 2] {
         self.0.offset(index).load_constant_if(condition, [usize::MAX, 0])
+    }
+
+    /// The entry's position alone, if `condition` holds, or else [`NOWHERE`].
+    pub(super) fn position_if(self, condition: bool, index: usize) -> usize {
+        self.0.offset(index).cast().offset(1).load_constant_if(condition, NOWHERE)
     }
 
     /// The id at `index`, if that is below `len` and the id below `limit`, and whether the entry `distance` before

@@ -24,7 +24,7 @@ const BOUNDS: Bounds = Bounds { arch: Arch::Sm80, threads: THREADS, blocks_per_s
 /// Accesses that a thread has in flight.
 pub const fn slots(width: Width, element: Type) -> usize {
     match width {
-        Width::Packed => 4,
+        Width::Dense | Width::Packed => 4,
         Width::Single if element.size() == size_of::<f64>() => 8,
         Width::Single => 16,
     }

@@ -4,8 +4,9 @@ use super::cache::Cached;
 use super::fragment::{Expression, Fragment};
 use super::share::{Array, Share, Slot};
 use super::team::Row;
-use crate::element::Float;
+use crate::element::{Float, PACK_BYTES};
 use crate::real::Real;
+use warpsmith_simt::async_copy::LINE_BYTES;
 use warpsmith_simt::{Global, Plain};
 
 /// Rows to read. Each row's elements are adjacent.
@@ -71,7 +72,7 @@ impl Rows {
     }
 
     pub(super) fn at<T: Plain>(self, index: usize) -> Global<T> {
-        self.base.cast::<T>().offset(index * self.stride).settled()
+        self.base.cast::<T>().offset(index.wrapping_mul(self.stride)).settled()
     }
 }
 
@@ -79,6 +80,12 @@ impl Parameter {
     /// Whether it holds `T::Real` and that is not `T`.
     pub fn is_wider_than<T: Float>(self) -> bool {
         size_of::<T::Real>() > size_of::<T>() && self.form == Form::Wide
+    }
+
+    /// Its elements from `index` on.
+    pub fn skip<T: Float>(self, index: usize) -> Self {
+        let size = if self.is_wider_than::<T>() { size_of::<T::Real>() } else { size_of::<T>() };
+        Self { base: self.base.offset(index * size), ..self }
     }
 
     /// One element if `wanted`, or `absent`, which `T` holds exactly.
@@ -127,18 +134,40 @@ impl<S: Share> Row<'_, S> {
 
     #[inline]
     fn load_if(self, rows: Rows, present: bool) -> Fragment<S, impl Expression<S> + use<S>> {
-        let values = self.gather(rows, present.then_some(self.index));
-        if let Some(ahead) = self.ahead.filter(|_| S::HELD) {
-            let (next, wanted) = (rows.at::<S::Element>(self.index + ahead), present && ahead > 0);
-            self.for_all(|slot| next.offset(self.prefetched_column(slot)).prefetch_if(wanted & slot.has(0)));
+        if S::HELD {
+            let (index, exists) = self.ahead();
+            self.prefetch(rows, (index, exists & present));
         }
-        values
+        self.read(rows, self.index, present)
+    }
+
+    /// Starts moving row `index` of `rows` into the L2 cache, if it is `wanted`, and rows are held or cached.
+    #[inline]
+    pub fn prefetch(self, rows: Rows, (index, wanted): (usize, bool)) {
+        // One prefetch fetches a whole line, so a thread covers its share of a held row with one.
+        const { assert!(S::SLOTS * PACK_BYTES <= LINE_BYTES as usize) };
+        let step = if S::HELD { (S::SLOTS * PACK_BYTES) as u32 } else { LINE_BYTES };
+        let start = rows.at::<S::Element>(index).cast::<u8>();
+        let end = (self.width() * size_of::<S::Element>()) as u32;
+        let mut offset = self.team.member * step;
+        if S::HELD {
+            start.offset(offset as usize).prefetch_if(wanted & (offset < end));
+        }
+        while S::CACHED && wanted && offset < end {
+            start.offset(offset as usize).prefetch_if(true);
+            offset += self.team.members * step;
+        }
     }
 
     /// Row `index` of `rows`, or zeros for none. A kernel that caches its row takes only that.
     #[inline]
     pub fn gather(self, rows: Rows, index: Option<usize>) -> Fragment<S, impl Expression<S> + use<S>> {
-        let (start, present) = (rows.at::<S::Element>(index.unwrap_or(0)), index.is_some());
+        self.read(rows, index.unwrap_or(0), index.is_some())
+    }
+
+    #[inline]
+    fn read(self, rows: Rows, index: usize, present: bool) -> Fragment<S, impl Expression<S> + use<S>> {
+        let start = rows.at::<S::Element>(index);
         let read = move |slot: Slot| S::load(start, slot.only_if(present));
         // Nothing is widened until all loads are on their way.
         let held = self.held(read);
@@ -155,8 +184,18 @@ impl<S: Share> Row<'_, S> {
     /// Writes this row of `to`.
     #[inline]
     pub fn store(self, to: impl Into<GradientRows>, values: impl Expression<S>) {
-        let write = self.writer(to.into(), false);
-        self.for_all(|slot| write(slot, values.pack(slot)));
+        let to = to.into();
+        let store = |row: Self, accumulate| {
+            let write = row.writer(GradientRows { accumulate, ..to }, false);
+            row.last_pass(to.rows.at(row.index), |slot| write(slot, values.pack(slot)));
+        };
+        // The usual case has no branch for each pack, and only its last spread pack has a predicate for each element.
+        let whole_slots = if S::HELD && S::CLUSTERED && !S::PACKED { S::SLOTS - 1 } else { 0 };
+        if !to.accumulate && (whole_slots == 0 || self.slot(whole_slots - 1).has(S::LANES - 1)) {
+            store(self.with_whole(whole_slots), false);
+        } else {
+            store(self, whole_slots == 0 || to.accumulate);
+        }
     }
 
     /// As [`store`](Self::store), for a kernel that has a better use for the L2 cache.
@@ -179,21 +218,21 @@ impl<S: Share> Row<'_, S> {
         first: (T, impl Expression<S>),
         second: (T, impl Expression<S>),
     ) {
-        let (write_first, write_second) =
-            (self.writer(first.0.into(), true), self.writer(second.0.into(), true));
-        self.for_all(|slot| {
-            let packs = (first.1.pack(slot), second.1.pack(slot));
-            write_first(slot, packs.0);
-            write_second(slot, packs.1);
-        });
+        let to = [first.0.into(), second.0.into()];
+        let store = |accumulates: bool| {
+            let write = to
+                .map(|to| self.writer(GradientRows { accumulate: accumulates && to.accumulate, ..to }, true));
+            self.for_all(|slot| {
+                let packs = [first.1.pack(slot), second.1.pack(slot)];
+                (0..2).for_each(|i| write[i](slot, packs[i]));
+            });
+        };
+        if !S::HELD || to[0].accumulate || to[1].accumulate { store(true) } else { store(false) }
     }
 
     /// This row's element of a vector with one for each row, or 0 if that is absent.
     pub fn load_scalar(self, vector: Global<S::Real>) -> S::Real {
         let present = !vector.is_null() & self.exists();
-        if let Some(ahead) = self.ahead {
-            vector.offset(self.index + ahead).prefetch_if(present & (ahead > 0));
-        }
         vector.offset(self.index).load_constant_if(present, S::Real::ZERO)
     }
 
@@ -222,16 +261,6 @@ impl<S: Share> Row<'_, S> {
                 if optional { slot.only_if(to.rows.is_present()) } else { slot },
                 S::round(values),
             );
-        }
-    }
-
-    /// A column for this thread to prefetch, such that a warp covers all of its packs in `slot`.
-    fn prefetched_column(self, slot: Slot) -> usize {
-        let lane = (self.team.member & (slot.spacing - 1)) as usize;
-        if S::PACKED {
-            slot.column
-        } else {
-            (slot.column + lane * (S::LANES - 1)).min(self.width().wrapping_sub(1))
         }
     }
 }

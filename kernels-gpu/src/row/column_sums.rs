@@ -5,19 +5,13 @@ use super::fragment::Expression;
 use super::reduce::reduction_shared_bytes;
 use super::share::{Array, Share};
 use super::team::{Row, Team};
-use crate::element::{Element, Type};
+use crate::element::Type;
 use crate::real::Real;
 use warpsmith_simt::{Global, Plain, Shared, thread};
 
-/// The shared memory in which a block of `threads` adds up its teams.
+/// The shared memory, after that of reductions, in which a block of `threads` adds up its teams at the end.
 pub const fn column_sums_bytes(threads: u32, element: Type) -> u32 {
     threads * (element.lanes() * element.real().size()) as u32
-}
-
-/// The first byte of shared memory that neither reductions nor column sums use.
-pub(super) fn end_of_shared<S: Share>() -> Shared<u8> {
-    let sums = column_sums_bytes(thread::block_dim_x(), S::Element::TYPE);
-    Shared::base().offset(reduction_shared_bytes(S::MOST_WARPS) + sums)
 }
 
 /// A running sum for each of a thread's columns.
@@ -62,7 +56,9 @@ impl<'a, S: Share> ColumnSums<'a, S> {
             return;
         }
         for index in 0..S::SLOTS {
-            let (sums, slot) = (self.across_teams(self.held[index]), self.team.columns().slot(index));
+            // Without this addition, ptxas copies every sum on every trip, into registers that suit the store.
+            let own = Array::from_fn(|lane| self.held[index][lane] + S::Real::ZERO);
+            let (sums, slot) = (self.across_teams(own), self.team.columns().slot(index));
             if self.team.in_block == 0 {
                 S::store(self.partials, slot, sums);
             }

@@ -36,7 +36,7 @@ pub struct Mapping {
     pub packed: bool,
     /// Where the row stays.
     pub residence: Residence,
-    /// The kernel's budget, which all its mappings share.
+    /// How it spends its registers.
     pub budget: Budget,
 }
 
@@ -47,6 +47,10 @@ pub struct Budget {
     /// two values to a register.
     registers_a_row: [usize; 2],
     one_row: bool,
+    /// Whether each team takes many rows.
+    pub persistent: bool,
+    /// Whether one block's loads should prefetch a later row. That slows a kernel that streams two inputs.
+    pub prefetches: bool,
     /// The most threads in a block. With `blocks_per_sm`, this caps a thread's registers.
     pub threads: u32,
     blocks_per_sm: u32,
@@ -54,18 +58,29 @@ pub struct Budget {
 
 impl Budget {
     /// For a kernel that holds one row: 80 registers.
-    pub const ONE_ROW: Self =
-        Self { registers_a_row: [32; 2], one_row: true, threads: 384, blocks_per_sm: 2 };
+    pub const ONE_ROW: Self = Self { registers_a_row: [32; 2], one_row: true, ..Self::FUSED.prefetching() };
     /// For a kernel that adds several rows up, and then holds one: 80 registers.
     pub const SUM_OF_ROWS: Self = Self { registers_a_row: [16, 32], ..Self::FUSED };
     /// For a kernel that holds two: 64 registers.
-    pub const TWO_ROWS: Self =
-        Self { registers_a_row: [16; 2], one_row: false, threads: MAX_THREADS, blocks_per_sm: 2 };
+    pub const TWO_ROWS: Self = Self {
+        registers_a_row: [16; 2],
+        one_row: false,
+        persistent: false,
+        prefetches: false,
+        threads: MAX_THREADS,
+        blocks_per_sm: 2,
+    };
     /// For a kernel that holds two, and has more to keep track of: 80 registers.
-    pub const FUSED: Self = Self { registers_a_row: [16; 2], one_row: false, threads: 384, blocks_per_sm: 2 };
+    pub const FUSED: Self = Self { threads: 384, ..Self::TWO_ROWS };
+    /// For a kernel that holds two, and has much to work out for each thread: 128 registers.
+    pub const TWO_LONG_ROWS: Self = Self { registers_a_row: [16, 32], blocks_per_sm: 1, ..Self::TWO_ROWS };
     /// For a persistent kernel that holds two rows and two of column sums: 128 registers.
-    pub const COLUMN_SUMS: Self =
-        Self { registers_a_row: [16; 2], one_row: false, threads: MAX_THREADS, blocks_per_sm: 1 };
+    pub const COLUMN_SUMS: Self = Self { persistent: true, blocks_per_sm: 1, ..Self::TWO_ROWS };
+
+    /// The same, for a kernel that streams one input.
+    pub const fn prefetching(self) -> Self {
+        Self { prefetches: true, ..self }
+    }
 
     /// How many packs of a row a thread can hold.
     pub const fn slots(self, element: Type, packed: bool) -> usize {
@@ -76,16 +91,13 @@ impl Budget {
 }
 
 impl Mapping {
-    /// Every mapping of a kernel.
-    pub const fn all(budget: Budget) -> [Self; 6] {
-        [
-            Self { packed: true, residence: Residence::Block, budget },
-            Self { packed: true, residence: Residence::Cluster, budget },
-            Self { packed: true, residence: Residence::Streamed, budget },
-            Self { packed: false, residence: Residence::Block, budget },
-            Self { packed: false, residence: Residence::Cluster, budget },
-            Self { packed: false, residence: Residence::Streamed, budget },
-        ]
+    /// The mapping of a kernel with this `budget`. A persistent cluster waits on every trip with nothing else to run, so
+    /// its threads have twice the work and the registers.
+    pub const fn new(packed: bool, residence: Residence, mut budget: Budget) -> Self {
+        if budget.persistent && matches!(residence, Residence::Cluster) {
+            (budget.registers_a_row, budget.threads) = ([32; 2], budget.threads / 2);
+        }
+        Self { packed, residence, budget }
     }
 
     /// Whether a team spans blocks.
@@ -107,7 +119,7 @@ impl Mapping {
         }
     }
 
-    /// Whether [`Row::segment_sums`](super::Row::segment_sums) works.
+    /// Whether [`Row::dot_and_sum_by_segment`](super::Row::dot_and_sum_by_segment) works.
     pub const fn sums_segments(self, element: Type) -> bool {
         self.packed && self.held_slots(element) > 0
     }
@@ -121,7 +133,7 @@ impl Mapping {
     pub const fn bounds(self) -> Bounds {
         let arch = if self.is_clustered() { Arch::Sm90 } else { Arch::Sm80 };
         let (threads, blocks_per_sm) = match self.residence {
-            _ if self.is_cached() => (CACHE_THREADS, if self.packed { 5 } else { 4 }),
+            _ if self.is_cached() => (CACHE_THREADS, 4),
             // A loop that holds nothing needs no cap.
             Residence::Streamed => (self.budget.threads, 1),
             _ => (self.budget.threads, self.budget.blocks_per_sm),

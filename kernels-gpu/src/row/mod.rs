@@ -11,8 +11,10 @@ mod cache;
 mod column;
 mod column_sums;
 mod fragment;
+mod last_pass;
 mod lookahead;
 mod mapping;
+mod passes;
 mod reduce;
 mod segments;
 mod share;
@@ -38,12 +40,12 @@ macro_rules! row_kernels {
                 $family = $name: Family<$args, $crate::row::Mapping> {
                     types: [f16, bf16, f32, f64],
                     variants: [
-                        packed = $crate::row::Mapping::all($budget)[0],
-                        packed_cluster = $crate::row::Mapping::all($budget)[1],
-                        packed_streamed = $crate::row::Mapping::all($budget)[2],
-                        spread = $crate::row::Mapping::all($budget)[3],
-                        spread_cluster = $crate::row::Mapping::all($budget)[4],
-                        spread_streamed = $crate::row::Mapping::all($budget)[5],
+                        packed = $crate::row::Mapping::new(true, $crate::row::Residence::Block, $budget),
+                        packed_cluster = $crate::row::Mapping::new(true, $crate::row::Residence::Cluster, $budget),
+                        packed_streamed = $crate::row::Mapping::new(true, $crate::row::Residence::Streamed, $budget),
+                        spread = $crate::row::Mapping::new(false, $crate::row::Residence::Block, $budget),
+                        spread_cluster = $crate::row::Mapping::new(false, $crate::row::Residence::Cluster, $budget),
+                        spread_streamed = $crate::row::Mapping::new(false, $crate::row::Residence::Streamed, $budget),
                     ],
                     bounds: VARIANT.bounds(),
                     body: $body::<$crate::row::ShareOf<

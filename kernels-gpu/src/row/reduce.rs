@@ -3,21 +3,25 @@
 use super::fragment::Expression;
 use super::share::{Share, Slot};
 use super::team::Row;
+use crate::block;
 use crate::real::Real;
 use core::cell::Cell;
 // An `if` would become a branch around each pack, which costs registers.
 use core::hint::select_unpredictable;
 use core::marker::PhantomData;
+use warpsmith_simt::async_copy::LINE_BYTES;
 use warpsmith_simt::mbarrier::{self, Mbarrier};
 use warpsmith_simt::warp::{self, WARP_SIZE};
 use warpsmith_simt::{Plain, Shared, cluster, thread};
 
+/// The fewest lanes in a squad that is not a whole team.
+const SMALLEST_SHARED_SQUAD: u32 = 8;
 /// The widest value that is reduced.
 const VALUE_BYTES: u32 = 16;
 
 /// The shared memory, from its start, in which so many `warps` reduce: two buffers, and a barrier for each.
 pub(super) const fn reduction_shared_bytes(warps: u32) -> u32 {
-    2 * (buffer_bytes(warps) + size_of::<u64>() as u32)
+    (2 * (buffer_bytes(warps) + size_of::<u64>() as u32)).next_multiple_of(LINE_BYTES)
 }
 
 /// A block's worth of half warps fits too.
@@ -55,7 +59,8 @@ impl<S: Share> Exchange<S> {
         Self {
             threads,
             first_thread: team_in_block * threads,
-            squad_log2: if S::CLUSTERED { WARP_SIZE.ilog2() } else { squad_log2 },
+            // Those teams are whole warps.
+            squad_log2: if S::CLUSTERED || S::HELD && !S::PACKED { WARP_SIZE.ilog2() } else { squad_log2 },
             done: Cell::new(0),
             share: PhantomData,
         }
@@ -63,25 +68,51 @@ impl<S: Share> Exchange<S> {
 
     /// Every thread's `value`, combined. `combine` is commutative, so all threads get the same bits.
     fn reduce<X: Plain>(&self, value: X, identity: X, combine: impl Fn(X, X) -> X + Copy) -> X {
-        let value = butterfly(value, self.squad_log2, combine);
-        if !S::CLUSTERED && self.threads <= WARP_SIZE {
+        self.reduce_while(value, identity, combine, || ())
+    }
+
+    /// The same, with other work to do while a cluster's messages travel.
+    fn reduce_while<X: Plain>(
+        &self,
+        value: X,
+        identity: X,
+        combine: impl Fn(X, X) -> X + Copy,
+        mut meanwhile: impl FnMut(),
+    ) -> X {
+        if !S::CLUSTERED {
+            meanwhile();
+        }
+        let value = match self.squad_log2 == WARP_SIZE.ilog2() {
+            true => block::over_warp(value, combine),
+            false => butterfly(value, self.squad_log2, combine),
+        };
+        if !S::CLUSTERED && self.threads >> self.squad_log2 == 1 {
             return value;
         }
-        let (partials, count) = self.publish(value);
-        let lanes = S::MOST_WARPS.min(WARP_SIZE);
+        let (partials, count) = self.publish(value, meanwhile);
+        // Each squad adds them up for itself, since the next may be another team's.
+        let most_lanes = S::MOST_WARPS.min(WARP_SIZE);
+        let lanes = most_lanes.min(1 << self.squad_log2);
         let partial = |round: u32| {
-            let index = round * lanes + warp::lane_id() % lanes;
+            let index = round * lanes + (warp::lane_id() & (lanes - 1));
             if index < count { partials.offset(index).load() } else { identity }
         };
-        let mut value = (1..S::MOST_WARPS / lanes).map(partial).fold(partial(0), combine);
-        for step in 0..lanes.ilog2() {
-            value = combine(value, warp::shuffle_xor(value, 1 << step));
+        let (rounds, usual_rounds) = (S::MOST_WARPS / most_lanes, 2);
+        let mut value = (1..rounds.min(usual_rounds)).map(partial).fold(partial(0), combine);
+        if count > usual_rounds * lanes {
+            value = (usual_rounds..rounds).map(partial).fold(value, combine);
+        }
+        for step in 0..most_lanes.ilog2() {
+            let other = warp::shuffle_xor(value, 1 << step);
+            if step < SMALLEST_SHARED_SQUAD.ilog2() || step < self.squad_log2 {
+                value = combine(value, other);
+            }
         }
         value
     }
 
     /// Shares this squad's `value`, and returns those of all the team's squads, and their number.
-    fn publish<X: Plain>(&self, value: X) -> (Shared<X>, u32) {
+    fn publish<X: Plain>(&self, value: X, meanwhile: impl FnOnce()) -> (Shared<X>, u32) {
         let turn = self.done.replace(self.done.get() + 1);
         let buffer = Shared::<u8>::base().offset(turn % 2 * Self::BUFFER_BYTES).cast::<X>();
         let squad_log2 = self.squad_log2;
@@ -105,6 +136,7 @@ impl<S: Share> Exchange<S> {
         if lane < cluster::size() {
             cluster::send(lane, buffer.offset(cluster::block_rank() * squads + squad), value, barrier);
         }
+        meanwhile();
         barrier.wait(turn / 2 % 2);
         (buffer, count)
     }
@@ -114,9 +146,9 @@ impl<S: Share> Exchange<S> {
     }
 }
 
-/// Combines each aligned group of `2^steps` lanes.
+/// Combines each aligned group of `2^steps` lanes, which is less than a warp.
 fn butterfly<X: Plain>(mut value: X, steps: u32, combine: impl Fn(X, X) -> X) -> X {
-    for step in 0..WARP_SIZE.ilog2() {
+    for step in 0..WARP_SIZE.ilog2() - 1 {
         let other = warp::shuffle_xor(value, 1 << step);
         if step < steps {
             value = combine(value, other);
@@ -140,9 +172,20 @@ impl<S: Share> Row<'_, S> {
 
     /// The sums of `a * b` and of `a`, for the latency of one reduction.
     #[inline]
-    pub fn dot_and_sum(self, a: impl Expression<S>, b: impl Expression<S>) -> [S::Real; 2] {
+    pub fn dot_and_sum(
+        self,
+        a: impl Expression<S>,
+        b: impl Expression<S>,
+        meanwhile: impl FnMut(),
+    ) -> [S::Real; 2] {
+        self.sum_pairs([self.own_dot(a, b), self.own_sum(a)], meanwhile)
+    }
+
+    /// The sums of every thread's `pair`. In a cluster, `meanwhile` runs while they travel.
+    #[inline]
+    pub(super) fn sum_pairs(self, pair: [S::Real; 2], meanwhile: impl FnMut()) -> [S::Real; 2] {
         let add_both = |a: [S::Real; 2], b: [S::Real; 2]| [a[0] + b[0], a[1] + b[1]];
-        self.team.exchange.reduce([self.own_dot(a, b), self.own_sum(a)], [S::Real::ZERO; 2], add_both)
+        self.team.exchange.reduce_while(pair, [S::Real::ZERO; 2], add_both, meanwhile)
     }
 
     /// The mean of the row's `values`, as exact as a division would make it: a constant row minus its mean is 0.
@@ -218,17 +261,14 @@ impl<S: Share> Row<'_, S> {
     fn fold(
         self,
         values: impl Expression<S>,
-        mut total: S::Real,
+        identity: S::Real,
         combine: impl Fn(S::Real, S::Real) -> S::Real,
     ) -> S::Real {
+        let mut total = identity;
         self.for_all(|slot| {
             let pack = values.pack(slot);
-            let mut partial = pack[0];
-            for lane in 1..S::LANES {
-                if S::also_has(slot, lane) {
-                    partial = combine(partial, pack[lane]);
-                }
-            }
+            let value = |lane| select_unpredictable(S::also_has(slot, lane), pack[lane], identity);
+            let partial = (1..S::LANES).map(value).fold(pack[0], &combine);
             total = select_unpredictable(slot.has(0), combine(total, partial), total);
         });
         total

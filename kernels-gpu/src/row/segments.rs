@@ -7,6 +7,7 @@ use super::share::Share;
 use super::team::{Row, Teams};
 use crate::divisor::Divisor;
 use crate::real::Real;
+use core::hint::select_unpredictable;
 use warpsmith_simt::warp::{self, WARP_SIZE};
 
 impl Teams {
@@ -17,25 +18,45 @@ impl Teams {
 }
 
 impl<S: Share> Row<'_, S> {
-    /// Sums `a * b` and `a` over segments of `len` columns. One thread calls `write(segment, piece, sums)` for
-    /// each of the [`pieces`](Teams::pieces) of each.
+    /// The [`dot_and_sum`](Self::dot_and_sum) of `a * weight` and `b`, for a `weight` that is the same throughout a
+    /// segment of `len` columns.
+    ///
+    /// On the way it sums `a * b` and `a` in each segment, if there is a `write` for those. One thread calls
+    /// `write(segment, piece, sums, true)` for each of the segment's [`pieces`](Teams::pieces).
     #[inline]
-    pub fn segment_sums(
+    pub fn dot_and_sum_by_segment(
         self,
-        (a, b): (impl Expression<S>, impl Expression<S>),
+        (a, weight): (impl Expression<S>, impl Expression<S>),
+        b: impl Expression<S>,
         len: Divisor,
-        write: impl Fn(usize, usize, [S::Real; 2]),
+        write: Option<impl Fn(u32, u32, [S::Real; 2], bool)>,
+    ) -> [S::Real; 2] {
+        let mut totals = [S::Real::ZERO; 2];
+        let by_pack = self.held(|slot| {
+            let (a, b, weight) = (a.pack(slot), b.pack(slot), weight.pack(slot)[0]);
+            let sums =
+                (1..S::LANES).fold([a[0] * b[0], a[0]], |[dot, sum], i| [a[i].fma(b[i], dot), sum + a[i]]);
+            totals =
+                [0, 1].map(|i| select_unpredictable(slot.has(0), sums[i].fma(weight, totals[i]), totals[i]));
+            sums
+        });
+        self.sum_pairs(totals, || write.iter().for_each(|write| self.write_segments(by_pack, len, write)))
+    }
+
+    #[inline]
+    fn write_segments(
+        self,
+        by_pack: S::Held<[S::Real; 2]>,
+        len: Divisor,
+        write: impl Fn(u32, u32, [S::Real; 2], bool),
     ) {
         let (teams, packs) = (&self.team.teams, (len.get() / S::LANES) as u32);
-        let squad = 1 << teams.squad_log2;
+        let (squad, pieces) = (1 << teams.squad_log2, teams.pieces(packs as usize) as u32);
         let in_squad = self.team.member & (squad - 1);
         self.for_all(|slot| {
-            let (a, b) = (a.pack(slot), b.pack(slot));
-            let add_lane = |[dot, sum]: [S::Real; 2], i| [a[i].fma(b[i], dot), sum + a[i]];
-            let mut sums = (1..S::LANES).fold([a[0] * b[0], a[0]], add_lane);
-
-            let (segment, column) = len.div_rem(slot.column);
-            let before = (column / S::LANES) as u32;
+            let mut sums = by_pack[slot.index];
+            let (segment, column) = len.div_rem_short(slot.column as u32);
+            let before = column / S::LANES as u32;
             let reach = (packs - before).min(squad - in_squad);
             for distance in (0..WARP_SIZE.ilog2()).map(|step| 1 << step) {
                 let [dot, sum] = warp::shuffle(sums, warp::lane_id() + distance);
@@ -43,13 +64,12 @@ impl<S: Share> Row<'_, S> {
                     sums = [sums[0] + dot, sums[1] + sum];
                 }
             }
-            if slot.has(0) && (before == 0 || in_squad == 0) {
-                let piece = ((before + squad - 1) >> teams.squad_log2) as usize;
-                write(segment, piece, sums);
-                // A segment that starts early in a squad is a piece short.
-                if before + reach == packs && piece + 1 < teams.pieces(packs as usize) {
-                    write(segment, piece + 1, [S::Real::ZERO; 2]);
-                }
+            let (leads, piece) =
+                (slot.has(0) & ((before == 0) | (in_squad == 0)), (before + squad - 1) >> teams.squad_log2);
+            write(segment, piece, sums, leads);
+            // A segment that starts early in a squad is a piece short.
+            if leads && before + reach == packs && piece + 1 < pieces {
+                write(segment, piece + 1, [S::Real::ZERO; 2], true);
             }
         });
     }

@@ -1,5 +1,6 @@
 //! A thread's share of a row: a few packs, each of as many elements as fill 16 bytes.
 
+use crate::chunk::{Chunk, cut, locate};
 use crate::element::{Float, PACK_BYTES};
 use crate::real::Real;
 use core::marker::PhantomData;
@@ -44,6 +45,18 @@ pub struct Slot {
     pub room: i32,
     /// A constant that says, if set, that all of the pack is inside the row.
     pub whole: bool,
+    /// Set for a pack of a spread row whose elements are adjacent after all. If it is whole, it is aligned in the
+    /// output, and the row goes on for another pack.
+    pub skew: Option<Skew>,
+}
+
+/// How a pack differs from that of a packed row.
+#[derive(Clone, Copy)]
+pub struct Skew {
+    /// How much later it starts.
+    pub columns: u32,
+    /// A constant that says, if set, that it is aligned in the cache too.
+    pub in_step: bool,
 }
 
 impl Slot {
@@ -121,7 +134,14 @@ pub trait Share: Copy {
             }
         }
         let first = row.offset(slot.column);
-        if !Self::PACKED {
+        if let Some(Skew { columns: skew, .. }) = slot.skew.filter(|_| slot.whole) {
+            let (chunks, shift) = locate(row.offset(skew as usize).cast());
+            let chunks = chunks.cast::<T>().offset((slot.column as u32 - skew) as usize).cast::<Chunk>();
+            let half = |half: usize| {
+                cut([half, half + 1].map(|i| read::<_, CONSTANT>(chunks.offset(i), slot, 0)), shift)
+            };
+            if size_of::<Self::Pack<T>>() > PACK_BYTES { [half(0), half(1)].cast() } else { half(0).cast() }
+        } else if !Self::PACKED {
             let first = first.settled();
             Array::from_fn(|lane| read::<T, CONSTANT>(first.offset(slot.distance(lane)), slot, lane))
         } else if size_of::<Self::Pack<T>>() > PACK_BYTES {
@@ -139,7 +159,7 @@ pub trait Share: Copy {
     /// Writes the part of `pack` that is inside `row`.
     fn store<T: Plain>(row: Global<T>, slot: Slot, pack: Self::Pack<T>) {
         let first = row.offset(slot.column);
-        if !Self::PACKED {
+        if !Self::PACKED && !(slot.whole && slot.skew.is_some()) {
             let first = first.settled();
             (0..Self::LANES)
                 .for_each(|lane| first.offset(slot.distance(lane)).store_if(slot.has(lane), pack[lane]));

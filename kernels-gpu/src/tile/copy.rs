@@ -74,7 +74,7 @@ impl<T: Plain, const TRANSPOSED: bool> TileCopy<T, TRANSPOSED> {
         self.rest.depth = self.rest.depth.saturating_sub(Self::DEPTH as usize);
         move |part| {
             for place in (passes * part / PARTS..passes * (part + 1) / PARTS).map(place) {
-                async_copy::copy_if(is_whole, tile.at(this.lane, place), this.address(place).cast());
+                async_copy::copy_if(is_whole, tile.at(this.lane, place), this.address(place).cast(), 16);
             }
         }
     }

@@ -41,6 +41,21 @@ fn check<T: Float>(coverage: &Coverage, shape: &[usize], placement: Placement, p
     });
 }
 
+/// Enough elements for every thread to take several packs, which end inside a block and inside a pack.
+fn check_long<T: Float>(coverage: &Coverage) {
+    let (stream, dropout) = (coverage.stream, Dropout::new(0.5, SEQUENCE.philox().offset(12)));
+    let len = if stream.device().is_gpu() { 8_400_003 } else { 140_003 };
+    let values: Vec<_> = (0..len).map(|i| T::from_f64((i % 251 + 1) as f64)).collect();
+    let (x, kept) =
+        (stream.upload(&values, [len]).unwrap(), Sequence { offset: 12, ..SEQUENCE }.mask(0.5, len));
+    let (y, mask) = coverage.run(|| dropout.forward_saving(stream, &x));
+    assert!(stream.download(&mask).unwrap() == kept, "mask of {}", T::DTYPE);
+    for y in [y, coverage.run(|| dropout.forward(stream, &x))] {
+        let want = values.iter().zip(&kept).map(|(x, &kept)| 2.0 * x.to_f64() * f64::from(kept));
+        assert!(stream.download(&y).unwrap().iter().map(|y| y.to_f64()).eq(want), "{}", T::DTYPE);
+    }
+}
+
 #[test]
 fn every_kernel_matches_the_reference() {
     for stream in streams() {
@@ -48,16 +63,15 @@ fn every_kernel_matches_the_reference() {
         for placement in Placement::ALL {
             for shape in [&[5, 3, 16][..], &[7, 11], &[2, 1, 2, 3, 1, 2, 2, 2]] {
                 for_each_float!(check(&coverage, shape, placement, 0.3, SEQUENCE));
-                // 16-bit types have other kernels for an offset inside a block of words.
-                let shifted = Sequence { offset: 6, ..SEQUENCE };
-                check::<f16>(&coverage, shape, placement, 0.3, shifted);
-                check::<bf16>(&coverage, shape, placement, 0.3, shifted);
+                // An offset inside a block of words has other kernels.
+                for_each_float!(check(&coverage, shape, placement, 0.3, Sequence { offset: 6, ..SEQUENCE }));
             }
         }
         let many_blocks = if is_quick(&stream) { 300_003 } else { 9003 };
         for shape in [&[][..], &[3, 0], &[many_blocks], &[many_blocks + 5]] {
             for_each_float!(check(&coverage, shape, Placement::Dense, 0.1, SEQUENCE));
         }
+        for_each_float!(check_long(&coverage));
         let mut generator = Generator::new(&stream, 1).unwrap();
         coverage.run(|| generator.draw(&stream));
         coverage.assert_launched_all(FAMILIES);
@@ -67,7 +81,14 @@ fn every_kernel_matches_the_reference() {
 #[test]
 fn offsets_of_every_phase_and_across_carries() {
     for stream in streams() {
-        for offset in (1..8).chain([(1 << 32) - 3, (1 << 34) - 18, u64::MAX - 20]) {
+        for offset in (1..8).chain([
+            (1 << 32) - 3,
+            (1 << 34) - 48,
+            (1 << 34) - 44,
+            (1 << 34) - 18,
+            u64::MAX - 20,
+            u64::MAX - 15,
+        ]) {
             let sequence = Sequence { offset, ..SEQUENCE };
             for_each_float!(check(&Coverage::new(&stream), &[48], Placement::Dense, 0.5, sequence));
         }

@@ -192,6 +192,8 @@ fn table<T: Float>(stream: &Stream, shape: [usize; 2]) -> Vec<Call> {
         both_passes!(s, GroupNorm::new(2, 1e-5).weight(&inputs.weight).bias(&inputs.weight), inputs.images());
         inputs.layer_norm().residual().dropout(inputs.dropout()).forward_saving(s, x, dy);
         inputs.layer_norm().residual().dropout(inputs.dropout()).backward(s, dy, Some(x.view()), x, &inputs.statistics);
+        inputs.layer_norm().residual().forward_saving(s, x, dy);
+        inputs.layer_norm().residual().backward(s, dy, None, x, &inputs.statistics);
         inputs.layer_norm().embedding(x).types(dy).forward(s, inputs.ids.slice(0, ..shape[0])?);
 
         softmax(s, inputs.rows(4), 1);
@@ -213,6 +215,7 @@ fn table<T: Float>(stream: &Stream, shape: [usize; 2]) -> Vec<Call> {
 
         CrossEntropy::new().ignore_index(1).forward_backward(s, x.t(), inputs.ids.slice(0, ..shape[1])?);
         CrossEntropy::new().forward_backward(s, inputs.rows(4), inputs.ids.slice(0, ..4)?);
+        CrossEntropy::new().forward(s, inputs.rows(1), inputs.ids.slice(0, ..1)?);
         Rope::new(1e4).start(5).forward(s, x.reshape([shape[0] / 4, 4, shape[1]])?);
         inputs.updated(s);
 

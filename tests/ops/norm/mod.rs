@@ -39,6 +39,7 @@ fn wide_rows_start_anywhere_in_a_pack() {
     for stream in streams().iter().filter(|stream| *stream.device() != stream.device().portable()) {
         let (case, coverage) = (Case::new(LAYER, &[8, 12_297]), Coverage::new(stream));
         Case { in_place: true, ..case.clone() }.check::<bf16, f32>(&coverage);
+        Case { accumulate: true, placement: Placement::Padded, ..case.clone() }.check::<f16, f16>(&coverage);
         Case { placement: Placement::Shifted, ..Case::new(LAYER, &[4, 12_297]) }.check::<f32, f32>(&coverage);
 
         let values = Array::random::<f16>(&[8 * 12_297 + 3], 1).elements::<f16>();
@@ -47,6 +48,18 @@ fn wide_rows_start_anywhere_in_a_pack() {
         let norm = LayerNorm::new(1e-5).weight(x.select(0, 0).unwrap()).bias(x.select(0, 7).unwrap());
         let [shifted, dense] = [x, copy(stream, x).unwrap().view()].map(|x| norm.forward(stream, x).unwrap());
         assert!(stream.download(&shifted).unwrap() == stream.download(&dense).unwrap());
+    }
+}
+
+/// Neighbours in a warp are then in different teams.
+#[test]
+fn teams_that_end_inside_a_warp() {
+    for stream in streams() {
+        for threads in [17, 24, 40, 48, 80] {
+            let case = |width| Case::new(LAYER, &[9, width]);
+            case(32 * threads).check::<bf16, bf16>(&Coverage::new(&stream));
+            case(16 * threads).check::<f64, f64>(&Coverage::new(&stream));
+        }
     }
 }
 

@@ -1,10 +1,13 @@
 //! Dropout, and the generator that hands out its subsequences.
 
+mod rows;
+
+pub use rows::{Mask, OnRows};
+
 use crate::element::{Element, Float};
 use crate::kernels;
 use crate::philox::{Source, Words};
 use crate::real::{Real, Scalar};
-use crate::row::{Expression, Fragment, Row, Share, Slot};
 use crate::walk::{BOUNDS, Walk, Width};
 use core::array::from_fn;
 use warpsmith_simt::{Bounds, Global, thread};
@@ -21,6 +24,8 @@ pub struct Rule {
     pub threshold: u32,
     /// Whether the threshold is really 2^32.
     pub drops_all: bool,
+    /// Whether `p` is neither 0 nor 1, and the operand's words are [plain](Source::is_plain).
+    pub is_plain: bool,
 }
 
 impl Rule {
@@ -30,37 +35,16 @@ impl Rule {
         scale: Scalar::new(1.0),
         threshold: 0,
         drops_all: false,
+        is_plain: false,
     };
 
     /// Whether each of the `N` elements from `index` on is kept.
-    pub fn keeps<const N: usize>(&self, words: &Words, index: usize) -> [bool; N] {
+    fn keeps<const N: usize>(&self, words: &Words, index: usize) -> [bool; N] {
         words.at(index).map(|word| (word >= self.threshold) & !self.drops_all)
     }
 
-    /// Dropout on a row of a dense tensor.
-    pub fn on_row<S: Share, E: Expression<S>>(
-        &self,
-        row: Row<S>,
-        values: E,
-    ) -> Fragment<S, impl Expression<S> + use<S, E>> {
-        let (rule, words, first) = (*self, self.random.open(), row.index() * row.width());
-        Fragment::new(move |slot: Slot| {
-            let mut pack = values.pack(slot);
-            if rule.changes_nothing() || !slot.has(0) {
-                return pack;
-            }
-            // Words that go unused cost nothing.
-            let run = S::PACKED.then(|| rule.keeps::<8>(&words, first + slot.column));
-            for lane in 0..S::LANES {
-                let alone = || rule.keeps::<1>(&words, first + slot.column + slot.distance(lane))[0];
-                pack[lane] = rule.apply(pack[lane], run.map_or_else(alone, |run| run[lane]));
-            }
-            pack
-        })
-    }
-
     /// Whether `p` is as good as 0.
-    fn changes_nothing(&self) -> bool {
+    pub fn changes_nothing(&self) -> bool {
         self.threshold == 0 && !self.drops_all && self.scale.get::<f64>() == 1.0
     }
 
@@ -89,12 +73,12 @@ fn dropout<T: Float, const V: usize>(Args { walk, rule }: &Args<1, 2>) {
     });
 }
 
-fn plain<T: Float, const V: usize, const MASK: bool>(Args { walk, rule }: &Args<1, 2>) {
-    let share = walk.share::<V>();
-    let (x, words) = (share.load::<T>(0), rule.random.open());
+fn plain<T: Float, const V: usize, const DENSE: bool, const MASK: bool>(Args { walk, rule }: &Args<1, 2>) {
+    let (words, share) = (rule.random.open(), if DENSE { walk.dense_share::<V>() } else { walk.share() });
+    let x = share.load::<T>(0);
     share.for_each(|slot| {
         let (x, index) = (T::widen(x[slot]), share.index(slot));
-        let words: [u32; V] = words.at_phase(index, if V > 1 { 0 } else { words.phase(index) });
+        let words: [u32; V] = if V > 1 { words.at_plain(index) } else { words.at(index) };
         let kept = words.map(|word| word >= rule.threshold);
         share.store_bits(0, slot, T::round::<V>(from_fn(|i| rule.apply(x[i], kept[i]))));
         if MASK {
@@ -138,21 +122,21 @@ kernels! {
         body: dropout::<T, { VARIANT.lanes(T::TYPE) }>,
     }
 
-    /// The same for an offset that is a multiple of 4, `p` below 1, no accumulation and no mask. With 16-bit elements the
+    /// The same for a plain rule, no accumulation and no mask. With 16-bit elements the
     /// generator takes nearly as long as the memory, and only this many blocks overlap the two.
     PLAIN = "dropout_plain": Family<Args<1, 2>, Width> {
-        types: [f16, bf16],
-        variants: [packed = Width::Packed, single = Width::Single],
+        types: [f16, bf16, f32],
+        variants: [dense = Width::Dense, packed = Width::Packed, single = Width::Single],
         bounds: Bounds { blocks_per_sm: 5, ..BOUNDS },
-        body: plain::<T, { VARIANT.lanes(T::TYPE) }, false>,
+        body: plain::<T, { VARIANT.lanes(T::TYPE) }, { matches!(VARIANT, Width::Dense) }, false>,
     }
 
     /// That, with a mask to write.
     PLAIN_SAVING = "dropout_plain_saving": Family<Args<1, 2>, Width> {
-        types: [f16, bf16],
-        variants: [packed = Width::Packed, single = Width::Single],
+        types: [f16, bf16, f32],
+        variants: [dense = Width::Dense, packed = Width::Packed, single = Width::Single],
         bounds: Bounds { blocks_per_sm: 5, ..BOUNDS },
-        body: plain::<T, { VARIANT.lanes(T::TYPE) }, true>,
+        body: plain::<T, { VARIANT.lanes(T::TYPE) }, { matches!(VARIANT, Width::Dense) }, true>,
     }
 
     /// Dropout from a saved mask.
