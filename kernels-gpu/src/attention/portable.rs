@@ -181,7 +181,7 @@ pub(super) fn key_gradients<T: Half, const P: usize>(args: &Backward) {
         let (thread, from) =
             (thread::thread_idx_x(), args.statistics_at(piece.batch, head, first - sight.queries));
         let (to, from) = (statistics(stage).cast().offset(thread), from.cast().offset(thread as usize));
-        async_copy::copy_if(16 * thread < InColumns::bytes(ROWS), to, from);
+        async_copy::copy_if(16 * thread < InColumns::bytes(ROWS), to, from, 16);
     };
     let ([k, v], [mut dk, mut dv]) = (pair::<T, P>(KEPT), [[[0.0; _]; P]; 2]);
     double_buffered(sweep.steps * group, fill, |step, stage| {

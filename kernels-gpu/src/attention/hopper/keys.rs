@@ -97,18 +97,21 @@ fn consume<T: Half, const P: usize, const N: usize>(
     if steps == 0 {
         kept.release(keys);
     } else {
-        let mut stage = swept.wait();
-        turns.take();
-        let mut factors = differentiate(sheets(stage)[0].start_dot_with(own(0)), stage, 0, turns);
+        let (mut stage, mut factors) = (keys, [[[0; _]; N]; 2]);
         wgmma::pin(sums.as_flattened_mut().as_flattened_mut());
-        for step in 1..steps {
-            let next = swept.wait();
+        for step in 0..steps {
+            // A first step of its own would make the driver take half as long again to compile the kernel.
+            let (next, follows) = (swept.wait(), thread::opaque(step) > 0);
             turns.take();
-            start_summing(&mut sums, &factors, stage);
+            if follows {
+                start_summing(&mut sums, &factors, stage);
+            }
             let scores = sheets(next)[0].start_dot_with(own(0));
             // The next product needs the registers of the old factors.
             wgmma::wait::<1>();
-            release(swept, stage);
+            if follows {
+                release(swept, stage);
+            }
             (stage, factors) = (next, differentiate(scores, next, step, turns));
         }
         kept.release(keys);

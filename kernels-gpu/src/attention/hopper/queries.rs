@@ -9,7 +9,7 @@ use crate::attention::order::Piece;
 use crate::attention::sight::{Sight, Sweep};
 use crate::tile::strip::{self, Strip};
 use crate::tile::{PATCH_COLUMNS, Sheet, Turns};
-use warpsmith_simt::{tma, wgmma};
+use warpsmith_simt::{thread, tma, wgmma};
 
 type Args = Mapped<Backward, 6>;
 
@@ -90,20 +90,25 @@ fn consume<T: Half, const P: usize, const N: usize>(
     if sweep.steps == 0 {
         kept.release(queries);
     } else {
-        let mut stage = swept.wait();
-        turns.take();
-        let mut gradients = score_gradients(sheets(stage)[0].start_dot(&q), stage, 0, turns);
-        kept.release(queries);
+        let (mut stage, mut gradients) = (queries, [[0; _]; N]);
         wgmma::pin(dq.as_flattened_mut());
-        for step in 1..sweep.steps {
-            let next = swept.wait();
+        for step in 0..sweep.steps {
+            // A first step of its own would make the driver take half as long again to compile the kernel.
+            let (next, follows) = (swept.wait(), thread::opaque(step) > 0);
             turns.take();
-            sheets(stage)[0].start_weighing(&mut dq, &gradients);
+            if follows {
+                sheets(stage)[0].start_weighing(&mut dq, &gradients);
+            }
             let scores = sheets(next)[0].start_dot(&q);
             // The next product needs the registers of the old gradients.
             wgmma::wait::<1>();
-            swept.release(stage);
+            if follows {
+                swept.release(stage);
+            }
             (stage, gradients) = (next, score_gradients(scores, next, step, turns));
+            if !follows {
+                kept.release(queries);
+            }
         }
         sheets(stage)[0].start_weighing(&mut dq, &gradients);
         wgmma::finish(dq.as_flattened_mut());
