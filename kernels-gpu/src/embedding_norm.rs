@@ -27,14 +27,15 @@ fn embedding_norm<S: Share>(args: &Args) {
     let norm::ForwardArgs { teams, norm, x: words, y } = &args.norm;
     let team = Team::<S>::new(teams);
     let row = team.row();
-    let id = |ids: &Ids| row.exists().then(|| ids.get_or(row.index(), 0, row.is_leader())).flatten();
-    let (ahead, exists) = row.ahead();
-    let later = args.ids.read(if exists { ahead } else { 0 }) as usize;
-    let word = row.gather(*words, id(&args.ids));
-    let kind = row.gather(args.types, id(&args.type_ids).filter(|_| args.types.is_present()));
+    // A row past the last stands in for the first, and stores nothing.
+    let (index, (ahead, exists)) = (if row.exists() { row.index() } else { 0 }, row.ahead());
+    let [id, later] = args.ids.read_all([index, if exists { ahead } else { 0 }]);
+    let kind = args.type_ids.get_or(index, 0, row.is_leader()).filter(|_| args.types.is_present());
+    let (word, kind) =
+        (row.gather(*words, args.ids.check(id, row.is_leader())), row.gather(args.types, kind));
     let place = args.positions.is_present().then(|| args.sequence_len.div_rem(row.index()).1);
     let position = row.gather(args.positions, place);
-    row.prefetch(*words, (later, exists & (later < args.ids.limit)));
+    row.prefetch(*words, (later as usize, exists & ((later as usize) < args.ids.limit)));
     let sum = row.hold(word + kind + position);
     let standard = norm.standardise(row, sum);
     norm.specialised::<S>(|norm| row.store_streaming(*y, norm.affine(standard)));

@@ -90,6 +90,8 @@ macro_rules! unary_instructions {
 
 // The special-function unit knows no subnormal numbers, so a form without `.ftz` takes three more instructions.
 unary_instructions! {
+    /// `|x|`, which the next instruction takes at no cost. LLVM would mask the sign, to keep a NaN's bits.
+    abs_f32(x: f32) = "abs.f32" in reg32, x.abs();
     /// The nearest integer, ties to even.
     round_f32(x: f32) = "cvt.rni.f32.f32" in reg32, x.round_ties_even();
     /// The nearest integer, ties to even.

@@ -26,7 +26,7 @@ const PORTABLE_STEPS: [(usize, [f64; 2]); 3] =
 const PORTABLE_LATENCY: f64 = 500.0;
 
 /// The time that four warps take over each sum, for each kind of [`Finish`].
-const FINISH_TIMES: [f64; 5] = [0.06, 0.18, 0.15, 0.35, 0.5];
+const FINISH_TIMES: [f64; 6] = [0.06, 0.11, 0.18, 0.15, 0.35, 0.5];
 /// How much sooner eight warps are done.
 const TWO_CONSUMERS: f64 = 0.7;
 
@@ -47,6 +47,8 @@ const TMA_LIMIT: usize = (1 << 31) - 512;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Finish {
     Direct,
+    /// Direct, with a bias or ReLU.
+    DirectBiased,
     /// Direct, with an activation that takes an exponential.
     DirectActivated,
     Packed,
@@ -230,8 +232,10 @@ mod tests {
 
     #[test]
     fn a_long_epilogue_is_hidden_behind_a_short_product() {
-        let (tile, _) = on_h100(Type::Bf16, [8192, 3072, 768], Finish::DirectActivated);
-        assert!(matches!(tile, Tile::Hopper(shape, _) if shape.takes_turns()), "{tile:?}");
+        for finish in [Finish::DirectBiased, Finish::DirectActivated] {
+            let (tile, _) = on_h100(Type::Bf16, [8192, 3072, 768], finish);
+            assert!(matches!(tile, Tile::Hopper(shape, _) if shape.takes_turns()), "{tile:?}");
+        }
     }
 
     #[test]

@@ -57,7 +57,10 @@ pub fn run_sloped(
 fn describe(call: &Call, problem: &Problem, tf32: bool) -> Task {
     let is_long = !matches!(problem.activation, Activation::Identity | Activation::Relu);
     let finish = match (problem.is_direct(), is_long) {
-        (true, false) => Finish::Direct,
+        (true, false) if problem.bias.is_none() && problem.activation == Activation::Identity => {
+            Finish::Direct
+        }
+        (true, false) => Finish::DirectBiased,
         (true, true) => Finish::DirectActivated,
         _ if !problem.is_packed() => Finish::Unpacked,
         (false, false) => Finish::Packed,

@@ -17,9 +17,9 @@ use core::ops::Range;
 use warpsmith_simt::{Global, Plain};
 
 /// Threads in a block. They are few, because a block holds its registers until its longest run is summed.
-pub const THREADS: u32 = 128;
+pub const THREADS: u32 = 64;
 /// Blocks that a multiprocessor holds.
-pub const BLOCKS_PER_SM: u32 = 6;
+pub const BLOCKS_PER_SM: u32 = 12;
 /// Accesses in a row of the gradient that one thread sums.
 pub const SLOTS: usize = 3;
 

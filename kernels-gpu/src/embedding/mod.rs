@@ -40,7 +40,7 @@ kernels! {
     SORT = "sort_ids": Family<sort::Args, Step> {
         types: [u64],
         variants: [count = Step::Count, place = Step::Place],
-        bounds: Bounds { blocks_per_sm: 2, ..BOUNDS },
+        bounds: Bounds { blocks_per_sm: 1, ..BOUNDS },
         body: |args| sort::pass(args, VARIANT),
     }
 

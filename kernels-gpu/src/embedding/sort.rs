@@ -26,7 +26,7 @@ const WARPS: u32 = THREADS / WARP_SIZE;
 const STRIPS: u32 = WARPS * SLOTS as u32;
 /// A thread reads the counts of four digits at once, so a block is four teams, which take the chunks in turn.
 const TEAMS: u32 = 4;
-const COUNTS_IN_FLIGHT: usize = 17;
+const COUNTS_IN_FLIGHT: usize = 33;
 /// The most ids in a chunk. The counts in flight then add up in 32 bits.
 pub const LONGEST_CHUNK: usize = (u32::MAX as usize + 1) / COUNTS_IN_FLIGHT.next_power_of_two();
 

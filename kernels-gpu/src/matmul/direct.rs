@@ -59,10 +59,12 @@ pub(super) fn finish(
         }
         return;
     }
+    // Inside the loop, it would take instructions to initialise.
+    let mut values = [0.0; _];
     // Unrolled, the activations would take long to compile.
     for index in 0..thread::opaque(sums.len() as u32) {
-        let mut values = bias.spread(index, across);
-        with_nth(sums, index, |sums| values = from_fn(|i| alpha.fma(sums[i], values[i])));
+        let bias = bias.spread(index, across);
+        with_nth(sums, index, |sums| values = from_fn(|i| alpha.fma(sums[i], bias[i])));
         if saves {
             store(Target::PreActivation, index, values);
         }

@@ -145,6 +145,10 @@ impl Real for f64 {
         power::pow(self, y)
     }
 
+    fn abs(self) -> Self {
+        self.abs()
+    }
+
     fn normal_cdf(self) -> Self {
         let x = Real::min(self.abs(), 39.0);
         let (scale, square) = (1.0 / (x + 5.0), x * x);

@@ -101,10 +101,6 @@ macro_rules! built_in {
             self.into()
         }
 
-        fn abs(self) -> Self {
-            self.abs()
-        }
-
         fn copysign(self, sign: Self) -> Self {
             self.copysign(sign)
         }

@@ -80,8 +80,12 @@ impl Real for f32 {
         power::pow(self, y)
     }
 
+    fn abs(self) -> Self {
+        float::abs_f32(self)
+    }
+
     fn normal_cdf(self) -> Self {
-        let t = Real::recip(self.abs().fma(1.0 / TAIL_SCALE, 1.0));
+        let t = Real::recip(Real::abs(self).fma(1.0 / TAIL_SCALE, 1.0));
         let bell = (self * self * (-0.5 * LOG2_E)).exp2_fast();
         let tail = polynomial(t, &TAIL) * t * bell;
         select(self < 0.0, tail, 1.0 - tail)

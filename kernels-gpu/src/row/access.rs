@@ -85,7 +85,7 @@ impl Parameter {
     /// Its elements from `index` on.
     pub fn skip<T: Float>(self, index: usize) -> Self {
         let size = if self.is_wider_than::<T>() { size_of::<T::Real>() } else { size_of::<T>() };
-        Self { base: self.base.offset(index * size), ..self }
+        Self { base: self.base.offset(index * size).settled(), ..self }
     }
 
     /// One element if `wanted`, or `absent`, which `T` holds exactly.
@@ -134,11 +134,12 @@ impl<S: Share> Row<'_, S> {
 
     #[inline]
     fn load_if(self, rows: Rows, present: bool) -> Fragment<S, impl Expression<S> + use<S>> {
+        let values = self.read(rows, self.index, present);
         if S::HELD {
             let (index, exists) = self.ahead();
             self.prefetch(rows, (index, exists & present));
         }
-        self.read(rows, self.index, present)
+        values
     }
 
     /// Starts moving row `index` of `rows` into the L2 cache, if it is `wanted`, and rows are held or cached.
