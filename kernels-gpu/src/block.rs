@@ -8,15 +8,22 @@ use warpsmith_simt::{Plain, Shared, cluster, thread};
 pub const REDUCTION_BYTES: u32 = WARP_SIZE * size_of::<u64>() as u32;
 
 /// Every thread's `value`, combined in a fixed order, after a barrier. `turn` counts the reductions before this one.
-pub fn reduce<X: Plain>(turn: u32, value: X, identity: X, combine: impl Fn(X, X) -> X) -> X {
-    let over_warp = |own| over_warp(own, &combine);
+///
+/// With `N` values each, the bits are those of a block `N` times as large, whose threads have one.
+pub fn reduce<X: Plain, const N: usize>(
+    turn: u32,
+    values: [X; N],
+    identity: X,
+    combine: impl Fn(X, X) -> X,
+) -> X {
     let (partials, lane) = (Shared::<u8>::base().offset(turn * REDUCTION_BYTES).cast::<X>(), warp::lane_id());
-    let partial = over_warp(value);
+    let (warp, warps) = (thread::thread_idx_x() / WARP_SIZE, thread::block_dim_x() / WARP_SIZE);
+    let of_warp = values.map(|value| over_warp(value, &combine));
     if lane == 0 {
-        partials.offset(thread::thread_idx_x() / WARP_SIZE).store(partial);
+        (0..N).for_each(|i| partials.offset(i as u32 * warps + warp).store(of_warp[i]));
     }
     thread::sync_threads();
-    over_warp(if lane < thread::block_dim_x() / WARP_SIZE { partials.offset(lane).load() } else { identity })
+    over_warp(if lane < N as u32 * warps { partials.offset(lane).load() } else { identity }, combine)
 }
 
 /// Every lane's `value`, combined in a fixed order.

@@ -5,7 +5,7 @@ use crate::launch::rows::{RowGrid, RowShape};
 use crate::{DType, Result};
 use warpsmith_kernels::block::{Gather, REDUCTION_BYTES};
 use warpsmith_kernels::cross_entropy::targets::{COUNT_THREADS, CountArgs, Targets};
-use warpsmith_kernels::cross_entropy::wide::{self, Packs, Part};
+use warpsmith_kernels::cross_entropy::wide::{self, LOSS_SHARES, Packs, Part};
 use warpsmith_kernels::cross_entropy::{Args, COUNT, NARROW, Problem, WIDE, WIDE_LOSS};
 use warpsmith_kernels::element::Type;
 use warpsmith_simt::async_copy::LINE_BYTES;
@@ -13,9 +13,11 @@ use warpsmith_simt::warp::WARP_SIZE;
 use warpsmith_simt::{Arch, Geometry, Global};
 
 /// A row that is wider than this, once it is widened, is not held in registers.
-const MOST_HELD_BYTES: usize = 8 << 10;
+const MOST_HELD_BYTES: usize = 12 << 10;
 /// Two blocks that cache this much share a multiprocessor, so that one reads while the other writes.
 const MOST_SHARING_BYTES: usize = 110 << 10;
+/// Where only two fit, they need more threads.
+const MOST_THREE_SHARING_BYTES: usize = 73 << 10;
 /// A block's part of a row that is larger.
 const PART_BYTES: usize = 64 << 10;
 /// Packs for each thread, over which its reductions are amortised.
@@ -52,10 +54,10 @@ impl Launch {
         let usual = (shape.width / blocks).next_multiple_of(LINE_BYTES as usize / shape.dtype.size());
         let widths = [usual.min(shape.width), shape.width - (blocks - 1) * usual];
         let most_threads =
-            if bytes / blocks > MOST_SHARING_BYTES { wide::THREADS } else { wide::THREADS / 2 };
-        // The loss alone takes as many, so as to give the same bits.
-        let threads =
-            ((widths[0] / lanes / PACKS_A_THREAD) as u32).next_power_of_two().clamp(WARP_SIZE, most_threads);
+            if bytes / blocks > MOST_THREE_SHARING_BYTES { wide::THREADS } else { wide::THREADS / 2 };
+        let threads = ((widths[0] / lanes / PACKS_A_THREAD) as u32).next_power_of_two();
+        let threads = threads.clamp(LOSS_SHARES as u32 * WARP_SIZE, most_threads)
+            / if has_gradient { 1 } else { LOSS_SHARES as u32 };
         let parts = widths.map(|width| Part {
             width,
             packs: Packs::new((width / lanes) as u32, threads, if has_gradient { most_bytes } else { 0 }),

@@ -10,6 +10,8 @@ use core::array::from_fn;
 use warpsmith_simt::async_copy::{self, LINE_BYTES};
 use warpsmith_simt::{Global, Plain, Shared, thread};
 
+/// A thread of the loss alone, which is short, does the work of this many of the gradient's, to the same bits.
+pub const LOSS_SHARES: usize = 2;
 /// The first pack of a pass, which may start up to a pack early.
 pub const FIRST: u32 = 2;
 /// Where a cluster's results are in shared memory: after two reductions.
@@ -64,12 +66,13 @@ impl Packs {
         async_copy::commit();
     }
 
-    /// Shows `visit` this thread's packs in ascending order, where none is cached. With registers to spare for them, it
-    /// has more loads in flight than [`for_each`](Self::for_each).
-    pub(super) fn read_once(self, start: Global<u8>, mut visit: impl FnMut(u32, Chunk)) {
+    /// Shows `visit` this thread's packs in ascending order, each with the one of its [`LOSS_SHARES`] that it is in.
+    /// None is cached, and there are registers to spare for more loads in flight.
+    pub(super) fn read_once(self, start: Global<u8>, mut visit: impl FnMut(usize, Chunk)) {
+        let mut visit = |slot, _, pack| visit(slot % LOSS_SHARES, pack);
         match locate(start) {
             (chunks, 0) => self.stream::<1, 8>(chunks, 0, &mut visit),
-            (chunks, shift) => self.stream::<2, 5>(chunks, shift, &mut visit),
+            (chunks, shift) => self.stream::<2, 4>(chunks, shift, &mut visit),
         }
     }
 
@@ -84,8 +87,8 @@ impl Packs {
         let origin = Global::at(start.address() - u64::from(early));
         let (chunks, shift) = (aligned(origin), origin.address() as u32 % PACK_BYTES as u32);
         match shift {
-            0 => self.stream::<1, 4>(chunks, 0, &mut visit),
-            _ => self.stream::<2, 3>(chunks, shift, &mut visit),
+            0 => self.stream::<1, 4>(chunks, 0, &mut |_, index, pack| visit(index, pack)),
+            _ => self.stream::<2, 3>(chunks, shift, &mut |_, index, pack| visit(index, pack)),
         }
         between();
         let cached = self.cache(start).1.offset(u32::from(chunks.address() == aligned(start).address()));
@@ -95,11 +98,12 @@ impl Packs {
         }
     }
 
+    /// `visit` gets each pack's slot, its index and the pack.
     fn stream<const CHUNKS: usize, const SLOTS: usize>(
         self,
         chunks: Global<Chunk>,
         shift: u32,
-        visit: &mut impl FnMut(u32, Chunk),
+        visit: &mut impl FnMut(usize, u32, Chunk),
     ) {
         let (threads, end) = (thread::block_dim_x(), self.first_cached);
         let nth = |first: u32, slot: usize| first + slot as u32 * threads;
@@ -115,7 +119,7 @@ impl Packs {
         while first < end {
             for (slot, &chunks) in slots.iter().enumerate() {
                 if nth(first, slot) < end {
-                    visit(nth(first, slot), cut(chunks, shift));
+                    visit(slot, nth(first, slot), cut(chunks, shift));
                 }
             }
             first = nth(first, SLOTS);

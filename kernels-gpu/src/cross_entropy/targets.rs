@@ -53,5 +53,5 @@ pub(super) fn count(CountArgs { targets, len, count }: &CountArgs) {
         }
         first = index(LOADS_IN_FLIGHT);
     }
-    count.store_if(thread::thread_idx_x() == 0, block::reduce(0, own, 0, |a, b| a + b));
+    count.store_if(thread::thread_idx_x() == 0, block::reduce(0, [own], 0, |a, b| a + b));
 }

@@ -4,7 +4,7 @@
 //! The first pass takes packs that count from the row's start, so the order of its sum does not depend on where the
 //! row lies. The second takes packs that are aligned in the gradient.
 
-pub use super::packs::Packs;
+pub use super::packs::{LOSS_SHARES, Packs};
 
 use super::packs::{FIRST, GATHER_START};
 use super::{Problem, Softmax};
@@ -70,9 +70,9 @@ impl<R: Real> Softmax<R> {
         Self { max, total: (1..N).fold(weight(0), |sum, lane| sum + weight(lane)) + self.total_below(max) }
     }
 
-    fn of_row<const CLUSTERED: bool>(self) -> Self {
-        let mut max = block::reduce(0, self.max, -R::INFINITY, R::max);
-        let mut total = block::reduce(1, self.total_below(max), R::ZERO, |a, b| a + b);
+    fn of_row<const CLUSTERED: bool, const N: usize>(own: [Self; N]) -> Self {
+        let mut max = block::reduce(0, [own[0].max.max(own[N - 1].max)], -R::INFINITY, R::max);
+        let mut total = block::reduce(1, own.map(|own| own.total_below(max)), R::ZERO, |a, b| a + b);
         if CLUSTERED {
             let [own_max, own_total] =
                 Gather::at(GATHER_START).by_lane([max, total], [Self::empty().max, R::ZERO]);
@@ -113,20 +113,24 @@ pub(super) fn run<T: Float, const V: usize, const CLUSTERED: bool, const GRADIEN
     let column = problem.column::<T>(row, class, is_leader & (class.wrapping_sub(first) < part.width));
     let widen = |pack: [u32; 4]| T::widen::<V>(pack.cast());
 
-    let (mut own, loose) = (Softmax::empty(), part.loose_column::<V>(0));
+    let (mut own, loose) = ([Softmax::empty(); LOSS_SHARES], part.loose_column::<V>(0));
     let loose_logit =
         logits.offset(loose.unwrap_or(0)).load_if(loose.is_some(), T::round([-T::Real::INFINITY])[0]);
     let wait_for_cache = || {
         async_copy::wait::<0>();
         thread::sync_threads();
     };
-    let add = |_, pack| own = own.with(widen(pack));
     if GRADIENT {
-        packs.for_each((logits.cast(), 0), wait_for_cache, add)
+        packs.for_each((logits.cast(), 0), wait_for_cache, |_, pack| own[0] = own[0].with(widen(pack)));
     } else {
-        packs.read_once(logits.cast(), add)
+        packs.read_once(logits.cast(), |share, pack| own[share] = own[share].with(widen(pack)));
     }
-    let softmax = own.with(T::widen([loose_logit])).of_row::<CLUSTERED>();
+    own[0] = own[0].with(T::widen([loose_logit]));
+    let softmax = if GRADIENT {
+        Softmax::of_row::<CLUSTERED, 1>([own[0]])
+    } else {
+        Softmax::of_row::<CLUSTERED, _>(own)
+    };
     problem.write_loss(label, &column, Some(softmax));
     if !GRADIENT {
         return;

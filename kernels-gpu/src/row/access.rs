@@ -113,7 +113,7 @@ impl Parameter {
             } else if self.is_wider_than::<S::Element>() {
                 S::read::<_, true>(self.base.cast(), slot)
             } else {
-                S::widen(S::read::<S::Element, true>(self.base.cast(), slot))
+                S::widen(slot, S::read::<S::Element, true>(self.base.cast(), slot))
             }
         })
     }
@@ -174,11 +174,14 @@ impl<S: Share> Row<'_, S> {
         let held = self.held(read);
         let cached = S::CACHED.then(|| Cached::load(self, rows));
         Fragment::new(move |slot: Slot| {
-            S::widen(if S::HELD {
-                held[slot.index]
-            } else {
-                cached.map_or_else(|| read(slot), |row| row.pack(slot))
-            })
+            S::widen(
+                slot,
+                if S::HELD {
+                    held[slot.index]
+                } else {
+                    cached.map_or_else(|| read(slot), |row| row.pack(slot))
+                },
+            )
         })
     }
 
@@ -254,7 +257,7 @@ impl<S: Share> Row<'_, S> {
         let start = to.rows.at::<S::Element>(self.index);
         move |slot, mut values| {
             if to.accumulate {
-                let old = S::widen(S::load(start, slot));
+                let old = S::widen(slot, S::load(start, slot));
                 values = Array::from_fn(|lane| old[lane] + values[lane]);
             }
             S::store(

@@ -122,7 +122,7 @@ impl<S: Share> Lookahead<S> {
                 false => Cached::new(self.area(i), row, self.operands[i]).pack(slot),
             });
             Fragment::new(move |slot: Slot| {
-                direct.map_or_else(|| S::widen(staged[slot.index]), |row| row.pack(slot))
+                direct.map_or_else(|| S::widen(slot, staged[slot.index]), |row| row.pack(slot))
             })
         });
         let scalars = self.scalars;

@@ -75,6 +75,11 @@ impl Slot {
         Self { room: self.room.min(Self::room(self.column, end)), whole: false, ..self }
     }
 
+    /// The skew's columns, if the pack can move 16 bytes at a time.
+    fn whole_skew(self) -> Option<u32> {
+        self.skew.filter(|_| self.whole).map(|skew| skew.columns)
+    }
+
     pub(super) fn room(column: usize, end: usize) -> i32 {
         end.saturating_sub(column).min(1 << 20) as i32
     }
@@ -112,8 +117,8 @@ pub trait Share: Copy {
     /// The most warps in a team.
     const MOST_WARPS: u32 = super::mapping::most_warps(Self::CLUSTERED, Self::CACHED);
 
-    /// A stored pack's values.
-    fn widen<T: Float<Real = Self::Real>>(pack: Self::Pack<T>) -> Self::Pack<Self::Real>;
+    /// The values of the pack that is stored in `slot`.
+    fn widen<T: Float<Real = Self::Real>>(slot: Slot, pack: Self::Pack<T>) -> Self::Pack<Self::Real>;
 
     /// Values as they are stored.
     fn round<T: Float<Real = Self::Real>>(values: Self::Pack<Self::Real>) -> Self::Pack<T>;
@@ -134,13 +139,17 @@ pub trait Share: Copy {
             }
         }
         let first = row.offset(slot.column);
-        if let Some(Skew { columns: skew, .. }) = slot.skew.filter(|_| slot.whole) {
+        if let Some(skew) = slot.whole_skew() {
             let (chunks, shift) = locate(row.offset(skew as usize).cast());
             let chunks = chunks.cast::<T>().offset((slot.column as u32 - skew) as usize).cast::<Chunk>();
-            let half = |half: usize| {
-                cut([half, half + 1].map(|i| read::<_, CONSTANT>(chunks.offset(i), slot, 0)), shift)
-            };
-            if size_of::<Self::Pack<T>>() > PACK_BYTES { [half(0), half(1)].cast() } else { half(0).cast() }
+            let chunk = |index| read::<Chunk, CONSTANT>(chunks.offset(index), slot, 0);
+            let [first, second] = [0, 1].map(chunk);
+            let low = cut([first, second], shift);
+            if size_of::<Self::Pack<T>>() > PACK_BYTES {
+                [low, cut([second, chunk(2)], shift)].cast()
+            } else {
+                low.cast()
+            }
         } else if !Self::PACKED {
             let first = first.settled();
             Array::from_fn(|lane| read::<T, CONSTANT>(first.offset(slot.distance(lane)), slot, lane))
@@ -159,7 +168,7 @@ pub trait Share: Copy {
     /// Writes the part of `pack` that is inside `row`.
     fn store<T: Plain>(row: Global<T>, slot: Slot, pack: Self::Pack<T>) {
         let first = row.offset(slot.column);
-        if !Self::PACKED && !(slot.whole && slot.skew.is_some()) {
+        if !Self::PACKED && slot.whole_skew().is_none() {
             let first = first.settled();
             (0..Self::LANES)
                 .for_each(|lane| first.offset(slot.distance(lane)).store_if(slot.has(lane), pack[lane]));
@@ -190,9 +199,13 @@ impl<T: Float, const V: usize, const N: usize, const PACKED: bool, const CLUSTER
     const PACKED: bool = PACKED;
     const CLUSTERED: bool = CLUSTERED;
 
-    fn widen<U: Float<Real = T::Real>>(pack: [U; V]) -> [T::Real; V] {
+    fn widen<U: Float<Real = T::Real>>(slot: Slot, pack: [U; V]) -> [T::Real; V] {
         // Elements that were loaded one by one are not in pairs.
-        if PACKED { U::widen(pack) } else { Array::from_fn(|lane| U::widen([pack[lane]])[0]) }
+        if PACKED || slot.whole_skew().is_some() {
+            U::widen(pack)
+        } else {
+            Array::from_fn(|lane| U::widen([pack[lane]])[0])
+        }
     }
 
     fn round<U: Float<Real = T::Real>>(values: [T::Real; V]) -> [U; V] {
