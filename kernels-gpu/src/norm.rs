@@ -66,7 +66,7 @@ impl Norm {
             ..*self
         };
         match (self.weight.form, self.bias.form) {
-            // Wider elements leave time for the branches, and no registers for the copies.
+            // Wider elements leave time for the branches, and a held row no registers for the copies.
             _ if size_of::<S::Element>() > 2 && !S::CACHED => finish(self),
             (Form::Narrow, Form::Narrow) => finish(&with(Form::Narrow)),
             (Form::Narrow, Form::Absent) => finish(&with(Form::Absent)),

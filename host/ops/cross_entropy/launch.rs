@@ -16,10 +16,10 @@ use warpsmith_simt::{Arch, Geometry, Global};
 const MOST_HELD_BYTES: usize = 12 << 10;
 /// Two blocks that cache this much share a multiprocessor, so that one reads while the other writes.
 const MOST_SHARING_BYTES: usize = 110 << 10;
-/// Where only two fit, they need more threads.
-const MOST_THREE_SHARING_BYTES: usize = 73 << 10;
 /// A block's part of a row that is larger.
 const PART_BYTES: usize = 64 << 10;
+/// Above this no more than two blocks fit, which then need more threads.
+const MOST_THREE_SHARING_BYTES: usize = 73 << 10;
 /// Packs for each thread, over which its reductions are amortised.
 const PACKS_A_THREAD: usize = 16;
 

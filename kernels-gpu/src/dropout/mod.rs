@@ -122,8 +122,8 @@ kernels! {
         body: dropout::<T, { VARIANT.lanes(T::TYPE) }>,
     }
 
-    /// The same for a plain rule, no accumulation and no mask. With 16-bit elements the
-    /// generator takes nearly as long as the memory, and only this many blocks overlap the two.
+    /// The same for a plain rule, no accumulation and no mask. With 16-bit elements the generator takes nearly as long
+    /// as the memory, so every other instruction counts, and only this many blocks overlap the two.
     PLAIN = "dropout_plain": Family<Args<1, 2>, Width> {
         types: [f16, bf16, f32],
         variants: [dense = Width::Dense, packed = Width::Packed, single = Width::Single],

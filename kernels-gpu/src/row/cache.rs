@@ -67,7 +67,7 @@ impl<S: Share> Cached<S> {
         let place = |slot: u32, chunk: u32| self.own.offset(slot * self.stride).cast::<Chunk>().offset(chunk);
         let source = |offset: u32| aligned.offset(offset as usize).cast::<Chunk>();
         let copy = |slot: u32| async_copy::copy(place(slot, lane), source(offset(slot, lane)), CHUNK_BYTES);
-        // This takes several instructions more.
+        // Trimming takes several instructions.
         let copy_trimmed = |wanted: bool, slot: u32, chunk: u32| {
             let valid = end.saturating_sub(offset(slot, chunk)).min(CHUNK_BYTES);
             async_copy::copy_if(wanted, place(slot, chunk), source(offset(slot, chunk)), valid);

@@ -1,7 +1,7 @@
 //! The pass that writes a row.
 //!
 //! Only sums depend on which thread has which columns. So a cached, spread row of 16-bit elements is written in
-//! packs that are aligned in the output, where single elements would take four times the requests to L2.
+//! packs that are aligned in the output, where single elements would take about three times the requests to L2.
 
 use super::share::{Share, Skew, Slot};
 use super::team::Row;

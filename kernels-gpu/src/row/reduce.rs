@@ -59,7 +59,7 @@ impl<S: Share> Exchange<S> {
         Self {
             threads,
             first_thread: team_in_block * threads,
-            // Those teams are whole warps.
+            // A constant where the team is sure to be whole warps.
             squad_log2: if S::CLUSTERED || S::HELD && !S::PACKED { WARP_SIZE.ilog2() } else { squad_log2 },
             done: Cell::new(0),
             share: PhantomData,
@@ -170,7 +170,7 @@ impl<S: Share> Row<'_, S> {
         self.team.exchange.reduce(self.own_dot(a, b), S::Real::ZERO, add)
     }
 
-    /// The sums of `a * b` and of `a`, for the latency of one reduction.
+    /// The sums of `a * b` and of `a`, for the latency of one reduction, which a cluster fills with `meanwhile`.
     #[inline]
     pub fn dot_and_sum(
         self,
