@@ -169,9 +169,10 @@ pub fn all() -> Vec<Case> {
     cases.add_groups(TRAINING, Method::Bandwidth, Peers::Eager, targets::TRAINING);
     cases.add_groups(SMALL, Method::Latency, Peers::All, targets::SMALL);
     cases.add_groups(HOST_TIME, Method::HostTime, Peers::None, targets::HOST_TIME);
-    cases.add_widths();
     cases.add_matmuls();
     cases.add_attention();
+    // The sweep is long, and a run that is cut short should have seen every op.
+    cases.add_widths();
     cases.add_first_calls();
     cases.0
 }
