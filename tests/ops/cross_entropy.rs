@@ -2,7 +2,7 @@ use crate::softmax::log_softmax_reference;
 use crate::support::{
     Array, Coverage, HUGE_BATCH, Placed, Placement, Tolerance, assert_ends_in, assert_out_of_range,
     assert_refused, bits, boundary_widths, cover_on_each_device, few_rows, for_each_float, huge,
-    huge_batch_ending_in, lone_sample, seeded, streams,
+    huge_batch_ending_in, lone_sample, seeded, streams, widths_near_round_ones,
 };
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -114,6 +114,21 @@ fn wide_rows_at_every_alignment_and_past_shared_memory() {
             check::<bf16>(&coverage, &[2, width], Reduction::None, Placement::Shifted, true);
         }
         check::<f32>(&coverage, &[2, 70_001], Reduction::None, Placement::Padded, true);
+    }
+}
+
+#[test]
+fn rows_that_nearly_fill_a_team() {
+    for stream in streams() {
+        for width in widths_near_round_ones(&stream) {
+            for_each_float!(check(
+                &Coverage::new(&stream),
+                &[3, width],
+                Reduction::Sum,
+                Placement::Shifted,
+                true
+            ));
+        }
     }
 }
 

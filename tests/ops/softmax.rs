@@ -2,7 +2,7 @@ use crate::row_ops::table::log_softmax_of;
 use crate::support::{
     Array, Coverage, Placed, Placement, Tolerance, assert_ends_in, assert_refused, bits, boundary_widths,
     cover_on_each_device, few_rows, for_each_float, huge, huge_batch_ending_in, lone_sample, streams,
-    widths_around_powers_of_two,
+    widths_around_powers_of_two, widths_near_round_ones,
 };
 use warpsmith::*;
 
@@ -88,6 +88,15 @@ fn widths_around_the_powers_of_two() {
                 1,
                 Placement::Dense
             ));
+        }
+    }
+}
+
+#[test]
+fn rows_that_nearly_fill_a_team() {
+    for stream in streams() {
+        for width in widths_near_round_ones(&stream) {
+            for_each_float!(check(&Coverage::new(&stream), &[3, width], 1, Placement::Shifted));
         }
     }
 }

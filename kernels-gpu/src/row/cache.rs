@@ -87,7 +87,8 @@ impl<S: Share> Cached<S> {
             Self::copy_elements(to, source(offset).cast(), shift - offset..end.saturating_sub(offset));
         }
         let mut slot = u32::from(too_early);
-        while !S::HELD && offset(slot, lane + 1) <= end {
+        // The shift can push a whole chunk past the last slot. It is one of the extra chunks of that slot's last warp.
+        while !S::HELD && offset(slot, lane + 1) + shift <= end {
             copy(slot);
             slot += 1;
         }

@@ -8,7 +8,7 @@ mod refusals;
 
 use crate::support::{
     Array, Coverage, Placement, boundary_widths, cover_on_each_device, few_rows, for_each_float, is_quick,
-    streams, widths_around_powers_of_two,
+    streams, widths_around_powers_of_two, widths_near_round_ones,
 };
 use case::Case;
 use reference::{Kind, LAYER, RMS};
@@ -48,6 +48,29 @@ fn wide_rows_start_anywhere_in_a_pack() {
         let norm = LayerNorm::new(1e-5).weight(x.select(0, 0).unwrap()).bias(x.select(0, 7).unwrap());
         let [shifted, dense] = [x, copy(stream, x).unwrap().view()].map(|x| norm.forward(stream, x).unwrap());
         assert!(stream.download(&shifted).unwrap() == stream.download(&dense).unwrap());
+    }
+}
+
+/// These widths are a few elements short of what a cluster has room for, so a shift carries their ends past it.
+#[test]
+fn wide_rows_that_fill_their_cache_stay_inside_it() {
+    for stream in streams().iter().filter(|stream| *stream.device() != stream.device().portable()) {
+        let coverage = Coverage::new(stream);
+        Case::new(RMS, &[3, 16_383]).check::<f16, f16>(&coverage);
+        Case::new(LAYER, &[3, 15_359]).check::<f32, f32>(&coverage);
+        Case::new(RMS, &[3, 7_679]).check::<f64, f64>(&coverage);
+    }
+}
+
+#[test]
+fn rows_that_nearly_fill_a_team() {
+    for stream in streams() {
+        let coverage = Coverage::new(&stream);
+        for width in widths_near_round_ones(&stream) {
+            let case = Case { placement: Placement::Shifted, ..Case::new(LAYER, &[3, width]) };
+            case.check::<bf16, bf16>(&coverage);
+            case.check::<f32, f32>(&coverage);
+        }
     }
 }
 

@@ -15,7 +15,7 @@ pub(crate) use elements::for_each_size;
 pub use elements::{assert_same_bits, random_bits};
 pub use expect::{assert_out_of_range, assert_refused, bits};
 pub use placed::{Placed, Placement};
-pub use widths::{boundary_widths, few_rows, widths_around_powers_of_two};
+pub use widths::{boundary_widths, few_rows, widths_around_powers_of_two, widths_near_round_ones};
 
 use proptest::test_runner::{Config, RngSeed};
 use std::cell::RefCell;
@@ -85,8 +85,9 @@ pub fn is_unpooled() -> bool {
 }
 
 /// Whether there is time for large problems: the executor is slow, and so is a GPU under a memory checker.
+/// `WARPSMITH_FULL_SIZES=1` makes time, so that the executor can explain a failure that only a GPU's sizes reach.
 pub fn is_quick(stream: &Stream) -> bool {
-    stream.device().is_gpu() && !is_unpooled()
+    is_set("WARPSMITH_FULL_SIZES") || stream.device().is_gpu() && !is_unpooled()
 }
 
 /// A property test that tries the same `cases` in every run.

@@ -1,6 +1,8 @@
 //! The widths at which a row kernel is most likely to be wrong.
 
 use super::is_quick;
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
 use warpsmith::{Float, Result, Stream};
 
 /// Far wider than any row that a GPU holds in registers.
@@ -37,6 +39,17 @@ pub fn boundary_widths<T: Float, R>(stream: &Stream, calls: impl Fn(usize) -> Re
 pub fn widths_around_powers_of_two(stream: &Stream) -> Vec<usize> {
     let powers = (1..=if is_quick(stream) { 17 } else { 10 }).map(|power| 1usize << power);
     powers.flat_map(|width| [width - 1, width, width + 1, width + 8, width / 2 * 3]).collect()
+}
+
+/// Seeded widths within two packs of a round one. Such a row fills a team's registers or cache, or just overflows them.
+pub fn widths_near_round_ones(stream: &Stream) -> Vec<usize> {
+    let (count, most_bits) = if is_quick(stream) { (48, 12) } else { (3, 10) };
+    let mut random = SmallRng::seed_from_u64(1);
+    let mut width = || {
+        let round = random.random_range(8..32usize) << random.random_range(8..=most_bits);
+        round + 16 - random.random_range(0..32)
+    };
+    (0..count).map(|_| width()).collect()
 }
 
 /// A number of rows that leaves the last block partly empty, and is small where rows are wide.
