@@ -115,8 +115,13 @@ macro_rules! kernels {
         $bounds:expr, $body:expr) => {
         &[$({
             const VARIANT: $variant = $value;
+            // Compiling every kernel again for this crate's unit tests would take minutes.
+            const BODY: fn(&$args) = match cfg!(test) {
+                true => |_| unreachable!("unit tests have no kernels: launch them from the host crate's tests"),
+                false => $body,
+            };
             let entry = warpsmith_simt::entry!(
-                concat!($name, "_", stringify!($type), "_", stringify!($label)), $args, $bounds, $body
+                concat!($name, "_", stringify!($type), "_", stringify!($label)), $args, $bounds, BODY
             );
             (VARIANT, entry)
         }),*]
