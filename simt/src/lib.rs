@@ -34,6 +34,8 @@ macro_rules! compute {
 }
 
 #[macro_use]
+mod eviction;
+#[macro_use]
 mod plain;
 
 pub mod async_copy;
@@ -55,6 +57,7 @@ pub mod wgmma;
 #[doc(hidden)]
 pub use entry::support;
 pub use entry::{Arch, Bounds, Entry, Geometry};
+pub use eviction::Eviction;
 pub use global::Global;
 pub use plain::Plain;
 pub use shared::Shared;

@@ -2,7 +2,7 @@
 
 #[cfg(not(target_arch = "nvptx64"))]
 use crate::cpu;
-use crate::{Global, Plain, Shared, mbarrier::Mbarrier, warp};
+use crate::{Eviction, Global, Plain, Shared, mbarrier::Mbarrier, warp};
 #[cfg(target_arch = "nvptx64")]
 use core::arch::asm;
 
@@ -68,15 +68,22 @@ impl TensorMap {
     }
 
     /// Starts loading a tile. All its bytes, zeros too, complete on `barrier`.
-    pub fn load<T: Plain>(&self, at: [u32; 4], to: Shared<T>, barrier: Mbarrier) {
+    pub fn load<T: Plain>(
+        &self,
+        at: [u32; 4],
+        to: Shared<T>,
+        barrier: Mbarrier,
+        _eviction: Option<Eviction>,
+    ) {
         let (to, barrier) = (to.address(), barrier.address());
         forms! {
-            ptx: asm!(
+            ptx: hinted!(
+                _eviction,
                 "cp.async.bulk.tensor.4d.shared::cluster.global.tile.mbarrier::complete_tx::bytes",
-                "[{}], [{}, {{{}, {}, {}, {}}}], [{}];",
+                "[{}], [{}, {{{}, {}, {}, {}}}], [{}]", "",
                 in(reg32) to, in(reg64) self,
                 in(reg32) at[0], in(reg32) at[1], in(reg32) at[2], in(reg32) at[3],
-                in(reg32) barrier, options(nostack),
+                in(reg32) barrier,
             ),
             cpu: cpu::tma::load(self, at, to, barrier, 1 << cpu::place().rank),
         }
@@ -84,15 +91,23 @@ impl TensorMap {
 
     /// Loads a tile once, into each block of the cluster that has a bit in `ranks`, and completes on the
     /// `barrier` of each.
-    pub fn multicast<T: Plain>(&self, at: [u32; 4], to: Shared<T>, barrier: Mbarrier, ranks: u16) {
+    pub fn multicast<T: Plain>(
+        &self,
+        at: [u32; 4],
+        to: Shared<T>,
+        barrier: Mbarrier,
+        ranks: u16,
+        _eviction: Option<Eviction>,
+    ) {
         let (to, barrier) = (to.address(), barrier.address());
         forms! {
-            ptx: asm!(
+            ptx: hinted!(
+                _eviction,
                 "cp.async.bulk.tensor.4d.shared::cluster.global.tile.mbarrier::complete_tx::bytes.multicast::cluster",
-                "[{}], [{}, {{{}, {}, {}, {}}}], [{}], {};",
+                "[{}], [{}, {{{}, {}, {}, {}}}], [{}], {}", "",
                 in(reg32) to, in(reg64) self,
                 in(reg32) at[0], in(reg32) at[1], in(reg32) at[2], in(reg32) at[3],
-                in(reg32) barrier, in(reg16) ranks, options(nostack),
+                in(reg32) barrier, in(reg16) ranks,
             ),
             cpu: cpu::tma::load(self, at, to, barrier, ranks),
         }
@@ -101,16 +116,19 @@ impl TensorMap {
     /// Starts storing a tile, as a group of its own. A whole warp calls it, and it comes after the writes of every
     /// lane that has called [`fence_writes`].
     #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
-    pub fn store<T: Plain>(&self, at: [u32; 4], from: Shared<T>) {
+    pub fn store<T: Plain>(&self, at: [u32; 4], from: Shared<T>, _eviction: Option<Eviction>) {
         warp::sync_warp();
         forms! {
             // After a branch on the lane, ptxas would take the caller's loop to diverge. It is always the same lane.
-            ptx: asm!(
-                "{{ .reg .pred p; elect.sync _|p, 0xffffffff;",
-                "@p cp.async.bulk.tensor.4d.global.shared::cta.tile.bulk_group [{}, {{{}, {}, {}, {}}}], [{}];",
-                "cp.async.bulk.commit_group; }}",
+            ptx: hinted!(
+                _eviction,
+                concat!(
+                    "{{ .reg .pred p; elect.sync _|p, 0xffffffff;",
+                    "@p cp.async.bulk.tensor.4d.global.shared::cta.tile.bulk_group",
+                ),
+                "[{}, {{{}, {}, {}, {}}}], [{}]", "cp.async.bulk.commit_group; }}",
                 in(reg64) self, in(reg32) at[0], in(reg32) at[1], in(reg32) at[2], in(reg32) at[3],
-                in(reg32) from.address(), options(nostack),
+                in(reg32) from.address(),
             ),
             cpu: if warp::lane_id() == 0 {
                 cpu::tma::store(self, at, from.address())

@@ -36,6 +36,8 @@ const FEWEST_STEPS_A_SPLIT: usize = 4;
 const MEMORY_RATE: f64 = 13.0;
 /// The rows of the result in a band of tiles. 132 wide tiles then cover a square.
 const BAND_ROWS: usize = 2048;
+/// A `B` of up to this size stays in Hopper's L2 cache, whatever the order of the tiles.
+const CACHED_BYTES: usize = 16 << 20;
 /// The elements of `B` from which Hopper's thin tile gains more than copying a transposed `A` takes.
 const THIN_COPY_FROM: usize = 1 << 25;
 /// Beyond so many steps along k, square tiles lose more than a pass over the result takes.
@@ -152,12 +154,15 @@ impl Task {
     /// The work of `tile`, with k in at most so many `splits`.
     fn cut(&self, tile: Tile, splits: usize) -> Choice {
         let ([rows, columns], steps) = (tile.size(), self.k.div_ceil(depth(self.element) as usize));
+        let b_bytes = self.n.saturating_mul(self.k).saturating_mul(self.element.size());
+        // Row by row, the result is written in longer runs.
+        let goes_by_rows = matches!(tile, Tile::Hopper(..)) && b_bytes <= CACHED_BYTES;
         let tiling = Tiling {
             batch: self.batch,
             tiles: [self.m.div_ceil(rows), self.n.div_ceil(columns)],
             steps,
             steps_a_split: steps.div_ceil(splits),
-            band: BAND_ROWS / rows,
+            band: if goes_by_rows { 1 } else { BAND_ROWS / rows },
         };
         Choice { tile, tiling }
     }
@@ -204,9 +209,9 @@ impl Task {
 mod tests {
     use super::*;
 
-    fn on_h100(element: Type, [m, n, k]: [usize; 3], finish: Finish) -> (Tile, usize) {
+    fn h100_task(element: Type, [m, n, k]: [usize; 3], finish: Finish) -> Task {
         let (arch, multiprocessors) = (Arch::Sm90, 132);
-        let task = Task {
+        Task {
             element,
             tf32: false,
             batch: [1, 1],
@@ -217,8 +222,11 @@ mod tests {
             finish,
             arch,
             multiprocessors,
-        };
-        let Choice { tile, tiling } = task.choose();
+        }
+    }
+
+    fn on_h100(element: Type, size: [usize; 3], finish: Finish) -> (Tile, usize) {
+        let Choice { tile, tiling } = h100_task(element, size, finish).choose();
         (tile, tiling.splits())
     }
 
@@ -249,6 +257,12 @@ mod tests {
         assert!(on_h100(Type::Bf16, [768, 768, 16384], Finish::Direct).1 > 1);
         let (tile, splits) = on_h100(Type::F32, [1, 4096, 4096], Finish::Packed);
         assert!(tile == Tile::Thin && splits > 1, "{tile:?} in {splits}");
+    }
+
+    #[test]
+    fn tiles_go_row_by_row_while_b_stays_in_the_cache() {
+        let band = |size| h100_task(Type::Bf16, size, Finish::Direct).choose().tiling.band;
+        assert_eq!([band([8192, 3072, 768]), band([8192; 3])], [1, 8]);
     }
 
     #[test]

@@ -18,6 +18,11 @@ use warpsmith_kernels::tile::{PATCH_ROWS, Schedule, Tiling};
 use warpsmith_simt::tma::TensorMap;
 use warpsmith_simt::{Arch, Geometry};
 
+/// Beyond this, a problem overflows Hopper's L2 cache, and its factors would push out its partial sums.
+const STREAMED_PROBLEM_BYTES: usize = 40 << 20;
+/// A result of this size would not stay there for the next kernel, so it should not displace the factors.
+const STREAMED_RESULT_BYTES: usize = 32 << 20;
+
 thread_local! {
     static CHOICES: Recent<Task, Choice> = const { Recent::new() };
 }
@@ -129,11 +134,17 @@ fn on_hopper(
         _ => Ok(TensorMap([0; _])),
     };
     let (out, pre_activation) = (result(Some(&problem.out))?, result(problem.pre_activation.as_ref())?);
+    let is_one_wave = tiling.count() <= (geometry.blocks / cluster) as usize;
+    let bytes = |operand: &Operand| operand.len() * operand.dtype.size();
     let args = hopper::Args {
         maps: [call.tensor_map(&a)?, call.tensor_map(&b)?, out, pre_activation],
         readings: [a_reading, b_reading],
         schedule: Schedule::new(tiling),
         epilogue: problem.epilogue(),
+        // In one wave, all blocks that need a tile read it at about one time.
+        streams_factors: is_one_wave
+            && bytes(&problem.a) + bytes(&problem.b) + bytes(&problem.out) > STREAMED_PROBLEM_BYTES,
+        streams_results: bytes(&problem.out) >= STREAMED_RESULT_BYTES,
     };
     // SAFETY: the maps and the epilogue keep to the operands, and each element of a result is in one piece of work.
     unsafe { call.launch(kernel, geometry, &args) }

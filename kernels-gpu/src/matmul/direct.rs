@@ -35,10 +35,10 @@ impl Bias {
         Self(by_patch.get::<T, 2, _>(run))
     }
 
-    /// The bias of each of this lane's sums in the patch with this `index`.
-    fn spread(&self, index: u32, across: u32) -> Patch<f32> {
+    /// The bias of each of this lane's sums in this `column` of patches.
+    fn spread(&self, column: u32, across: u32) -> Patch<f32> {
         let mut pair = self.0[0];
-        with_nth(&self.0[..across as usize], index % across, |nth| pair = *nth);
+        with_nth(&self.0[..across as usize], column, |nth| pair = *nth);
         let pairs: [_; 8] = from_fn(|matrix| warp::shuffle(pair, 4 * matrix as u32 + warp::lane_id() % 4));
         from_fn(|i| pairs[i / 4][i % 2])
     }
@@ -61,20 +61,24 @@ pub(super) fn finish(
     }
     // Inside the loop, it would take instructions to initialise.
     let mut values = [0.0; _];
+    let down = sums.len() as u32 / across;
     // Unrolled, the activations would take long to compile.
-    for index in 0..thread::opaque(sums.len() as u32) {
-        let bias = bias.spread(index, across);
-        with_nth(sums, index, |sums| values = from_fn(|i| alpha.fma(sums[i], bias[i])));
-        if saves {
-            store(Target::PreActivation, index, values);
+    for column in 0..thread::opaque(across) {
+        let bias = bias.spread(column, across);
+        for row in 0..if down == 1 { 1 } else { thread::opaque(down) } {
+            let index = row * across + column;
+            with_nth(sums, index, |sums| values = from_fn(|i| alpha.fma(sums[i], bias[i])));
+            if saves {
+                store(Target::PreActivation, index, values);
+            }
+            match epilogue.activation {
+                Activation::Identity => {}
+                Activation::Relu => values = values.map(relu),
+                Activation::Gelu => values = values.map(gelu_for_16_bits),
+                Activation::GeluTanh => values = values.map(gelu_tanh),
+                Activation::Silu => values = values.map(silu),
+            }
+            store(Target::Out, index, values);
         }
-        match epilogue.activation {
-            Activation::Identity => {}
-            Activation::Relu => values = values.map(relu),
-            Activation::Gelu => values = values.map(gelu_for_16_bits),
-            Activation::GeluTanh => values = values.map(gelu_tanh),
-            Activation::Silu => values = values.map(silu),
-        }
-        store(Target::Out, index, values);
     }
 }

@@ -18,7 +18,7 @@ use warpsmith_simt::mma::Factor;
 use warpsmith_simt::tma::{self, TensorMap};
 use warpsmith_simt::warp::{self, WARP_SIZE};
 use warpsmith_simt::wgmma::{self, WARPGROUP_SIZE};
-use warpsmith_simt::{Arch, Bounds, Plain, Shared, cluster, mbarrier, thread};
+use warpsmith_simt::{Arch, Bounds, Eviction, Plain, Shared, cluster, mbarrier, thread};
 
 /// The launch bounds: the producers' warpgroup, and two consumers.
 pub const BOUNDS: Bounds = Bounds { arch: Arch::Sm90, threads: 3 * WARPGROUP_SIZE, blocks_per_sm: 1 };
@@ -107,6 +107,10 @@ pub struct Args {
     pub schedule: Schedule,
     /// What becomes of the sums.
     pub epilogue: Epilogue,
+    /// Whether L2 should give the factors up first.
+    pub streams_factors: bool,
+    /// The same, for the results of the direct epilogue.
+    pub streams_results: bool,
 }
 
 /// The epilogues. An entry with several would take too long to compile.
@@ -206,6 +210,7 @@ impl<T: Factor + Float<Real = f32>, const ROWS: u32, const COLUMNS: u32, const S
         let (tensor, reading) = (&tma::in_arguments(&self.args.maps)[factor], self.args.readings[factor]);
         let (pipeline, mut cursor) = (Self::pipeline(), Cursor::default());
         let (count, first) = (lines.len() as u32, cluster::block_rank() * (blocks - 1) * reading.lines);
+        let eviction = self.args.streams_factors.then(Eviction::first);
         for (work, corner) in self.share() {
             let [outer, inner] = [0, 1].map(|axis| work.batch[axis] * reading.batch_steps[axis]);
             // Not before the first tile is found, so that this too overlaps the previous kernel.
@@ -218,9 +223,9 @@ impl<T: Factor + Float<Real = f32>, const ROWS: u32, const COLUMNS: u32, const S
                         if reading.transposed { [from, k, inner, outer] } else { [k, from, inner, outer] };
                     let to = Self::line(cursor, lines.start + line);
                     if blocks == 1 {
-                        tensor.load(at, to, filled)
+                        tensor.load(at, to, filled, eviction)
                     } else {
-                        tensor.multicast(at, to, filled, 0b11)
+                        tensor.multicast(at, to, filled, 0b11, eviction)
                     }
                     line += blocks * reading.lines;
                 }
@@ -237,7 +242,10 @@ impl<T: Factor + Float<Real = f32>, const ROWS: u32, const COLUMNS: u32, const S
         let (Args { readings: [a, b], epilogue, .. }, consumer) = (self.args, warp / GROUP_WARPS);
         let first_line = if Self::TAKES_TURNS { 0 } else { consumer * SLAB_ROWS };
         let room = Self::shared::<f32>(Self::STAGING + warp * SLOTS * SLOT_BYTES);
-        let (staging, mut outgoing) = (Staging::new(room), TmaStaging::<T>::new(room.cast(), SLOTS));
+        // The sloped epilogue has no registers left for a hint.
+        let eviction = (ENDING == DIRECT && self.args.streams_results).then(Eviction::first);
+        let (staging, mut outgoing) =
+            (Staging::new(room), TmaStaging::<T>::new(room.cast(), SLOTS, eviction));
         let (pipeline, mut cursor) = (Self::pipeline(), Cursor::default());
         let mut turns = Turns::join(Self::shared(Self::TURNS), consumer);
         let sums = &mut [[0.0; _]; MOST_PATCHES][..Self::PATCHES as usize];

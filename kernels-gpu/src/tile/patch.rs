@@ -4,7 +4,7 @@ use super::swizzle::Tile;
 use crate::element::Float;
 use core::array::from_fn;
 use warpsmith_simt::tma::{self, TensorMap};
-use warpsmith_simt::{Global, Plain, Shared, async_copy, mma, thread, warp};
+use warpsmith_simt::{Eviction, Global, Plain, Shared, async_copy, mma, thread, warp};
 
 /// Rows in a [`Patch`].
 pub const PATCH_ROWS: u32 = 16;
@@ -64,12 +64,13 @@ pub struct TmaStaging<T> {
     start: Shared<T>,
     slots: u32,
     next: u32,
+    eviction: Option<Eviction>,
 }
 
 impl<T: Float<Real = f32>> TmaStaging<T> {
     /// A ring of 2 or 4 `slots`, whose `start` is aligned as a tile's.
-    pub fn new(start: Shared<T>, slots: u32) -> Self {
-        Self { start, slots, next: 0 }
+    pub fn new(start: Shared<T>, slots: u32, eviction: Option<Eviction>) -> Self {
+        Self { start, slots, next: 0, eviction }
     }
 
     /// Rounds `patch`, and starts storing it `at` a place in a tensor whose tile is a patch.
@@ -87,7 +88,7 @@ impl<T: Float<Real = f32>> TmaStaging<T> {
             mma::store_matrices(Self::row(slot, i), from_fn::<T, 8, _>(|j| rounded[8 * i + j]).cast());
         }
         tma::fence_writes();
-        tensor.store(at, slot);
+        tensor.store(at, slot, self.eviction);
     }
 
     /// Starts copying a patch of a `matrix` into each slot, by `cp.async`. The ring is at its first slot.

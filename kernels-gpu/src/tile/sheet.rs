@@ -41,7 +41,7 @@ impl<T: Factor, const P: usize> Sheet<T, P> {
     /// Starts filling it by TMA, from `[row, matrix, batch]` on, of a tensor whose tile has as many rows.
     pub fn load(self, tensor: &TensorMap, [row, matrix, batch]: [u32; 3], barrier: Mbarrier) {
         for panel in 0..P {
-            tensor.load([panel as u32 * PATCH_COLUMNS, row, matrix, batch], self.panel(panel), barrier);
+            tensor.load([panel as u32 * PATCH_COLUMNS, row, matrix, batch], self.panel(panel), barrier, None);
         }
     }
 

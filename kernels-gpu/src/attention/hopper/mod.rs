@@ -208,7 +208,8 @@ fn run<T: Half, const MAPS: usize>(
         thread::claim_registers::<240>();
         let warp = warp - GROUP_WARPS;
         let room = Shared::<u8>::base().offset(STAGING + warp * WARP_STAGING_BYTES);
-        let (turns, outgoing) = (Turns::join(turns, warp / GROUP_WARPS), TmaStaging::new(room.cast(), SLOTS));
+        let (turns, outgoing) =
+            (Turns::join(turns, warp / GROUP_WARPS), TmaStaging::new(room.cast(), SLOTS, None));
         let mut consumer = Consumer { rings, turns, outgoing, top: warp * PATCH_ROWS };
         for piece in share() {
             consume(&mut consumer, piece);
