@@ -7,7 +7,7 @@ use crate::row::{
     Share, Team, Teams,
 };
 use crate::row_kernels;
-use warpsmith_simt::{Eviction, Global};
+use warpsmith_simt::Global;
 
 /// How rows are normalised, and where their statistics go or come from.
 #[derive(Clone, Copy, Debug)]
@@ -132,10 +132,9 @@ pub struct Backward<'a, S: Share> {
 }
 
 impl<'a, S: Share> Backward<'a, S> {
-    /// The pass, before its first row. The `eviction` is for `x` and `dy`.
-    pub fn new(team: &'a Team<S>, args: &'a BackwardArgs, eviction: Option<Eviction>) -> Self {
-        let BackwardArgs { norm, x, dy, partials, .. } = args;
-        let inputs = Lookahead::new(team, [*x, *dy], [norm.mean, norm.rstd], eviction);
+    /// The pass, before its first row.
+    pub fn new(team: &'a Team<S>, BackwardArgs { norm, x, dy, partials, .. }: &'a BackwardArgs) -> Self {
+        let inputs = Lookahead::new(team, [*x, *dy], [norm.mean, norm.rstd]);
         inputs.keep(team, norm.weight.or(S::Real::ONE));
         Self {
             norm,
@@ -167,7 +166,7 @@ impl<'a, S: Share> Backward<'a, S> {
 
 fn norm_backward<S: Share>(args: &BackwardArgs) {
     let team = Team::<S>::new(&args.teams);
-    let mut pass = Backward::new(&team, args, None);
+    let mut pass = Backward::new(&team, args);
     team.for_each_row(|row| {
         pass.inputs.prefetch(row);
         let dx = pass.step(row);

@@ -4,7 +4,6 @@ use crate::dropout::{OnRows, Rule};
 use crate::norm;
 use crate::row::{Budget, GradientRows, Rows, RowsMut, Share, Team};
 use crate::row_kernels;
-use warpsmith_simt::Eviction;
 
 /// The arguments of a forward pass.
 #[repr(C)]
@@ -67,9 +66,7 @@ fn residual_dropout_norm_backward<S: Share>(args: &BackwardArgs) {
 
 fn backward<S: Share, const DROPS: bool>(args: &BackwardArgs) {
     let team = Team::<S>::new(&args.norm.teams);
-    let dropout = OnRows::<DROPS>::new(&args.dropout);
-    // With dropout there are two gradients to write, and L2 is better spent on gathering those.
-    let mut pass = norm::Backward::new(&team, &args.norm, DROPS.then(Eviction::first));
+    let (dropout, mut pass) = (OnRows::<DROPS>::new(&args.dropout), norm::Backward::new(&team, &args.norm));
     team.for_each_row(|row| {
         // Any later, this load would queue behind those of the next row.
         let dsum = row.load_optional(args.dsum);

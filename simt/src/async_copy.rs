@@ -2,7 +2,7 @@
 
 #[cfg(not(target_arch = "nvptx64"))]
 use crate::cpu;
-use crate::{Eviction, Global, Plain, Shared};
+use crate::{Global, Plain, Shared};
 #[cfg(target_arch = "nvptx64")]
 use core::arch::asm;
 
@@ -45,22 +45,6 @@ pub fn copy_if(condition: bool, to: Shared<[u32; 4]>, from: Global<[u32; 4]>, va
         cpu: if condition {
             copy(to, from, valid_bytes)
         },
-    }
-}
-
-/// [`copy`] of 16 bytes, with any hint for the L2 cache.
-pub fn copy_hinted(
-    to: Shared<[u32; 4]>,
-    from: Global<[u32; 4]>,
-    valid_bytes: u32,
-    _eviction: Option<Eviction>,
-) {
-    forms! {
-        ptx: hinted!(
-            _eviction, "cp.async.cg.shared.global", "[{}], [{}], 16, {}", "",
-            in(reg32) to.address(), in(reg64) from.address(), in(reg32) valid_bytes,
-        ),
-        cpu: copy(to, from, valid_bytes),
     }
 }
 

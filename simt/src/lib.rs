@@ -34,8 +34,6 @@ macro_rules! compute {
 }
 
 #[macro_use]
-mod eviction;
-#[macro_use]
 mod plain;
 
 pub mod async_copy;
@@ -57,7 +55,6 @@ pub mod wgmma;
 #[doc(hidden)]
 pub use entry::support;
 pub use entry::{Arch, Bounds, Entry, Geometry};
-pub use eviction::Eviction;
 pub use global::Global;
 pub use plain::Plain;
 pub use shared::Shared;

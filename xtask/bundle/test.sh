@@ -11,9 +11,13 @@ for program in "$files"/bin/*; do
     [ -f "$program" ] && export "CARGO_BIN_EXE_${program##*/}=$program"
 done
 
+# A test binary refuses the flag twice.
+list=--list
+case " $* " in *' --list '*) list='' ;; esac
+
 matched='' failed=''
 for tests in "$files"/tests/*; do
-    if ! listing=$("$tests" --list "$@" 2>&1); then
+    if ! listing=$("$tests" $list "$@" 2>&1); then
         echo "$listing" >&2
         case $listing in
         *libcuda.so.1*) echo "error: libcuda.so.1 is missing. These tests need an NVIDIA GPU and its driver." >&2 ;;

@@ -8,10 +8,10 @@ use super::mapping::Mapping;
 use super::reduce::reduction_shared_bytes;
 use super::share::{Share, Slot};
 use super::team::{Row, Team};
-use crate::chunk::CHUNK_BYTES;
+use crate::chunk::{CHUNK_BYTES, Chunk};
 use crate::element::{Element, PACK_BYTES, Type};
 use warpsmith_simt::warp::{self, WARP_SIZE};
-use warpsmith_simt::{Eviction, Global, Plain, Shared, async_copy, thread};
+use warpsmith_simt::{Global, Plain, Shared, async_copy, thread};
 
 /// How many operands are loaded ahead, and how many vectors with an element for each row.
 const OPERANDS: usize = 2;
@@ -53,7 +53,6 @@ pub struct Lookahead<S: Share> {
     scalars: [S::Real; OPERANDS],
     /// This warp's part of the shared memory.
     cells: Shared<u8>,
-    eviction: Option<Eviction>,
 }
 
 impl<S: Share> Lookahead<S> {
@@ -64,17 +63,12 @@ impl<S: Share> Lookahead<S> {
     /// Cells that a widened pack fills.
     const KEPT_CELLS: usize = size_of::<S::Pack<S::Real>>() / PACK_BYTES;
 
-    /// Starts on the team's first row. A vector may be null. The `eviction` is a hint for packed rows.
-    pub fn new(
-        team: &Team<S>,
-        operands: [Rows; OPERANDS],
-        vectors: [Global<u8>; OPERANDS],
-        eviction: Option<Eviction>,
-    ) -> Self {
+    /// Starts on the team's first row. A vector may be null.
+    pub fn new(team: &Team<S>, operands: [Rows; OPERANDS], vectors: [Global<u8>; OPERANDS]) -> Self {
         let before = thread::thread_idx_x() / WARP_SIZE * Self::PART.bytes;
         let cells = Shared::base().offset(reduction_shared_bytes(S::MOST_WARPS) + before);
         let mut lookahead =
-            Self { operands, vectors: vectors.map(Global::cast), scalars: Plain::ZEROED, cells, eviction };
+            Self { operands, vectors: vectors.map(Global::cast), scalars: Plain::ZEROED, cells };
         lookahead.request(team.row());
         lookahead
     }
@@ -179,8 +173,11 @@ impl<S: Share> Lookahead<S> {
                 let start = rows.at::<S::Element>(row.index);
                 row.for_all(|slot| {
                     let valid = if slot.has(0) { CHUNK_BYTES } else { 0 };
-                    let (to, from) = (cell(area, slot.index), start.offset(slot.column).cast());
-                    async_copy::copy_hinted(to, from, valid, self.eviction);
+                    async_copy::copy::<Chunk>(
+                        cell(area, slot.index),
+                        start.offset(slot.column).cast(),
+                        valid,
+                    );
                 });
             } else {
                 Cached::new(area, row, rows).request(row, rows);
