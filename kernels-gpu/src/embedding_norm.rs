@@ -38,7 +38,8 @@ fn embedding_norm<S: Share>(args: &Args) {
     row.prefetch(*words, (later as usize, exists & ((later as usize) < args.ids.limit)));
     let sum = row.hold(word + kind + position);
     let standard = norm.standardise(row, sum);
-    norm.specialised::<S>(|norm| row.store_streaming(*y, norm.affine(standard)));
+    // Ids repeat, so the L2 cache is better spent on the table.
+    norm.specialised::<S>(|norm| row.streaming().store(*y, norm.affine(standard)));
 }
 
 row_kernels! {

@@ -68,11 +68,13 @@ fn backward<S: Share, const DROPS: bool>(args: &BackwardArgs) {
     let team = Team::<S>::new(&args.norm.teams);
     let (dropout, mut pass) = (OnRows::<DROPS>::new(&args.dropout), norm::Backward::new(&team, &args.norm));
     team.for_each_row(|row| {
+        // With dropout there are two gradients to write, and five streams crowd the L2 cache.
+        let outer = if DROPS { row.streaming() } else { row };
         // Any later, this load would queue behind those of the next row.
-        let dsum = row.load_optional(args.dsum);
+        let dsum = outer.load_optional(args.dsum);
         let mask = dropout.mask(row);
         let gradient = row.hold(pass.step(row) + dsum);
-        row.store_both((args.dresidual, gradient), (args.norm.dx, mask.apply(gradient)));
+        outer.store_both((args.dresidual, gradient), (args.norm.dx, mask.apply(gradient)));
     });
     pass.finish();
 }

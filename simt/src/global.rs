@@ -76,6 +76,14 @@ impl<T: Plain> Global<T> {
         }
     }
 
+    /// [`load_if`](Self::load_if) of a value that the caches give up first.
+    pub fn load_streaming_if(self, condition: bool, otherwise: T) -> T {
+        forms! {
+            ptx: ld!("ld.global.cs", T, reg64 self.address, if condition, else otherwise),
+            cpu: self.load_if(condition, otherwise),
+        }
+    }
+
     /// [`store`](Self::store) if `condition` holds, with no branch.
     pub fn store_if(self, condition: bool, value: T) {
         forms! {

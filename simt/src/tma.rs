@@ -2,7 +2,7 @@
 
 #[cfg(not(target_arch = "nvptx64"))]
 use crate::cpu;
-use crate::{Eviction, Global, Plain, Shared, mbarrier::Mbarrier, warp};
+use crate::{Global, Plain, Shared, mbarrier::Mbarrier, warp};
 #[cfg(target_arch = "nvptx64")]
 use core::arch::asm;
 
@@ -28,6 +28,31 @@ pub struct TensorLayout {
 #[derive(Clone, Copy, Debug)]
 #[repr(C, align(16))]
 pub struct TensorMap(pub [u64; 16]);
+
+/// A hint on how soon L2 evicts the lines that a copy touches. It changes no result.
+#[derive(Clone, Copy, Debug)]
+pub struct Eviction(#[cfg(target_arch = "nvptx64")] u64);
+
+impl Eviction {
+    /// Before other lines: for data that streams through, and should not displace what is used again.
+    pub fn first() -> Self {
+        forms!(ptx: Self(compute!("createpolicy.fractional.L2::evict_first.b64 {}, 1.0;", reg64)), cpu: Self())
+    }
+}
+
+/// A copy with an optional [`Eviction`]. A neutral hint in place of none makes attention 3% slower.
+#[cfg(target_arch = "nvptx64")]
+macro_rules! hinted {
+    ($eviction:expr, $opcode:expr, $operands:literal, $after:literal, $($registers:tt)*) => {
+        match $eviction {
+            None => asm!(concat!($opcode, " ", $operands, ";", $after), $($registers)* options(nostack)),
+            Some(Eviction(policy)) => asm!(
+                concat!($opcode, ".L2::cache_hint ", $operands, ", {policy};", $after),
+                $($registers)* policy = in(reg64) policy, options(nostack),
+            ),
+        }
+    };
+}
 
 /// The `maps` that start this kernel's arguments, at the address where the hardware can read them.
 pub fn in_arguments<const N: usize>(maps: &[TensorMap; N]) -> &[TensorMap; N] {

@@ -15,10 +15,10 @@ use crate::tile::{MOST_PATCHES, PATCH_COLUMNS, PATCH_ROWS, Patch};
 use core::marker::PhantomData;
 use core::ops::Range;
 use warpsmith_simt::mma::Factor;
-use warpsmith_simt::tma::{self, TensorMap};
+use warpsmith_simt::tma::{self, Eviction, TensorMap};
 use warpsmith_simt::warp::{self, WARP_SIZE};
 use warpsmith_simt::wgmma::{self, WARPGROUP_SIZE};
-use warpsmith_simt::{Arch, Bounds, Eviction, Plain, Shared, cluster, mbarrier, thread};
+use warpsmith_simt::{Arch, Bounds, Plain, Shared, cluster, mbarrier, thread};
 
 /// The launch bounds: the producers' warpgroup, and two consumers.
 pub const BOUNDS: Bounds = Bounds { arch: Arch::Sm90, threads: 3 * WARPGROUP_SIZE, blocks_per_sm: 1 };

@@ -202,19 +202,6 @@ impl<S: Share> Row<'_, S> {
         }
     }
 
-    /// As [`store`](Self::store), for a kernel that has a better use for the L2 cache.
-    #[inline]
-    pub fn store_streaming(self, to: RowsMut, values: impl Expression<S>) {
-        if !S::PACKED {
-            return self.store(to, values);
-        }
-        let start = to.0.at::<S::Element>(self.index);
-        self.for_all(|slot| {
-            let pack = S::round::<S::Element>(values.pack(slot));
-            start.offset(slot.column).cast().store_streaming_if(slot.has(0), pack);
-        });
-    }
-
     /// Writes those of two outputs that are present, in one pass: each may overwrite an input of the other.
     #[inline]
     pub fn store_both<T: Into<GradientRows>>(

@@ -52,6 +52,14 @@ impl<S: Share> Row<'_, S> {
     fn skewed_slot(self, index: usize, skew: Skew) -> Slot {
         let column = (index as u32 * self.team.members + self.team.member) * S::LANES as u32 + skew.columns;
         let room = self.end as i32 - column as i32;
-        Slot { index, column: column as usize, spacing: 1, room, whole: false, skew: Some(skew) }
+        Slot {
+            index,
+            column: column as usize,
+            spacing: 1,
+            room,
+            whole: false,
+            streams: false,
+            skew: Some(skew),
+        }
     }
 }

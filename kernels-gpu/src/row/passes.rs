@@ -25,7 +25,7 @@ impl<S: Share> Row<'_, S> {
             let column = first + index as u32 * members * lanes;
             (column as usize, self.end as i32 - column as i32)
         };
-        Slot { index, column, spacing, room, whole: false, skew: None }
+        Slot { index, column, spacing, room, whole: false, streams: self.streams, skew: None }
     }
 
     /// Runs `visit` on each of the thread's packs that starts inside the row.

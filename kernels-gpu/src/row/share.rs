@@ -45,6 +45,8 @@ pub struct Slot {
     pub room: i32,
     /// A constant that says, if set, that all of the pack is inside the row.
     pub whole: bool,
+    /// A constant that says, if set, that the caches should give the pack up first.
+    pub streams: bool,
     /// Set for a pack of a spread row whose elements are adjacent after all. If it is whole, it is aligned in the
     /// output, and the row goes on for another pack.
     pub skew: Option<Skew>,
@@ -135,6 +137,7 @@ pub trait Share: Copy {
                 (true, true) => at.load_constant(),
                 (true, false) => at.load(),
                 (false, true) => at.load_constant_if(slot.has(lane), X::ZEROED),
+                (false, false) if slot.streams => at.load_streaming_if(slot.has(lane), X::ZEROED),
                 (false, false) => at.load_if(slot.has(lane), X::ZEROED),
             }
         }
@@ -176,6 +179,8 @@ pub trait Share: Copy {
             let [low, high] = pack.cast::<[[u32; 4]; 2]>();
             first.cast().store_if(slot.has(0), low);
             first.cast().offset(1).store_if(slot.has(0), high);
+        } else if slot.streams {
+            first.cast().store_streaming_if(slot.has(0), pack);
         } else {
             first.cast().store_if(slot.has(0), pack);
         }

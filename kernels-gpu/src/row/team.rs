@@ -133,7 +133,14 @@ impl<S: Share> Team<S> {
     }
 
     fn row_at(&self, index: usize, exists: bool) -> Row<'_, S> {
-        Row { team: self, index, end: if exists { self.teams.width } else { 0 }, exists, whole_slots: 0 }
+        Row {
+            team: self,
+            index,
+            end: if exists { self.teams.width } else { 0 },
+            exists,
+            whole_slots: 0,
+            streams: false,
+        }
     }
 }
 
@@ -147,6 +154,8 @@ pub struct Row<'a, S: Share> {
     exists: bool,
     /// A constant that says that so many held packs count as whole.
     pub(super) whole_slots: usize,
+    /// A constant that [`streaming`](Self::streaming) sets.
+    pub(super) streams: bool,
 }
 
 impl<S: Share> Row<'_, S> {
@@ -175,6 +184,11 @@ impl<S: Share> Row<'_, S> {
     /// The same row, without the packs that start at column `end` or later.
     pub fn until(self, end: usize) -> Self {
         Self { end: self.end.min(end), ..self }
+    }
+
+    /// The same row, for loads and stores that the caches should give up first. Only a packed row takes the hint.
+    pub fn streaming(self) -> Self {
+        Self { streams: S::PACKED, ..self }
     }
 
     /// The same row, for values in registers that are harmless outside it, and so need no masks.

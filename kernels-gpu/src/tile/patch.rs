@@ -3,8 +3,8 @@
 use super::swizzle::Tile;
 use crate::element::Float;
 use core::array::from_fn;
-use warpsmith_simt::tma::{self, TensorMap};
-use warpsmith_simt::{Eviction, Global, Plain, Shared, async_copy, mma, thread, warp};
+use warpsmith_simt::tma::{self, Eviction, TensorMap};
+use warpsmith_simt::{Global, Plain, Shared, async_copy, mma, thread, warp};
 
 /// Rows in a [`Patch`].
 pub const PATCH_ROWS: u32 = 16;
