@@ -29,7 +29,8 @@ impl Work {
         let Self { outer, inner_items, accesses, slots } = self;
         let (items, trips) = (outer * inner_items, accesses.div_ceil(slots).max(1));
         let threads_to_fill = multiprocessors as usize * BLOCKS_TO_FILL * BLOCK;
-        let trips_wanted = (items * trips / threads_to_fill).clamp(1, TRIPS_IN_A_PART);
+        // Rounding up cuts the usual sizes evenly, and leaves the next launch fewer parts.
+        let trips_wanted = (items * trips / threads_to_fill).min(TRIPS_IN_A_PART).next_power_of_two();
 
         // Narrow tiles leave more of a block to share the axis, which is what a small problem needs.
         let widest = if trips_wanted == 1 && slots < WARP / 4 { WARP / 4 } else { WARP };
