@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from gpt2_peer import adamw, batch, update
+from gpt2_peer import adamw, batch, clip
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
@@ -67,12 +67,17 @@ def training(train: list[str], folder: Path) -> Checks:
     *steps, sample = run(train, TEXT, "--model", start, *sizes, *settings, "--logits", "--out", end)
 
     model = load(start).train()
-    optimizer, gaps = adamw(model), []
+    optimizer, gaps = adamw(model, fused=True), []
     tokens = torch.tensor(AutoTokenizer.from_pretrained(start)(TEXT.read_bytes().decode())["input_ids"])
     for step in steps:
         inputs, targets = batch(tokens, step["starts"], CONTEXT)
         loss = F.cross_entropy(model(inputs).logits.flatten(0, 1), targets.flatten())
-        norm = update(loss, model, optimizer, step["learning_rate"])
+        loss.backward()
+        norm = clip(model)
+        for group in optimizer.param_groups:
+            group["lr"] = step["learning_rate"]
+        optimizer.step()
+        optimizer.zero_grad()
         gaps.append([step["loss"] / loss.item() - 1, step["gradient_norm"] / norm.item() - 1])
     loss_gap, norm_gap = torch.tensor(gaps).abs().amax(0).tolist()
     claim = f"the loss goes from {steps[0]['loss']:.3f} to {steps[-1]['loss']:.3f} in {len(steps)} steps"
