@@ -1,5 +1,6 @@
 //! Finding a model: in a folder, in the cache that Hugging Face's tools share, or on the hub.
 
+use crate::note;
 use anyhow::{Context, Result, bail, ensure};
 use hf_hub::{Cache, CacheRepo};
 use std::path::{Path, PathBuf};
@@ -14,9 +15,9 @@ const PATIENCE: Duration = Duration::from_secs(60);
 #[derive(Clone, Copy)]
 pub struct Files<'a> {
     /// At least one. The first lies directly in the model's folder.
-    pub required: &'a [&'static str],
+    pub required: &'a [&'a str],
     /// Those that a model may lack.
-    pub optional: &'a [&'static str],
+    pub optional: &'a [&'a str],
 }
 
 /// The folder with `model`'s files. Those of a hub model are downloaded once.
@@ -27,13 +28,21 @@ pub fn folder_of(model: &str, files @ Files { required, optional }: Files) -> Re
     ensure!(is_hub_name(model), "`{model}` is neither a folder nor the name of a model on the hub");
     let cache = cache()?.model(model.into());
     let has = |files: &[&str]| files.iter().all(|file| cache.get(file).is_some());
-    let cached =
+    let cached: Option<PathBuf> =
         cache.get(required[0]).filter(|_| has(required)).and_then(|file| Some(file.parent()?.into()));
     let is_offline = variable("HF_HUB_OFFLINE").is_some_and(|value| is_true(&value));
+    let unknown = |folder: &Path| optional.iter().find(|file| !is_known(folder, file));
     match cached {
-        Some(folder) if is_offline || has(optional) => Ok(folder),
+        Some(folder) if unknown(&folder).is_none() => Ok(folder),
+        Some(folder) if is_offline => {
+            let file = unknown(&folder).expect("the arm above takes the rest");
+            note(format!(
+                "warning: using the cached `{model}` as it is, though the hub may have a {file} for it"
+            ));
+            Ok(folder)
+        }
         Some(folder) => Ok(download(model, files, &cache).unwrap_or_else(|error| {
-            eprintln!("warning: using the cached `{model}` as it is: {error:#}");
+            note(format!("warning: using the cached `{model}` as it is: {error:#}"));
             folder
         })),
         None if is_offline => bail!("`{model}` is not a folder, nor in the cache, and HF_HUB_OFFLINE is set"),
@@ -61,18 +70,32 @@ fn download(model: &str, Files { required, optional }: Files, cache: &CacheRepo)
     let commit = commit.with_context(|| format!("{endpoint} did not name a commit"))?;
 
     let folder = cache.pointer_path(commit);
-    for &file in optional.iter().chain(required).filter(|file| !folder.join(file).exists()) {
+    let wanted = optional.iter().filter(|file| !is_known(&folder, file));
+    for &file in wanted.chain(required.iter().filter(|file| !folder.join(file).exists())) {
         match agent.get(url(commit, file)).call() {
-            Err(ureq::Error::StatusCode(404)) if optional.contains(&file) => {}
+            Err(ureq::Error::StatusCode(404)) if optional.contains(&file) => {
+                save(io::empty(), &absence_mark(&folder, file))?;
+            }
             response => {
-                let body = response.context(file)?.into_body();
-                eprintln!("Downloading {model}/{file}");
-                save(body.into_reader(), &folder.join(file)).context(file)?;
+                let body = response.with_context(|| file.to_owned())?.into_body();
+                note(format!("Downloading {model}/{file}"));
+                save(body.into_reader(), &folder.join(file)).with_context(|| file.to_owned())?;
             }
         }
     }
     cache.create_ref(commit)?;
     Ok(folder)
+}
+
+/// Whether the snapshot has the file, or the hub has said that the model lacks it.
+fn is_known(snapshot: &Path, file: &str) -> bool {
+    snapshot.join(file).exists() || absence_mark(snapshot, file).exists()
+}
+
+/// Where Hugging Face's Python tools also record that a commit has no such file.
+fn absence_mark(snapshot: &Path, file: &str) -> PathBuf {
+    let (model, commit) = (snapshot.ancestors().nth(2).unwrap_or(snapshot), snapshot.file_name());
+    model.join(".no_exist").join(commit.unwrap_or_default()).join(file)
 }
 
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, which public files do not need")]
@@ -95,9 +118,10 @@ fn save(mut body: impl io::Read, path: &Path) -> Result<()> {
 }
 
 fn cache() -> Result<Cache> {
-    let home =
-        variable("HF_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cache/huggingface")));
-    let path = variable("HF_HUB_CACHE").map(PathBuf::from).or(home.map(|home| home.join("hub")));
+    let folder = |name| variable(name).map(PathBuf::from);
+    let caches = folder("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
+    let home = folder("HF_HOME").or(caches.map(|caches| caches.join("huggingface")));
+    let path = folder("HF_HUB_CACHE").or(home.map(|home| home.join("hub")));
     Ok(Cache::new(path.context("there is no home folder for the cache: set HF_HOME")?))
 }
 

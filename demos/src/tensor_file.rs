@@ -57,6 +57,11 @@ impl HostTensor {
         &self.shape
     }
 
+    /// The elements as a file stores them.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
     /// The elements, in row-major order. `T` must be their type.
     pub fn elements<T: Element>(&self) -> Result<Vec<T>> {
         let dtype = self.dtype()?;

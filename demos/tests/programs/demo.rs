@@ -1,4 +1,4 @@
-use crate::support::{DEVICES, exits_with, fails_saying, program};
+use crate::support::{DEVICES, closed_pipe, exits_with, fails_saying, program};
 
 #[test]
 fn checks_and_times_both_passes_of_every_family() {
@@ -11,6 +11,11 @@ fn checks_and_times_both_passes_of_every_family() {
             assert_eq!(last_words, ["ok", "ok", unit, unit], "{table}");
         }
     }
+}
+
+#[test]
+fn a_closed_output_is_an_error_and_no_panic() {
+    exits_with(1, program("demo").stdout(closed_pipe()).stderr(closed_pipe()));
 }
 
 #[test]

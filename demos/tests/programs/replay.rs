@@ -1,4 +1,4 @@
-use crate::support::{DEVICES, exits_with, fails_saying, program};
+use crate::support::{DEVICES, closed_pipe, exits_with, fails_saying, program};
 use serde_json::{Value, json};
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -268,4 +268,15 @@ fn no_result_replaces_a_case_or_another_result() {
     fails_saying("two cases", &mut replay("cpu", &folder.path().join("out"), &cases));
     fails_saying("cannot make the folder", &mut replay("cpu", &cases[0], &cases[1..]));
     assert_eq!(fs::read(&cases[0]).unwrap(), before);
+}
+
+#[test]
+fn a_closed_output_costs_no_result() {
+    let (folder, out) = (tempdir().unwrap(), tempdir().unwrap());
+    let path = |name| folder.path().join(name);
+    let cases = [path("missing"), lookup(&[2]).write(path("refused")), negation().write(path("good"))];
+    exits_with(1, replay("cpu", out.path(), &cases).stdout(closed_pipe()).stderr(closed_pipe()));
+    let result = |name| TensorFile::read(&out.path().join(name)).unwrap();
+    assert!(result("refused").metadata.contains_key("error"));
+    assert_eq!(result("good").tensors["out.y"].elements::<f32>().unwrap(), [-1.0, 2.0]);
 }

@@ -1,7 +1,7 @@
 //! Starting the programs, and judging how they end.
 
 use std::env;
-use std::io::{self, Write};
+use std::io::{self, PipeWriter, Write};
 use std::process::Command;
 use std::sync::LazyLock;
 
@@ -24,6 +24,19 @@ pub static DEVICES: LazyLock<&[&str]> = LazyLock::new(|| {
 pub fn program(name: &str) -> Command {
     let variable = format!("CARGO_BIN_EXE_{name}");
     Command::new(env::var_os(&variable).unwrap_or_else(|| panic!("{variable} is not set")))
+}
+
+/// An output whose reader has gone.
+pub fn closed_pipe() -> PipeWriter {
+    io::pipe().unwrap().1
+}
+
+/// `text` as editors save it: in UTF-8, and in UTF-16 of either order.
+#[cfg(feature = "hub")]
+pub fn with_byte_order_marks(text: &str) -> [Vec<u8>; 3] {
+    let marked = format!("\u{feff}{text}");
+    let wide = |bytes: fn(u16) -> [u8; 2]| marked.encode_utf16().flat_map(bytes).collect();
+    [marked.clone().into(), wide(u16::to_le_bytes), wide(u16::to_be_bytes)]
 }
 
 /// What a command printed.

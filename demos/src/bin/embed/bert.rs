@@ -1,4 +1,4 @@
-//! A BERT encoder with mean pooling.
+//! A BERT encoder.
 
 use crate::config::Config;
 use crate::tokens::Limits;
@@ -17,7 +17,8 @@ struct Layer<T> {
     heads: usize,
     activation: Activation,
     query: Linear<T>,
-    key: Linear<T>,
+    /// The keys' bias adds the same to all of a query's scores. Softmax cancels that, so it could only cost precision.
+    key_weight: Tensor<T>,
     value: Linear<T>,
     attention_output: Linear<T>,
     attention_norm: Norm,
@@ -27,16 +28,18 @@ struct Layer<T> {
 }
 
 impl<T: Float> Bert<T> {
-    pub fn load(config: &Config, weights: &Weights) -> anyhow::Result<Self> {
+    pub fn load(config: &Config, weights: Weights) -> anyhow::Result<Self> {
         let table = |name| weights.table(&format!("embeddings.{name}_embeddings"), config.hidden_size);
-        let layers = (0..config.num_hidden_layers).map(|index| Layer::load(config, weights, index));
-        Ok(Self {
+        let layers = (0..config.num_hidden_layers).map(|index| Layer::load(config, &weights, index));
+        let bert = Self {
             words: table("word")?,
             types: table("token_type")?,
             positions: table("position")?,
             embedding_norm: weights.norm("embeddings.LayerNorm", config)?,
             layers: layers.collect::<anyhow::Result<_>>()?,
-        })
+        };
+        weights.warn_of_unused();
+        Ok(bert)
     }
 
     /// What the tables can take. The config may say otherwise.
@@ -44,15 +47,13 @@ impl<T: Float> Bert<T> {
         Limits { words: self.words.shape()[0], positions: self.positions.shape()[0] }
     }
 
-    /// From each sentence's token ids to its embedding: `[sentences, hidden]`, with rows of unit length.
-    pub fn embed(&self, stream: &Stream, sentences: &[Vec<u32>]) -> Result<Tensor<f32>> {
-        let (batch, longest) = (sentences.len(), sentences.iter().map(Vec::len).max().unwrap_or(0));
-        let slots = || sentences.iter().flat_map(|ids| (0..longest).map(|position| ids.get(position)));
-        let ids: Vec<u32> = slots().map(|id| id.copied().unwrap_or(0)).collect();
-        let is_token: Vec<T> = slots().map(|id| T::from_f64(id.is_some().into())).collect();
+    /// From each sentence's token ids to the last layer: `[sentences, tokens, hidden]`, padded to the longest.
+    pub fn encode(&self, stream: &Stream, sentences: &[Vec<u32>]) -> Result<Tensor<T>> {
+        let (batch, longest) = (sentences.len(), sentences.iter().map(Vec::len).fold(1, usize::max));
+        let slots = sentences.iter().flat_map(|ids| (0..longest).map(|position| ids.get(position)));
+        let ids: Vec<u32> = slots.map(|id| id.copied().unwrap_or(0)).collect();
         let lengths: Vec<u32> = sentences.iter().map(|ids| ids.len() as u32).collect();
         let ids = stream.upload(&ids, [batch, longest])?;
-        let is_token = stream.upload(&is_token, [batch, 1, longest])?;
         let lengths = stream.upload(&lengths, [batch])?;
 
         let embedding = self.embedding_norm.op().embedding(&self.words).types(&self.types);
@@ -60,13 +61,7 @@ impl<T: Float> Bert<T> {
         for layer in &self.layers {
             x = layer.forward(stream, &x, &lengths)?;
         }
-
-        // The sum over the tokens points the same way as their mean, and only the direction is kept.
-        let hidden = self.words.shape()[1];
-        let mut sums = stream.zeros::<f32>([batch, 1, hidden])?;
-        matmul_into(stream, &is_token, &x, &mut sums)?;
-        let unit_mean_square = RmsNorm::new(1e-24).forward(stream, sums.select(1, 0)?)?;
-        mul_scalar(stream, &unit_mean_square, (hidden as f64).sqrt().recip())
+        Ok(x)
     }
 }
 
@@ -79,7 +74,7 @@ impl<T: Float> Layer<T> {
             heads: config.num_attention_heads,
             activation: config.activation()?,
             query: linear("attention.self.query", [hidden, hidden])?,
-            key: linear("attention.self.key", [hidden, hidden])?,
+            key_weight: linear("attention.self.key", [hidden, hidden])?.weight,
             value: linear("attention.self.value", [hidden, hidden])?,
             attention_output: linear("attention.output.dense", [hidden, hidden])?,
             attention_norm: norm("attention.output")?,
@@ -102,12 +97,19 @@ impl<T: Float> Layer<T> {
     fn attend(&self, stream: &Stream, x: &Tensor<T>, lengths: &Tensor<u32>) -> Result<Tensor<T>> {
         let head_size = x.shape()[2] / self.heads;
         let by_head = [x.shape()[0], x.shape()[1], self.heads, head_size];
-        let project = |linear: &Linear<T>| linear.forward(stream, x)?.into_shape(by_head);
-        let (q, k, v) = (project(&self.query)?, project(&self.key)?, project(&self.value)?);
+        // Softmax turns a score's absolute error into a relative one, so what leads to the scores stays in f32.
+        let exact = |op: Matmul, weight: &Tensor<T>| {
+            let mut y = stream.empty::<f32>(x.shape())?;
+            op.forward_into(stream, x, weight.t(), &mut y)?;
+            y.into_shape(by_head)
+        };
+        let (q, k) = (exact(self.query.op(), &self.query.weight)?, exact(Matmul::new(), &self.key_weight)?);
+        let v = self.value.forward(stream, x)?.into_shape(by_head)?;
 
-        let scores = matmul(stream, q.transpose(1, 2)?, k.transpose(1, 2)?.t())?;
+        let mut scores = matmul(stream, q.transpose(1, 2)?, k.transpose(1, 2)?.t())?;
         let softmax = MaskedSoftmax::new().scale((head_size as f64).sqrt().recip()).key_lengths(lengths);
-        let shares = softmax.forward(stream, &scores)?;
+        softmax.forward_into(stream, InPlace, &mut scores)?;
+        let shares: Tensor<T> = cast(stream, &scores)?;
 
         let mut joined = stream.zeros(by_head)?;
         matmul_into(stream, &shares, v.transpose(1, 2)?, joined.view_mut().transpose(1, 2)?)?;

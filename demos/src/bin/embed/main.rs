@@ -2,6 +2,10 @@
 
 mod bert;
 mod config;
+mod pipeline;
+mod pooling;
+mod similarity;
+mod text_settings;
 mod tokens;
 mod weights;
 
@@ -9,22 +13,16 @@ use anyhow::{Context, Result, ensure};
 use bert::Bert;
 use clap::{Parser, ValueEnum};
 use config::Config;
+use pipeline::Pipeline;
 use std::io::{self, Write};
-use std::path::Path;
 use std::process::ExitCode;
 use tokens::Tokenizer;
 use warpsmith::{Float, Stream, bf16, f16};
-use warpsmith_demos::model_files::{CONFIG, TOKENIZER, WEIGHTS};
-use warpsmith_demos::{DeviceOption, hub, report};
+use warpsmith_demos::{DeviceOption, report};
 use weights::Weights;
 
 /// The most sentences in one padded batch, which bounds the memory for attention scores.
 const BATCH: usize = 32;
-
-const FILES: hub::Files = hub::Files {
-    required: &[CONFIG, TOKENIZER, WEIGHTS],
-    optional: &[tokens::SETTINGS_FILE, config::MODULES_FILE, config::POOLING_FILE],
-};
 
 /// Embeds sentences with a BERT model, and prints how similar they are
 #[derive(Parser)]
@@ -57,47 +55,35 @@ fn main() -> ExitCode {
 }
 
 fn run(Options { device, dtype, model, json, sentences }: &Options) -> Result<()> {
-    for (number, sentence) in (1..).zip(sentences) {
-        ensure!(!sentence.trim().is_empty(), "sentence {number} is empty");
-    }
     let stream = device.open()?.stream()?;
-    let folder = hub::folder_of(model, FILES)?;
+    let pipeline = Pipeline::open(model)?;
     let vectors = match dtype {
-        Precision::F32 => embed::<f32>(&stream, &folder, sentences),
-        Precision::F16 => embed::<f16>(&stream, &folder, sentences),
-        Precision::Bf16 => embed::<bf16>(&stream, &folder, sentences),
+        Precision::F32 => embed::<f32>(&stream, &pipeline, sentences),
+        Precision::F16 => embed::<f16>(&stream, &pipeline, sentences),
+        Precision::Bf16 => embed::<bf16>(&stream, &pipeline, sentences),
     };
     let vectors = vectors.with_context(|| model.clone())?;
-    let text = if *json { serde_json::to_string(&vectors)? } else { similarity_table(sentences, &vectors) };
+    let text =
+        if *json { serde_json::to_string(&vectors)? } else { pipeline.similarity.table(sentences, &vectors) };
     writeln!(io::stdout(), "{text}").context("cannot print")
 }
 
-/// A vector of unit length for each sentence.
-fn embed<T: Float>(stream: &Stream, folder: &Path, sentences: &[String]) -> Result<Vec<Vec<f32>>> {
-    let config = Config::read(folder)?;
-    let bert = Bert::<T>::load(&config, &Weights::read(stream, folder)?)?;
-    let tokenizer = Tokenizer::read(folder, bert.limits())?;
-    let tokens = tokenizer.encode(sentences)?;
+/// A vector for each sentence.
+fn embed<T: Float>(stream: &Stream, pipeline: &Pipeline, sentences: &[String]) -> Result<Vec<Vec<f32>>> {
+    let Pipeline { encoder, prompt, pooling, dimensions, .. } = pipeline;
+    let config = Config::read(encoder)?;
+    let bert = Bert::<T>::load(&config, Weights::read(stream, encoder)?)?;
+    let tokenizer = Tokenizer::read(encoder, &config, bert.limits())?;
+    let tokens = tokenizer.encode(prompt, sentences)?;
+    let prompt_length = tokenizer.prompt_length(prompt)?;
 
     let mut vectors = Vec::new();
     for batch in tokens.chunks(BATCH) {
-        let embeddings = stream.download(&bert.embed(stream, batch)?)?;
+        let pooled = pooling.pool(stream, &bert.encode(stream, batch)?, batch, prompt_length)?;
+        let embeddings = stream.download(&pooled)?;
         ensure!(embeddings.iter().all(|value| value.is_finite()), "the result is not finite in {}", T::DTYPE);
-        vectors.extend(embeddings.chunks(config.hidden_size).map(<[f32]>::to_vec));
+        let kept = config.hidden_size.min(*dimensions);
+        vectors.extend(embeddings.chunks(config.hidden_size).map(|vector| vector[..kept].to_vec()));
     }
     Ok(vectors)
-}
-
-/// The cosine of every pair.
-fn similarity_table(sentences: &[String], vectors: &[Vec<f32>]) -> String {
-    const SHOWN_CHARACTERS: usize = 60;
-    let cosine = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
-    let heading: String = (1..=vectors.len()).map(|number| format!("{number:>7}")).collect();
-    let rows = (1..).zip(sentences).zip(vectors).map(|((number, sentence), vector)| {
-        let cosines: String = vectors.iter().map(|other| format!("{:7.3}", cosine(vector, other))).collect();
-        let line = sentence.replace(char::is_control, " ");
-        let ellipsis = if line.chars().count() > SHOWN_CHARACTERS { "..." } else { "" };
-        format!("\n{number:>3}{cosines}  {line:.SHOWN_CHARACTERS$}{ellipsis}")
-    });
-    format!("   {heading}{}", rows.collect::<String>())
 }

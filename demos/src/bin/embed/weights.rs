@@ -2,10 +2,16 @@
 
 use crate::config::Config;
 use anyhow::{Context, Result, bail, ensure};
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use warpsmith::{DType, Float, LayerNorm, Matmul, Stream, Tensor, bf16, cast, f16};
-use warpsmith_demos::model_files::WEIGHTS;
+use warpsmith_demos::model_files::{WEIGHTS, warn_of_unused};
 use warpsmith_demos::{HostTensor, TensorFile};
+
+/// What a BERT's file may hold besides the encoder: the heads of tasks, and constants.
+const BESIDE_THE_ENCODER: [&str; 6] =
+    ["pooler.", "cls.", "classifier.", "qa_outputs.", "embeddings.position_ids", "embeddings.token_type_ids"];
 
 /// `x @ weight.t() + bias`. Parameters with one axis are small, so they stay in f32.
 pub struct Linear<T> {
@@ -37,14 +43,25 @@ impl Norm {
 
 pub struct Weights<'a> {
     stream: &'a Stream,
-    file: TensorFile,
+    tensors: BTreeMap<String, HostTensor>,
+    unused: RefCell<BTreeSet<String>>,
 }
 
 impl<'a> Weights<'a> {
     pub fn read(stream: &'a Stream, folder: &Path) -> Result<Self> {
-        let mut file = TensorFile::read(&folder.join(WEIGHTS)).context(WEIGHTS)?;
-        file.tensors = file.tensors.into_iter().map(|(name, tensor)| (usual_name(&name), tensor)).collect();
-        Ok(Self { stream, file })
+        let mut tensors = BTreeMap::new();
+        for (name, tensor) in TensorFile::read(&folder.join(WEIGHTS)).context(WEIGHTS)?.tensors {
+            let name = usual_name(&name);
+            ensure!(!tensors.contains_key(&name), "{WEIGHTS} has `{name}` under two names");
+            tensors.insert(name, tensor);
+        }
+        let is_encoders = |name: &&String| !BESIDE_THE_ENCODER.iter().any(|start| name.starts_with(start));
+        let unused = RefCell::new(tensors.keys().filter(is_encoders).cloned().collect());
+        Ok(Self { stream, tensors, unused })
+    }
+
+    pub fn warn_of_unused(&self) {
+        warn_of_unused(self.unused.borrow().iter());
     }
 
     /// `shape` is `[outputs, inputs]`.
@@ -66,7 +83,8 @@ impl<'a> Weights<'a> {
     }
 
     fn find(&self, name: &str) -> Result<&HostTensor> {
-        self.file.tensors.get(name).with_context(|| format!("{WEIGHTS} has no tensor `{name}`"))
+        self.unused.borrow_mut().remove(name);
+        self.tensors.get(name).with_context(|| format!("{WEIGHTS} has no tensor `{name}`"))
     }
 
     fn upload<T: Float>(&self, name: &str, shape: &[usize]) -> Result<Tensor<T>> {

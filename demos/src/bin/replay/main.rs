@@ -15,7 +15,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use warpsmith::{DType, Device, Float, Stream, bf16, f16};
-use warpsmith_demos::{DeviceOption, TensorFile, report};
+use warpsmith_demos::{DeviceOption, TensorFile, note, report};
 
 /// Runs one op for each case file, and writes its results to a file of the same name
 #[derive(Parser)]
@@ -72,7 +72,7 @@ fn replay(device: &Device, path: &Path) -> Result<TensorFile> {
     };
     match outcome {
         Err(error) if error.is::<warpsmith::Error>() || error.is::<Refusal>() => {
-            eprintln!("{}: refused: {error:#}", path.display());
+            note(format!("{}: refused: {error:#}", path.display()));
             Ok(TensorFile { metadata: [("error".into(), format!("{error:#}"))].into(), ..Default::default() })
         }
         outcome => outcome,

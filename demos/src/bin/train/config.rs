@@ -2,9 +2,10 @@
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
+use std::collections::BTreeMap;
 use std::path::Path;
-use warpsmith_demos::model_files::{CONFIG, read_json};
+use warpsmith_demos::model_files::{CONFIG, expect_values, read_config, typed};
 
 /// The sizes of head that attention has kernels for.
 const HEAD_SIZES: [usize; 3] = [32, 64, 128];
@@ -29,46 +30,64 @@ pub struct Config {
     n_inner: Option<usize>,
     /// The whole file, so that saving keeps what only other programs read.
     #[serde(skip)]
-    fields: Map<String, Value>,
+    pub json: Value,
 }
 
 impl Config {
     pub fn read(folder: &Path) -> Result<Self> {
-        let json = read_json(folder, CONFIG)?.with_context(|| format!("{CONFIG} is missing"))?;
-        Self::from_json(json).context(CONFIG)
+        Self::from_json(read_config(folder, "gpt2")?).context(CONFIG)
     }
 
     pub fn from_json(json: Value) -> Result<Self> {
-        // First, since other architectures have other fields.
-        let model_type = &json["model_type"];
-        ensure!(model_type == "gpt2", "the model_type {model_type} is not implemented: expected \"gpt2\"");
-        for (key, implemented) in [
+        let implemented = [
             ("activation_function", json!(["gelu_new", "gelu_pytorch_tanh", "gelu_fast"])),
-            ("add_cross_attention", json!([false])),
-            ("scale_attn_by_inverse_layer_idx", json!([false])),
+            ("add_cross_attention", json!([false, null])),
+            ("is_causal", json!([true])),
+            ("scale_attn_by_inverse_layer_idx", json!([false, null])),
             ("scale_attn_weights", json!([true])),
             ("tie_word_embeddings", json!([true])),
+        ];
+        expect_values(&json, &implemented)?;
+        let config: Self = typed(&json)?;
+        // In `transformers`, these names overrule GPT-2's own.
+        for (alias, key) in [
+            ("hidden_size", "n_embd"),
+            ("max_position_embeddings", "n_positions"),
+            ("num_attention_heads", "n_head"),
+            ("num_hidden_layers", "n_layer"),
         ] {
-            let (value, usual) = (&json[key], &implemented[0]);
-            let is_known = value.is_null() || implemented.as_array().is_some_and(|all| all.contains(value));
-            ensure!(is_known, "{key} is {value}, and only {usual} is implemented");
+            let (other, own) = (json.get(alias).unwrap_or(&json[key]), &json[key]);
+            ensure!(other == own, "{alias} is {other}, but {key} is {own}");
         }
-        let config = Self { fields: Map::deserialize(&json)?, ..Self::deserialize(&json)? };
         config.check_sizes()?;
-        Ok(config)
+        Ok(Self { json, ..config })
     }
 
     /// The file for a model that was trained with this `dropout`.
     pub fn to_json(&self, dropout: f64) -> Value {
-        let mut json = Value::Object(self.fields.clone());
+        let mut json = self.json.clone();
         json["architectures"] = json!(["GPT2LMHeadModel"]);
         for (key, p) in [("resid_pdrop", dropout), ("embd_pdrop", 0.0), ("attn_pdrop", 0.0)] {
             json[key] = p.into();
         }
-        for key in ["dtype", "torch_dtype"].into_iter().filter(|key| self.fields.contains_key(*key)) {
+        for key in ["dtype", "torch_dtype"].into_iter().filter(|key| self.json.get(key).is_some()) {
             json[key] = "float32".into();
         }
         json
+    }
+
+    /// All that decides what the weights compute, by its key.
+    pub fn sizes(&self) -> BTreeMap<String, Value> {
+        let sizes = [
+            ("n_layer", json!(self.layers)),
+            ("n_embd", json!(self.width)),
+            ("n_head", json!(self.heads)),
+            ("n_inner", json!(self.inner_width())),
+            ("n_positions", json!(self.positions)),
+            ("vocab_size", json!(self.vocabulary)),
+            ("layer_norm_epsilon", json!(self.eps)),
+        ];
+        sizes.map(|(key, value)| (key.into(), value)).into()
     }
 
     pub fn head_size(&self) -> usize {
@@ -86,20 +105,21 @@ impl Config {
     }
 
     fn check_sizes(&self) -> Result<()> {
-        let Self { layers, width, heads, positions, vocabulary, .. } = *self;
-        for (name, size, most) in [
-            ("layers", layers, MOST_LAYERS),
-            ("channels", width, LARGEST_SIZE),
-            ("channels in an MLP", self.inner_width(), LARGEST_SIZE),
-            ("positions", positions, LARGEST_SIZE),
-            ("tokens in the vocabulary", vocabulary, LARGEST_SIZE),
+        let Self { layers, width, heads, positions, vocabulary, eps, .. } = *self;
+        for (key, name, size, most) in [
+            ("n_layer", "layers", layers, MOST_LAYERS),
+            ("n_embd", "channels", width, LARGEST_SIZE),
+            ("n_inner", "channels in an MLP", self.inner_width(), LARGEST_SIZE),
+            ("n_positions", "positions", positions, LARGEST_SIZE),
+            ("vocab_size", "tokens in the vocabulary", vocabulary, LARGEST_SIZE),
         ] {
-            ensure!((1..=most).contains(&size), "expected 1 to {most} {name}, found {size}");
+            ensure!((1..=most).contains(&size), "expected 1 to {most} {name}, found {size} ({key})");
         }
         ensure!(
             width.is_multiple_of(heads) && HEAD_SIZES.contains(&self.head_size()),
-            "a width of {width} does not give each of {heads} heads 32, 64 or 128 channels"
+            "a width of {width} does not give each of {heads} heads 32, 64 or 128 channels (n_embd, n_head)"
         );
+        ensure!(eps >= 0.0, "layer_norm_epsilon is {eps}, and must not be negative");
         Ok(())
     }
 }

@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod config;
+mod folder;
 mod gpt2;
 mod layers;
 mod model;
@@ -15,7 +16,7 @@ mod tokenizer;
 mod trainer;
 
 use anyhow::{Context, Result, ensure};
-use checkpoint::{CHECKPOINT, Run};
+use checkpoint::{CHECKPOINT, Checkpoint, Run};
 use clap::Parser;
 use gpt2::Gpt2;
 use model::Model;
@@ -27,13 +28,16 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 use std::fs;
 use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use text::Text;
+use tokenizer::Tokenizer;
 use trainer::{State, Trainer};
 use warpsmith::{Stream, cast};
-use warpsmith_demos::report;
+use warpsmith_demos::model_files::TOKENIZER;
+use warpsmith_demos::{note, report};
 
 /// The tokens of the text that make the prompt, if none is given.
 const USUAL_PROMPT: usize = 10;
@@ -44,53 +48,91 @@ fn main() -> ExitCode {
 
 fn run(options: &Options) -> Result<()> {
     let stream = &options.device.open()?.stream()?;
+    let mut output = Output::resumed(options)?;
     let model = &Model::open(options)?;
-    let text = &read_text(options, model)?;
-    let prompt = prompt(options, model, text)?;
-    let (run, mut state) = begin(options, stream, model, text)?;
-    if state.step < run.steps {
-        train(options, stream, model, text, &run, &mut state)?;
-    } else if let Some(mut output) = Output::of(options)? {
+    let (run, text, mut state) = match &options.resume {
+        Some(folder) => resume(options, stream, model, folder, output.as_ref())?,
+        None => begin(options, stream, model)?,
+    };
+    let prompt = prompt(options, model, &text)?;
+    let has_steps = state.step < run.steps;
+    if has_steps {
+        text.expect_room(run.settings.context)?;
+    }
+    // Only now, so that bad input leaves no folder behind.
+    if output.is_none() {
+        output = options.out.as_deref().map(Output::new).transpose()?;
+    }
+    output.iter().try_for_each(Output::expect_writable)?;
+    if has_steps {
+        train(options, stream, model, &text, &run, &mut state, output)?;
+    } else if let Some(mut output) = output {
         output.save(stream, model, &run, &state)?;
     }
     print_sample(options, stream, model, &state, prompt, run.settings.seed)
 }
 
-fn read_text(options: &Options, model: &Model) -> Result<Text> {
+fn read_text(
+    options: &Options,
+    model: &Model,
+    encode: fn(&Tokenizer, &[u8]) -> Result<Vec<u32>>,
+) -> Result<Text> {
+    let encode = |contents: &[u8]| model.accept(encode(&model.tokenizer, contents)?);
     let tokens = match &options.text {
         Some(path) => {
-            let read = || model.encode(&fs::read(path)?);
+            let read = || encode(&fs::read(path)?);
             read().with_context(|| path.display().to_string())?
         }
-        None => model.encode(text::BUILT_IN.as_bytes()).context("the built-in text")?,
+        None => encode(text::BUILT_IN.as_bytes()).context("the built-in text")?,
     };
     Ok(Text { tokens })
 }
 
 fn prompt(options: &Options, model: &Model, text: &Text) -> Result<Vec<u32>> {
     match &options.sampling.prompt {
-        Some(prompt) => model.encode(prompt.as_bytes()).context("the prompt"),
+        Some(prompt) => model
+            .tokenizer
+            .encode_prompt(prompt)
+            .and_then(|tokens| model.accept(tokens))
+            .context("the prompt"),
         None => Ok(text.tokens.iter().copied().take(USUAL_PROMPT).collect()),
     }
 }
 
-/// A new run, or the one to resume.
-fn begin(options: &Options, stream: &Stream, model: &Model, text: &Text) -> Result<(Run, State)> {
-    let text_fingerprint = text.fingerprint();
-    let Some(folder) = &options.resume else {
-        let (settings, steps) = (options.settings(&model.config)?, options.steps.unwrap_or(USUAL_STEPS));
-        let state = State::new(stream, model.initial_weights(stream, settings.seed)?)?;
-        return Ok((Run { settings, steps, text_fingerprint }, state));
+fn begin(options: &Options, stream: &Stream, model: &Model) -> Result<(Run, Text, State)> {
+    let text = read_text(options, model, Tokenizer::encode_file)?;
+    let (settings, steps) = (options.settings(&model.config)?, options.steps.unwrap_or(USUAL_STEPS));
+    let state = State::new(stream, model.initial_weights(stream, settings.seed)?)?;
+    Ok((Run { settings, steps, text_fingerprint: text.fingerprint() }, text, state))
+}
+
+/// `output` is the `folder`, if the run saves there again.
+fn resume(
+    options: &Options,
+    stream: &Stream,
+    model: &Model,
+    folder: &Path,
+    output: Option<&Output>,
+) -> Result<(Run, Text, State)> {
+    let read = || {
+        let checkpoint = Checkpoint::read(folder)?;
+        checkpoint.expect_fit(model)?;
+        anyhow::Ok((checkpoint.upload(stream, model)?, checkpoint))
     };
-    let (run, state) = checkpoint::read(stream, &model.layout()?, folder)
-        .with_context(|| folder.join(CHECKPOINT).display().to_string())?;
-    let (steps, folder) = (options.steps.unwrap_or(run.steps), folder.display());
-    ensure!(
-        run.text_fingerprint == text_fingerprint,
-        "the run in {folder} had another text: name the same file"
-    );
+    let (state, checkpoint) = read().with_context(|| folder.join(CHECKPOINT).display().to_string())?;
+    let (run, folder) = (checkpoint.run(), folder.display());
+    let is_same = |text: &Text| text.fingerprint() == run.text_fingerprint;
+    let text = Some(read_text(options, model, Tokenizer::encode_file)?).filter(is_same);
+    let text = text.or_else(|| read_text(options, model, Tokenizer::encode_verbatim).ok().filter(is_same));
+    let text = text.with_context(|| {
+        format!("the run in {folder} had another text or {TOKENIZER}: name the same file")
+    })?;
+    let steps = options.steps.unwrap_or(run.steps);
     ensure!(steps >= state.step, "the run in {folder} is at step {}, past --steps {steps}", state.step);
-    Ok((Run { steps, ..run }, state))
+    if let Some(output) = output {
+        output.folder.remove_drafts(Some(&checkpoint));
+    }
+    Ok((Run { steps, ..run }, text, state))
 }
 
 /// Takes the steps that are left, and saves.
@@ -101,13 +143,16 @@ fn train(
     text: &Text,
     run: &Run,
     state: &mut State,
+    mut output: Option<Output>,
 ) -> Result<()> {
-    text.expect_room(run.settings.context)?;
-    let mut output = Output::of(options)?;
     let (layout, device) = (model.layout()?, stream.device().name());
     let mut trainer = Trainer::new(stream, &layout, run.settings, state)?;
     let warning = if output.is_none() { " There is no --out, so nothing will be saved." } else { "" };
-    eprintln!("Training {} parameters on {} tokens ({device}).{warning}", layout.count(), text.tokens.len());
+    note(format!(
+        "Training {} parameters on {} tokens ({device}).{warning}",
+        layout.count(),
+        text.tokens.len()
+    ));
 
     // A first signal lets the step and the saving finish. Any other, or a later one, ends the program at once.
     let is_ending = Arc::new(AtomicBool::new(false));
@@ -117,17 +162,18 @@ fn train(
     }
 
     let progress = Progress::new(state.step..run.steps, options.json)?;
-    let mut is_last = false;
+    let (mut is_last, mut shown) = (false, Ok(()));
     while !is_last {
-        progress.show(&trainer.step(text, state)?)?;
-        is_last = state.step == run.steps || is_ending.load(Ordering::Relaxed);
+        // If the reader has gone, the run ends as it does for a signal.
+        shown = progress.show(&trainer.step(text, state)?);
+        is_last = state.step == run.steps || shown.is_err() || is_ending.load(Ordering::Relaxed);
         if let Some(output) = output.as_mut().filter(|_| is_last || state.step % options.save_every == 0) {
             progress.suspend(|| output.save(stream, model, run, state))?;
         }
     }
     let was_interrupted = is_ending.swap(true, Ordering::Relaxed);
     ensure!(!was_interrupted, "interrupted after step {}", state.step);
-    Ok(())
+    shown.with_context(|| format!("stopped after step {}", state.step))
 }
 
 fn print_sample(

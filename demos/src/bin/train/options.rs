@@ -109,7 +109,8 @@ pub struct Sampling {
 }
 
 /// With the model and the text, these decide every bit of a run. A checkpoint holds them under these names.
-#[derive(Clone, Copy, Deserialize, Serialize)]
+#[derive(Clone, Copy, Deserialize, PartialEq, Serialize)]
+#[serde(deny_unknown_fields)]
 pub struct Settings {
     pub batch: usize,
     pub context: usize,

@@ -6,7 +6,7 @@
 use crate::config::Config;
 use crate::layers::{Linear, Norm};
 use anyhow::{Context, ensure};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::ops::Range;
 use warpsmith::*;
@@ -34,7 +34,7 @@ pub struct Block<V> {
 /// Named tensors, as a file has them.
 pub type Named = BTreeMap<String, HostTensor>;
 
-const TOKEN_TABLE: &str = "wte.weight";
+pub const TOKEN_TABLE: &str = "wte.weight";
 
 impl<V> Parameters<V> {
     /// Calls `make` with each parameter's name in `transformers` and its shape, always in the same order.
@@ -142,6 +142,15 @@ impl<'a> Layout<'a> {
             stream.upload_into(&values, flat.view_mut().slice(0, range)?)?;
         }
         Ok(flat)
+    }
+
+    /// The names of those `tensors` that are no parameter's after any of the `prefixes`.
+    pub fn unused<'t>(&self, tensors: &'t Named, prefixes: &[&str]) -> Result<Vec<&'t String>> {
+        let used: BTreeSet<String> = self.slots()?.into_iter().map(|slot| slot.name).collect();
+        let is_used = |name: &str| {
+            prefixes.iter().filter_map(|prefix| name.strip_prefix(prefix)).any(|rest| used.contains(rest))
+        };
+        Ok(tensors.keys().filter(|name| !is_used(name)).collect())
     }
 
     /// The reverse of [`Self::upload`].

@@ -5,6 +5,7 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use serde::Serialize;
 use std::io::{self, Write};
 use std::ops::Range;
+use warpsmith_demos::note;
 
 /// How many steps get a line of their own.
 const LINES: u64 = 10;
@@ -41,6 +42,7 @@ impl Progress {
         Ok(Self { bar, steps, json })
     }
 
+    /// It fails if the JSON cannot be printed.
     pub fn show(&self, report: &Report) -> Result<()> {
         if self.json {
             return writeln!(io::stdout(), "{}", serde_json::to_string(report)?).context("cannot print");
@@ -50,7 +52,7 @@ impl Progress {
         let digits = end.to_string().len();
         let line = format!("step {step:digits$}/{end}  loss {loss:.4}  {tokens_per_second:.0} tokens/s");
         if [start + 1, end].contains(step) || step.is_multiple_of((end - start).div_ceil(LINES)) {
-            self.suspend(|| eprintln!("{line}"));
+            self.suspend(|| note(&line));
         }
         self.bar.set_message(line);
         self.bar.inc(1);

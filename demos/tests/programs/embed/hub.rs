@@ -3,6 +3,7 @@
 use super::model::{Model, gelu};
 use super::{assert_close, vectors};
 use crate::support::{exits_with, fails_saying, program};
+use serde_json::json;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
@@ -86,6 +87,34 @@ fn a_download_that_broke_off_is_repeated_and_then_works_offline() {
     assert!(hub.home.path().join("hub/models--tiny--bert/snapshots/c0ffee/model.safetensors").exists());
     assert_close(&vectors(&mut hub.embed(NAME, Service::Down)), &expected, 2e-6);
     assert_eq!(exits_with(0, hub.embed(NAME, Service::Down).env("HF_HUB_OFFLINE", "1")).stderr, "");
+}
+
+#[test]
+fn the_files_that_modules_name_are_fetched_and_absent_ones_are_not_asked_for_again() {
+    let model = Model::new();
+    let module = |class, path| json!({"type": format!("sentence_transformers.models.{class}"), "path": path});
+    model.write("modules.json", &json!([module("Transformer", ""), module("Pooling", "pool")]));
+    model.write("pool/config.json", &json!({"pooling_mode": "mean"}));
+    model.write(
+        "config_sentence_transformers.json",
+        &json!({"prompts": {"p": "A "}, "default_prompt_name": "p"}),
+    );
+    model.write("tokenizer_config.json", &json!({"do_lower_case": true}));
+    let hub = Hub::serving(&model);
+    assert_close(&vectors(&mut hub.embed(NAME, Service::Whole)), &[model.mean("a hen", 0, gelu)], 1e-5);
+    assert_eq!(exits_with(0, &mut hub.embed(NAME, Service::Down)).stderr, "");
+}
+
+#[test]
+fn the_cache_is_under_xdg_cache_home() {
+    let model = Model::new();
+    let (hub, home) = (Hub::serving(&model), tempdir().unwrap());
+    let mut embed = hub.embed(NAME, Service::Whole);
+    exits_with(
+        0,
+        embed.env_remove("HF_HOME").env("HOME", home.path()).env("XDG_CACHE_HOME", hub.home.path()),
+    );
+    assert!(hub.home.path().join("huggingface/hub/models--tiny--bert/refs/main").exists());
 }
 
 #[test]

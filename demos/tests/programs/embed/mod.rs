@@ -1,7 +1,8 @@
 mod hub;
 mod model;
+mod settings;
 
-use crate::support::{DEVICES, exits_with, fails_saying, program};
+use crate::support::{DEVICES, closed_pipe, exits_with, fails_saying, program};
 use model::{Model, POSITIONS, config, dot, gelu, tokenizer};
 use serde_json::json;
 use std::fs;
@@ -110,16 +111,54 @@ fn a_long_sentence_is_cut_only_where_the_model_says_so() {
 }
 
 #[test]
-fn bad_sentences_are_refused() {
-    let model = Model::new();
-    for (sentence, words) in [
-        ("", "sentence 2 is empty"),
-        (" \n", "sentence 2 is empty"),
-        ("\u{7}", "sentence 2: it has no tokens"),
-        ("a stray hen", "`stray` has the id 10, but the word table has 10 rows"),
-    ] {
-        fails_saying(words, embed(&model, "cpu").args(["hen", sentence]));
+fn an_empty_text_has_the_vector_of_its_special_tokens_or_else_zeros() {
+    let (model, mut tokenizer) = (Model::new(), tokenizer());
+    let found = vectors(embed(&model, DEVICES[0]).args(["red hen", "", " \n", "\u{7}"]));
+    assert_close(&found, &["red hen", "", "", ""].map(|sentence| model.embed(sentence, gelu)), 2e-6);
+
+    tokenizer["post_processor"].take();
+    model.write("tokenizer.json", &tokenizer);
+    assert_eq!(vectors(embed(&model, DEVICES[0]).arg("")), [[0.0; 24]]);
+    assert_eq!(vectors(embed(&model, DEVICES[0]).args(["", "hen"]))[0], [0.0; 24]);
+}
+
+#[test]
+fn a_token_with_no_row_is_refused() {
+    let words = "sentence 2: `stray` has the id 10, but the word table has 10 rows";
+    fails_saying(words, embed(&Model::new(), "cpu").args(["hen", "a stray hen"]));
+}
+
+/// The scores pass f16's range, or come close enough to lose their differences.
+#[test]
+fn a_large_bias_of_queries_and_keys_costs_f16_no_accuracy() {
+    for (query, key) in [(300.0, 300.0), (200.0, 200.0), (3.0, -50_000.0)] {
+        let mut model = Model::new();
+        for (name, tensor) in &mut model.weights.tensors {
+            let mut bias: Vec<f32> = tensor.elements().unwrap();
+            match name.rsplit_once("self.") {
+                Some((_, "query.bias")) => bias[0] = query,
+                Some((_, "key.bias")) => bias[0] = key,
+                _ => continue,
+            }
+            *tensor = HostTensor::new(&bias, &[bias.len()]);
+        }
+        model.weights.write(&model.file("model.safetensors")).unwrap();
+        for device in *DEVICES {
+            let found = vectors(embed(&model, device).args(["--dtype", "f16"]).args(SENTENCES));
+            for (vector, sentence) in found.iter().zip(SENTENCES) {
+                let cosine = dot(vector, &model.embed(sentence, gelu));
+                assert!(cosine >= 0.9999, "{device}: {cosine} with biases of {query} and {key}");
+            }
+        }
     }
+}
+
+#[test]
+fn a_closed_stderr_costs_no_vector() {
+    let model = Model::new();
+    model.write("sentence_bert_config.json", &json!({"max_seq_length": 3}));
+    let found = vectors(embed(&model, DEVICES[0]).arg("red hen").stderr(closed_pipe()));
+    assert_close(&found, &[model.embed("red", gelu)], 2e-6);
 }
 
 #[test]

@@ -49,7 +49,13 @@ impl Model {
 
     /// The embedding of one sentence, alone and with no padding.
     pub fn embed(&self, sentence: &str, activation: fn(f64) -> f64) -> Vec<f64> {
-        let tokens = ["[CLS]"].into_iter().chain(sentence.split(' ')).chain(["[SEP]"]);
+        let mean = self.mean(sentence, 0, activation);
+        mean.iter().map(|value| value / dot(&mean, &mean).sqrt()).collect()
+    }
+
+    /// That of the last layer, from the `first` token on.
+    pub fn mean(&self, sentence: &str, first: usize, activation: fn(f64) -> f64) -> Vec<f64> {
+        let tokens = ["[CLS]"].into_iter().chain(sentence.split_whitespace()).chain(["[SEP]"]);
         let ids: Vec<_> =
             tokens.map(|token| TOKENS.iter().position(|&known| known == token).unwrap_or(1)).collect();
         let lookup = |name, row: &dyn Fn(usize) -> usize| -> Rows {
@@ -68,9 +74,8 @@ impl Model {
             wide.iter_mut().flatten().for_each(|value| *value = activation(*value));
             x = self.norm(&name("output"), add(&self.linear(&name("output.dense"), &wide), &x));
         }
-        let mean: Vec<f64> =
-            (0..HIDDEN).map(|j| x.iter().map(|row| row[j]).sum::<f64>() / x.len() as f64).collect();
-        mean.iter().map(|value| value / dot(&mean, &mean).sqrt()).collect()
+        let x = &x[first..];
+        (0..HIDDEN).map(|j| x.iter().map(|row| row[j]).sum::<f64>() / x.len() as f64).collect()
     }
 
     fn rows(&self, name: &str) -> Rows {
@@ -124,7 +129,8 @@ fn attention(q: &Rows, k: &Rows, v: &Rows) -> Rows {
     let element = |query: &[f64], j: usize| {
         let head = j / size * size..(j / size + 1) * size;
         let score = |key: &Vec<f64>| dot(&query[head.clone()], &key[head.clone()]) / (size as f64).sqrt();
-        let shares: Vec<f64> = k.iter().map(|key| score(key).exp()).collect();
+        let highest = k.iter().map(score).fold(f64::MIN, f64::max);
+        let shares: Vec<f64> = k.iter().map(|key| (score(key) - highest).exp()).collect();
         shares.iter().zip(v).map(|(share, value)| share * value[j]).sum::<f64>() / shares.iter().sum::<f64>()
     };
     q.iter().map(|query| (0..HIDDEN).map(|j| element(query, j)).collect()).collect()

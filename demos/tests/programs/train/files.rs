@@ -12,10 +12,10 @@ use std::process::{Command, Stdio};
 use tempfile::TempDir;
 use warpsmith_demos::TensorFile;
 
-const TINY: &str =
+pub const TINY: &str =
     "--layers 1 --width 32 --context 5 --batch 3 --dropout 0.25 --seed 9 --warmup 2 --decay-until 13";
 
-fn files(folder: &TempDir, name: &str) -> BTreeMap<OsString, Vec<u8>> {
+pub fn files(folder: &TempDir, name: &str) -> BTreeMap<OsString, Vec<u8>> {
     let entries = fs::read_dir(folder.path().join(name)).unwrap().map(Result::unwrap);
     entries.map(|entry| (entry.file_name(), fs::read(entry.path()).unwrap())).collect()
 }
@@ -109,7 +109,16 @@ fn a_checkpoint_has_the_documented_header_and_another_is_refused() {
             "weight_decay": 0.1, "dropout": 0.25, "seed": 9,
         },
     });
-    assert_eq!(serde_json::from_str::<Value>(&file.metadata["warpsmith_train"]).unwrap(), header);
+    let mut found: Value = serde_json::from_str(&file.metadata["warpsmith_train"]).unwrap();
+    let [sizes, words, checksum] = ["model", "vocabulary_fingerprint", "checksum"]
+        .map(|key| found.as_object_mut().unwrap().remove(key).unwrap());
+    assert_eq!(found, header);
+    let expected = json!({
+        "n_layer": 1, "n_embd": 32, "n_head": 1, "n_inner": 128, "n_positions": 5, "vocab_size": 256,
+        "layer_norm_epsilon": 1e-5,
+    });
+    assert_eq!(sizes, expected);
+    assert_eq!([words, checksum].map(|digits| digits.as_str().unwrap().len()), [8, 8]);
 
     fails_saying("had another text", &mut command("--resume run"));
     fails_saying("is at step 1, past --steps 0", &mut command("text.txt --resume run --steps 0"));
@@ -164,24 +173,4 @@ fn bad_input_is_refused_and_nothing_is_written() {
         exits_with(2, &mut train(&folder, "cpu", flags));
     }
     assert!(files(&folder, ".") == before);
-}
-
-#[test]
-fn a_config_that_calls_for_another_computation_is_refused() {
-    let folder = Model::new().save(&random_tokens(20));
-    for (key, value, words) in [
-        ("model_type", json!("bert"), "\"bert\" is not implemented"),
-        ("activation_function", json!("relu"), "activation_function is \"relu\""),
-        ("tie_word_embeddings", json!(false), "tie_word_embeddings is false"),
-        ("scale_attn_by_inverse_layer_idx", json!(true), "scale_attn_by_inverse_layer_idx is true"),
-        ("n_head", json!(4), "32, 64 or 128"),
-        ("n_layer", json!(1), "more layers"),
-        ("n_layer", json!(3), "no tensor `h.2.ln_1.weight`"),
-        ("vocab_size", json!(12), "expected shape [12, 64], found [11, 64]"),
-    ] {
-        let mut config = config();
-        config[key] = value;
-        fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
-        fails_saying(words, &mut train(&folder, "cpu", "text.txt --model ."));
-    }
 }

@@ -1,5 +1,7 @@
 mod files;
+mod loading;
 mod model;
+mod saving;
 
 use crate::support::{DEVICES, exits_with, program};
 use model::{LAYERS, Model, POSITIONS, WIDTH, dot, random_tokens, softmax, spell};
