@@ -38,7 +38,7 @@ impl TokenizerFiles {
         let mut settings = Value::Object(settings);
         let class = Class::of(&settings, config).context(SETTINGS)?;
         let unused = ["auto_map", "fast_tokenizer_files", "fix_mistral_regex", "split_special_tokens"];
-        expect_values(&settings, &unused.map(|key| (key, json!([null, false])))).context(SETTINGS)?;
+        expect_values(&settings, &unused.map(|key| (key, json!([false, null])))).context(SETTINGS)?;
         let added = added::Tokens::read(folder, &mut settings)?;
 
         let mut json = written.clone();

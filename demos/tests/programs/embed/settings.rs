@@ -32,8 +32,8 @@ fn model_with(files: &[(&str, Value)]) -> Model {
 
 /// Each is a class and its path.
 fn modules(list: &[(&str, &str)]) -> Value {
-    let module = |(class, path): &(&str, &str)| json!({"type": format!("sentence_transformers.models.{class}"), "path": path});
-    list.iter().map(module).collect()
+    let name = |class| format!("sentence_transformers.models.{class}");
+    list.iter().map(|(class, path)| json!({"type": name(class), "path": path})).collect()
 }
 
 /// With these files, `sentence` has the vector that the bare model gives `equivalent`.
