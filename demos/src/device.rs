@@ -1,8 +1,8 @@
 //! The option `--device`.
 
 use crate::note;
-use anyhow::{Context, Result, bail};
-use warpsmith::{Device, Error};
+use anyhow::{Result, bail};
+use warpsmith::Device;
 
 /// Where a program runs its kernels.
 #[derive(clap::Args)]
@@ -13,9 +13,14 @@ pub struct DeviceOption {
 }
 
 impl DeviceOption {
-    /// The device that was named. Otherwise the first GPU or, if there is none, the CPU executor.
+    /// The device that was named. Otherwise the first GPU or, after saying why, the CPU executor.
     pub fn open(&self) -> Result<Device> {
-        let Some(name) = &self.device else { return Device::cuda(0).or_else(fall_back) };
+        let Some(name) = &self.device else {
+            return Ok(Device::cuda(0).unwrap_or_else(|error| {
+                note(format!("Using the CPU executor: {}.", why_no_gpu(&error)));
+                Device::cpu()
+            }));
+        };
         let portable = name.strip_suffix("-sm80");
         let place = portable.unwrap_or(name);
         let device = match (place, place.strip_prefix("cuda:").map(str::parse)) {
@@ -28,14 +33,11 @@ impl DeviceOption {
     }
 }
 
-/// A GPU that is there but does not open is for the user to mend, so it is not hidden behind the slow executor.
-fn fall_back(error: Error) -> Result<Device> {
-    // The library's own messages end by advising the CPU executor, which is already being done.
-    let reason = match error {
-        Error::CudaNotBuilt => "no GPU, since this build lacks the cargo feature `cuda`".into(),
-        Error::NoGpu { reason, .. } => format!("no GPU ({reason})"),
-        other => return Err(other).context("cannot use the GPU (--device cpu runs without it)"),
-    };
-    note(format!("Using the CPU executor: {reason}."));
-    Ok(Device::cpu())
+/// The library's own messages end by advising the CPU executor, which is already being done.
+fn why_no_gpu(error: &warpsmith::Error) -> String {
+    match error {
+        warpsmith::Error::CudaNotBuilt => "no GPU, since this build lacks the cargo feature `cuda`".into(),
+        warpsmith::Error::NoGpu { reason, .. } => format!("no GPU ({reason})"),
+        other => other.to_string(),
+    }
 }
