@@ -1,4 +1,4 @@
-//! Kernel source to PTX: one module for each entry, in `OUT_DIR/ptx`, and a compressed table of them.
+//! Kernel source to PTX: a compressed table with a module for each entry, and their texts in `OUT_DIR`.
 
 mod cache;
 mod rustc;
@@ -24,15 +24,20 @@ pub fn build() -> Result<()> {
     }
     modules.sort_by(|a, b| a.entry.cmp(&b.entry));
 
-    let folder = out.join("ptx");
+    let folders = ["ptx", "overlapping-ptx"].map(|name| out.join(name));
     // An entry that was renamed must not outlive its source.
-    _ = fs::remove_dir_all(&folder);
+    folders.iter().for_each(|folder| _ = fs::remove_dir_all(folder));
     let (mut table, mut packed) = (String::from("&[\n"), Vec::new());
-    for module in &modules {
-        write(&folder.join(&module.entry).with_extension("ptx"), module.text.as_bytes())?;
-        let start = packed.len();
-        packed.extend(miniz_oxide::deflate::compress_to_vec(module.text.as_bytes(), 4));
-        _ = writeln!(table, "({:?}, {start}..{}),", module.entry, packed.len());
+    for split::Module { entry, head, overlapping_head, body } in &modules {
+        for (folder, head) in folders.iter().zip([head, overlapping_head]) {
+            write(&folder.join(entry).with_extension("ptx"), format!("{head}{body}").as_bytes())?;
+        }
+        let places = [head, overlapping_head, body].map(|text| {
+            let start = packed.len();
+            packed.extend(miniz_oxide::deflate::compress_to_vec(text.as_bytes(), 4));
+            start..packed.len()
+        });
+        _ = writeln!(table, "({entry:?}, {places:?}),");
     }
     write(&out.join("modules.rs"), (table + "]").as_bytes())?;
     write(&out.join("modules.bin"), &packed)

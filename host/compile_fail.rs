@@ -151,7 +151,7 @@ struct WrongArgumentsAtLaunch;
 ///     KERNEL = "kernel": Family<Args, ()> {
 ///         types: [f32],
 ///         variants: [only = ()],
-///         bounds: Bounds { arch: Arch::Sm80, threads: 32, blocks_per_sm: 1 },
+///         bounds: Bounds::new(Arch::Sm80, 32, 1),
 ///         body: body,
 ///     }
 /// }
@@ -166,7 +166,7 @@ struct WrongArgumentsAtLaunch;
 ///     KERNEL = "kernel": Family<Args, ()> {
 ///         types: [f32],
 ///         variants: [only = ()],
-///         bounds: Bounds { arch: Arch::Sm80, threads: 32, blocks_per_sm: 1 },
+///         bounds: Bounds::new(Arch::Sm80, 32, 1),
 ///         body: body,
 ///     }
 /// }

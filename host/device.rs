@@ -6,7 +6,7 @@ use crate::memory::Timeline;
 use crate::{Result, Stream, lock};
 use std::fmt;
 use std::sync::{Mutex, RwLock};
-use warpsmith_simt::{Arch, Entry};
+use warpsmith_simt::{Arch, Capabilities, Entry};
 
 /// Where kernels run. Opening one device twice gives equal handles, which share their compiled kernels.
 #[derive(Clone)]
@@ -16,6 +16,7 @@ pub(crate) struct Shared {
     pub backend: Box<dyn Backend>,
     pub properties: Properties,
     /// A graph writes tensors that it does not borrow, so a replay excludes all other calls as it is enqueued.
+    /// No kernel is compiled under this lock.
     pub enqueuing: RwLock<()>,
 }
 
@@ -26,21 +27,31 @@ impl Device {
     ///
     /// Without the feature `cuda`, with no such GPU, or with a GPU or a driver that is too old.
     pub fn cuda(ordinal: usize) -> Result<Self> {
-        Self::gpu(ordinal, Arch::Sm90)
+        Self::gpu(ordinal, None)
     }
 
     /// The CPU executor, posing as a Hopper GPU. It runs the same kernel source, slowly, and checks every
     /// access: it is for tests and for trying the library.
     pub fn cpu() -> Self {
-        Self::executor(Arch::Sm90)
+        Self::executor(Capabilities::HOPPER)
     }
 
     /// This device, keeping to the kernels that every GPU from sm_80 runs. Where that changes anything, it
     /// counts as another device, with its own tensors.
     pub fn portable(&self) -> Self {
+        match self.0.properties.capabilities.arch {
+            Arch::Sm80 => self.clone(),
+            _ => self.limited_to(Capabilities::PORTABLE),
+        }
+    }
+
+    /// This device, posing as one that can do no more than `limits`. It is for the project's tests, and not promised.
+    #[doc(hidden)]
+    pub fn limited_to(&self, limits: Capabilities) -> Self {
+        let limits = limits.intersection(self.0.properties.capabilities);
         match self.0.properties.ordinal {
-            Some(ordinal) => Self::gpu(ordinal, Arch::Sm80).expect("the GPU is already open"),
-            None => Self::executor(Arch::Sm80),
+            Some(ordinal) => Self::gpu(ordinal, Some(limits)).expect("the GPU is already open"),
+            None => Self::executor(limits),
         }
     }
 
@@ -85,29 +96,32 @@ impl Device {
     }
 
     fn entries(&self) -> impl Iterator<Item = &'static Entry> + use<> {
-        let arch = self.0.properties.arch;
+        let arch = self.0.properties.capabilities.arch;
         warpsmith_kernels::entries().filter(move |entry| entry.bounds.arch <= arch)
     }
 
-    fn executor(arch: Arch) -> Self {
-        let executor = Executor { arch };
-        Self::intern(executor, executor.properties())
+    fn executor(capabilities: Capabilities) -> Self {
+        Self::intern(Executor(capabilities), Executor(capabilities).properties())
     }
 
     #[cfg(feature = "cuda")]
-    fn gpu(ordinal: usize, newest: Arch) -> Result<Self> {
+    fn gpu(ordinal: usize, limits: Option<Capabilities>) -> Result<Self> {
         let gpu = crate::backend::cuda::Gpu::open(ordinal)?;
-        Ok(Self::intern(gpu, Properties { arch: gpu.properties.arch.min(newest), ..gpu.properties.clone() }))
+        let properties = gpu.properties().clone();
+        Ok(Self::intern(
+            gpu,
+            Properties { capabilities: limits.unwrap_or(properties.capabilities), ..properties },
+        ))
     }
 
     #[cfg(not(feature = "cuda"))]
-    fn gpu(_: usize, _: Arch) -> Result<Self> {
+    fn gpu(_: usize, _: Option<Capabilities>) -> Result<Self> {
         Err(crate::Error::CudaNotBuilt)
     }
 
-    fn intern(backend: impl Backend + 'static, properties: Properties) -> Self {
+    pub(crate) fn intern(backend: impl Backend + 'static, properties: Properties) -> Self {
         static OPEN: Mutex<Vec<&'static Shared>> = Mutex::new(Vec::new());
-        let identity = |properties: &Properties| (properties.ordinal, properties.arch);
+        let identity = |properties: &Properties| (properties.ordinal, properties.capabilities);
         let mut open = lock(&OPEN);
         if let Some(shared) = open.iter().find(|shared| identity(&shared.properties) == identity(&properties))
         {
@@ -131,7 +145,7 @@ impl Eq for Device {}
 /// `cpu` or `cuda:N`, followed by `-sm80` where only the portable kernels run.
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Properties { ordinal, arch, .. } = self.0.properties;
+        let Properties { ordinal, capabilities: Capabilities { arch, .. }, .. } = self.0.properties;
         let place = ordinal.map_or("cpu".to_owned(), |ordinal| format!("cuda:{ordinal}"));
         f.pad(&(place + if arch == Arch::Sm80 { "-sm80" } else { "" }))
     }

@@ -23,12 +23,14 @@ pub enum Error {
         found: String,
     },
 
-    /// A kernel met an id outside its table. Reported by the next wait on the stream.
-    #[error("{op}: id {id} is out of range: expected 0..{limit}")]
+    /// A kernel met an id outside its table, or a length beyond its axis. Reported by the next wait on the stream.
+    #[error("{op}: id {id} is out of range: expected 0..{limit} in {operand}")]
     #[non_exhaustive]
     IdOutOfRange {
         /// The op that read the id.
         op: &'static str,
+        /// The argument that held it.
+        operand: &'static str,
         /// One of the ids that were out of range.
         id: i64,
         /// The number of valid ids.
@@ -107,7 +109,7 @@ pub enum Error {
         message: String,
     },
 
-    /// The CPU executor caught a kernel misbehaving, which is a bug in warpsmith.
+    /// The CPU executor caught a kernel misbehaving or two streams racing, which is a bug in warpsmith.
     #[error("{message}")]
     #[non_exhaustive]
     KernelFault {

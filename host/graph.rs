@@ -1,16 +1,21 @@
 //! Capturing calls, and replaying them as one CUDA graph.
 
-use crate::backend::{Executable, Recorded};
+use crate::backend::cpu::Claim;
+use crate::backend::{Executable, Launch};
 use crate::mailbox::Mailbox;
-use crate::memory::{Access, MemoryUsage, PoolOwner, Storage, Uses};
-use crate::{DType, Result, Stream};
+use crate::memory::{Access, MemoryUsage, PoolOwner, Storage, Touched, Uses};
+use crate::{DType, Error, Result, Stream};
 use std::collections::HashMap;
 use std::fmt;
+use std::mem::take;
+use std::ops::Range;
 use std::sync::{Arc, PoisonError, Weak};
 
 /// What a stream collects in place of running it.
 pub struct Recording {
-    pub launches: Vec<Recorded>,
+    pub launches: Vec<Launch>,
+    /// What the CPU executor checks the order of.
+    pub claims: Vec<Claim>,
     /// The most scratch that any one call took.
     pub scratch_bytes: usize,
     pub accumulator: Option<DType>,
@@ -21,28 +26,29 @@ pub struct Recording {
 /// All that a graph's kernels touch.
 pub struct GraphMemory {
     /// By address. A temporary that is dropped during the capture leaves its memory for the next one.
-    touched: HashMap<usize, (Weak<Storage>, Access)>,
+    touched: HashMap<usize, (Weak<Storage>, Touched)>,
     kept: Vec<Arc<Storage>>,
     pub pool: PoolOwner,
     pub mailbox: Arc<Mailbox>,
 }
 
 impl GraphMemory {
-    pub fn touch(&mut self, storage: &Arc<Storage>, access: Access) {
-        let (_, most) = self.touched.entry(Arc::as_ptr(storage).addr()).or_insert_with(|| {
+    pub fn touch(&mut self, storage: &Arc<Storage>, elements: Range<usize>, access: Access) {
+        let (_, touched) = self.touched.entry(Arc::as_ptr(storage).addr()).or_insert_with(|| {
             if !storage.is_from(&self.pool.0) {
                 self.kept.push(storage.clone());
             }
-            (Arc::downgrade(storage), access)
+            (Arc::downgrade(storage), Touched::default())
         });
-        *most = access.max(*most);
+        *touched = take(touched).with(elements, access);
     }
 }
 
 /// Calls that were captured once, to be replayed with a single launch. See [`Stream::capture`].
 pub struct Graph {
     executable: Box<dyn Executable>,
-    tensors: Vec<(Arc<Storage>, Access)>,
+    tensors: Vec<(Arc<Storage>, Touched)>,
+    claims: Vec<Claim>,
     /// The uses of the temporaries in `pool`.
     replays: Uses,
     pool: PoolOwner,
@@ -70,7 +76,7 @@ impl Stream {
     ///
     /// # Errors
     ///
-    /// Uploads, downloads, waits and events give [`Error::NotCapturable`](crate::Error::NotCapturable).
+    /// Uploads, downloads, waits and events give [`Error::NotCapturable`].
     pub fn capture<R>(&self, calls: impl FnOnce() -> Result<R>) -> Result<(Graph, R)> {
         let (pool, mailbox) = (PoolOwner::for_graph(&self.timeline), Mailbox::new(&self.timeline));
         let memory = GraphMemory { touched: HashMap::new(), kept: Vec::new(), pool, mailbox };
@@ -95,6 +101,7 @@ impl Stream {
         self.refuse_recording(op)?;
         self.recording.replace(Some(Recording {
             launches: Vec::new(),
+            claims: Vec::new(),
             scratch_bytes: 0,
             accumulator: None,
             memory,
@@ -109,17 +116,21 @@ impl Graph {
     fn new(stream: &Stream, recording: Recording) -> Result<Self> {
         let GraphMemory { touched, kept, pool, mailbox } = recording.memory.expect("a capture has memory");
         let tensors =
-            touched.into_values().filter_map(|(weak, access)| Some((weak.upgrade()?, access))).collect();
+            touched.into_values().filter_map(|(weak, touched)| Some((weak.upgrade()?, touched))).collect();
         drop(kept);
         let executable = stream.device().shared().backend.compile_graph(recording.launches)?;
         // The pool's memory was allocated in the order of the capturing stream.
         let replays = Uses::default();
         replays.add(&stream.timeline, Access::Write)?;
         stream.timeline.end_call();
-        Ok(Self { executable, tensors, replays, pool, mailbox })
+        Ok(Self { executable, tensors, claims: recording.claims, replays, pool, mailbox })
     }
 
     /// Enqueues the captured ops on `stream`, which can be any stream of the same device.
+    ///
+    /// # Errors
+    ///
+    /// While a [`Loan`](crate::Loan) lasts of something that the graph writes, or a mutable one of something that it reads.
     pub fn replay(&self, stream: &Stream) -> Result<()> {
         stream.refuse_recording("replay")?;
         stream.expect_device("replay", "graph", &self.pool.0.timeline.device)?;
@@ -127,10 +138,15 @@ impl Graph {
             stream.inbox.watch(&self.mailbox);
         }
         let _alone = stream.device().shared().enqueuing.write().unwrap_or_else(PoisonError::into_inner);
+        if self.tensors.iter().any(|(storage, touched)| storage.loans.conflict_with(touched)) {
+            let found = "a live loan of a tensor that it writes, or a mutable loan of one that it reads";
+            return Err(Error::invalid("replay", "graph", "the loans of its tensors to have ended", found));
+        }
         let timeline = &stream.timeline;
-        let mut uses = self.tensors.iter().map(|(storage, access)| (&storage.uses, *access));
+        let mut uses = self.tensors.iter().map(|(storage, touched)| (&storage.uses, touched.access()));
         let result = self.replays.add(timeline, Access::Write).and_then(|()| {
             uses.try_for_each(|(uses, access)| uses.add(timeline, access))?;
+            timeline.queue.check_order(&self.claims)?;
             // SAFETY: the graph owns all that its kernels touch, and each use has just been ordered.
             unsafe { self.executable.replay(&*timeline.queue) }
         });

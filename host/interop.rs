@@ -1,7 +1,7 @@
 //! Sharing streams and memory with other libraries, in both directions and with no copy.
 
 use crate::backend::Owner;
-use crate::memory::{Access, Storage, Timeline};
+use crate::memory::{Access, Storage, Timeline, Touched};
 use crate::tensor::{Layout, RawView};
 use crate::{Device, Element, Error, Result, Stream, Tensor, View, ViewMut};
 use std::ffi::c_void;
@@ -96,7 +96,7 @@ impl Stream {
         }
         let (address, bytes) = (pointer.expose_provenance() as u64, layout.len() * size_of::<T>());
         let storage = Arc::new(Storage::foreign(&self.timeline, T::DTYPE, address, bytes, kept(owner)));
-        self.note_foreign_use(&storage, Access::Write)?;
+        self.note_foreign_use(RawView { storage: &storage, layout }, Access::Write)?;
         Ok(Tensor::new(storage, layout))
     }
 
@@ -114,10 +114,14 @@ impl Stream {
         Loan::new(self, "lend_mut", view.into().raw, Access::Write)
     }
 
-    /// Counts what other libraries have enqueued here as a call that uses `storage`, and orders later work likewise.
-    fn note_foreign_use(&self, storage: &Storage, access: Access) -> Result<()> {
+    /// Counts what other libraries have enqueued here as a call that uses `view`, and orders later work likewise.
+    fn note_foreign_use(&self, RawView { storage, layout }: RawView, access: Access) -> Result<()> {
         let _no_replay = self.device().shared().enqueuing.read().unwrap_or_else(PoisonError::into_inner);
-        let noted = storage.uses.add(&self.timeline, access);
+        let claim = storage.claim(layout.first_run(), access);
+        let noted = storage
+            .uses
+            .add(&self.timeline, access)
+            .and_then(|()| self.timeline.queue.check_order(claim.as_slice()));
         self.timeline.end_call();
         noted
     }
@@ -132,7 +136,8 @@ fn kept(owner: impl Send + 'static) -> Owner {
 /// [`raw_handle`](Stream::raw_handle) before the loan is dropped.
 ///
 /// That work is then ordered as an op would be: after the conflicting uses on other streams, and before the later
-/// ones, and before the memory is reused. Neither end of a loan waits on the host.
+/// ones, and before the memory is reused. Neither end of a loan waits on the host. A graph borrows nothing, so
+/// [`Graph::replay`](crate::Graph::replay) is refused while it would conflict with a loan.
 ///
 /// ```
 /// # use warpsmith::*;
@@ -156,10 +161,13 @@ pub struct Loan<'a, T> {
 impl<'a, T: Element> Loan<'a, T> {
     fn new(stream: &'a Stream, op: &'static str, view: RawView<'a>, access: Access) -> Result<Self> {
         stream.refuse_recording(op)?;
-        stream.call(op, |call| match access {
+        // First, so that a replay on another thread is either refused, or comes before the call below.
+        view.storage.loans.begin(lent(view, access));
+        let ordered = stream.call(op, |call| match access {
             Access::Read => call.input("view", view),
             Access::Write => call.output("view", view),
-        })?;
+        });
+        ordered.inspect_err(|_| view.storage.loans.end(&lent(view, access)))?;
         Ok(Self { stream, view, access, element: PhantomData })
     }
 
@@ -175,12 +183,54 @@ impl<T> Drop for Loan<'_, T> {
     fn drop(&mut self) {
         // A stream that began to follow this one during the loan may have missed the foreign work. This fails only
         // with a context that is lost, and runs nothing more.
-        _ = self.stream.note_foreign_use(self.view.storage, self.access);
+        _ = self.stream.note_foreign_use(self.view, self.access);
+        self.view.storage.loans.end(&lent(self.view, self.access));
     }
+}
+
+fn lent(view: RawView, access: Access) -> Touched {
+    Touched::default().with(view.layout.reach(), access)
 }
 
 impl<T> fmt::Debug for Loan<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Loan{:?}", self.view)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::cpu::Claim;
+    use crate::fill;
+
+    /// Two streams, and a use of some memory by another library, which fails unless it comes after the one before.
+    fn streams_and_foreign_work() -> Result<([Stream; 2], impl Fn(&Stream) -> Result<()>)> {
+        let claim = Claim { history: Arc::default(), bytes: 0..1, access: Access::Write };
+        let work = move |stream: &Stream| stream.timeline.queue.check_order(std::slice::from_ref(&claim));
+        Ok(([Device::cpu().stream()?, Device::cpu().stream()?], work))
+    }
+
+    #[test]
+    fn a_use_of_wrapped_memory_follows_the_work_that_filled_it() -> Result<()> {
+        let (([owner, user], foreign_work), mut memory) = (streams_and_foreign_work()?, vec![0u32]);
+        foreign_work(&owner)?;
+        // SAFETY: the vector is the owner, and nothing else touches it.
+        let mut x = unsafe { owner.wrap_memory(memory.as_mut_ptr(), [1], memory) }?;
+        fill(&user, 1, &mut x)?;
+        foreign_work(&user)
+    }
+
+    #[test]
+    fn a_use_after_a_loan_follows_all_the_work_during_it() -> Result<()> {
+        let ([lender, user], foreign_work) = streams_and_foreign_work()?;
+        let (mut x, mut other) = (lender.zeros::<u32>([1])?, lender.zeros::<u32>([1])?);
+        let loan = lender.lend_mut(&mut x)?;
+        // This wait covers the start of the loan, and not what comes next.
+        fill(&user, 1, &mut other)?;
+        foreign_work(&lender)?;
+        drop(loan);
+        fill(&user, 1, &mut x)?;
+        foreign_work(&user)
     }
 }

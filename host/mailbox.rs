@@ -6,14 +6,14 @@ use crate::{Error, Result, lock};
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
-/// More than there are ops that take ids.
+/// More than all ops have operands of ids.
 const SLOTS: usize = 32;
 
-/// A slot for each op: the id, then the limit. Empty tables are refused at the call, so id 0 means no fault.
+/// A slot for each operand of each op: the id, then the limit. Empty tables are refused at the call, so id 0 means no fault.
 pub struct Mailbox {
     timeline: Arc<Timeline>,
     memory: OnceLock<Box<dyn MappedWords>>,
-    ops: Mutex<Vec<&'static str>>,
+    owners: Mutex<Vec<[&'static str; 2]>>,
     closed: AtomicBool,
 }
 
@@ -23,7 +23,7 @@ impl Mailbox {
         Arc::new(Self {
             timeline: timeline.clone(),
             memory: OnceLock::new(),
-            ops: Mutex::default(),
+            owners: Mutex::default(),
             closed: false.into(),
         })
     }
@@ -33,8 +33,8 @@ impl Mailbox {
         self.closed.store(true, Ordering::Release);
     }
 
-    pub fn slot(&self, op: &'static str) -> Result<&[AtomicI64]> {
-        let mut ops = lock(&self.ops);
+    pub fn slot(&self, op: &'static str, operand: &'static str) -> Result<&[AtomicI64]> {
+        let mut owners = lock(&self.owners);
         let memory = match self.memory.get() {
             Some(memory) => memory,
             None => {
@@ -42,9 +42,9 @@ impl Mailbox {
                 self.memory.get_or_init(|| memory)
             }
         };
-        let index = ops.iter().position(|&other| other == op).unwrap_or_else(|| {
-            ops.push(op);
-            ops.len() - 1
+        let index = owners.iter().position(|&other| other == [op, operand]).unwrap_or_else(|| {
+            owners.push([op, operand]);
+            owners.len() - 1
         });
         Ok(&memory.words()[2 * index..][..2])
     }
@@ -57,11 +57,11 @@ impl Mailbox {
     fn collect(&self) -> Result<()> {
         let Some(memory) = self.memory.get() else { return Ok(()) };
         let mut result = Ok(());
-        for (&op, slot) in lock(&self.ops).iter().zip(memory.words().chunks(2)) {
+        for (&[op, operand], slot) in lock(&self.owners).iter().zip(memory.words().chunks(2)) {
             if slot[0].load(Ordering::Acquire) != 0 {
                 let (limit, id) =
                     (slot[1].load(Ordering::Acquire) as usize, slot[0].swap(0, Ordering::AcqRel));
-                result = result.and(Err(Error::IdOutOfRange { op, id, limit }));
+                result = result.and(Err(Error::IdOutOfRange { op, operand, id, limit }));
             }
         }
         result
@@ -106,7 +106,8 @@ mod tests {
     #[test]
     fn a_graph_s_mailbox_goes_with_it_however_many_streams_watch() -> Result<()> {
         let streams = [Device::cpu().stream()?, Device::cpu().stream()?];
-        let (graph, ()) = streams[0].capture(|| streams[0].call("op", |call| call.id_mailbox().map(drop)))?;
+        let (graph, ()) =
+            streams[0].capture(|| streams[0].call("op", |call| call.id_mailbox("ids").map(drop)))?;
         streams.iter().try_for_each(|stream| graph.replay(stream))?;
         drop(graph);
         for stream in &streams {

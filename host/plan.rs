@@ -54,10 +54,9 @@ impl Plan {
         self.accumulator
     }
 
-    /// Whether the same inputs give the same bits in every run on this device. Today all kernels do: none
-    /// adds floats in an order that depends on timing.
+    /// Whether the same inputs give the same bits in every run on this device: whether each of its kernels does.
     pub fn is_bit_stable(&self) -> bool {
-        true
+        self.entries.iter().all(|entry| entry.bounds.is_bit_stable)
     }
 
     /// Compiles the plan's kernels now, rather than at their first use.
@@ -66,5 +65,23 @@ impl Plan {
         entries.sort_unstable_by_key(|entry| entry.name);
         entries.dedup_by_key(|entry| entry.name);
         self.device.load(&entries)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use warpsmith_simt::{Arch, Bounds, entry};
+
+    #[test]
+    fn one_kernel_whose_bits_vary_makes_a_plan_unstable() -> Result<()> {
+        const VARYING: Bounds = Bounds { is_bit_stable: false, ..Bounds::new(Arch::Sm80, 32, 1) };
+        static ENTRY: Entry = entry!("varying", (), VARYING, |()| ());
+        let stream = Device::cpu().stream()?;
+        let mut plan = stream.plan(|| stream.zeros::<f32>([4]))?;
+        assert!(plan.is_bit_stable());
+        plan.entries.push(&ENTRY);
+        assert!(!plan.is_bit_stable());
+        Ok(())
     }
 }

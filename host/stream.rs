@@ -44,7 +44,7 @@ impl Stream {
     ///
     /// # Errors
     ///
-    /// With [`Error::IdOutOfRange`] if a kernel has met such an id since the last wait.
+    /// With [`Error::IdOutOfRange`] if a kernel has met such an id or length since the last wait.
     pub fn synchronize(&self) -> Result<()> {
         self.refuse_recording("synchronize")?;
         self.timeline.queue.synchronize()?;
@@ -89,12 +89,6 @@ impl Stream {
             format!("the stream's device, {}", self.device()),
             format!("device {device}"),
         ))
-    }
-}
-
-impl Drop for Stream {
-    fn drop(&mut self) {
-        self.timeline.close();
     }
 }
 

@@ -23,8 +23,9 @@ impl Stream {
                 return Ok(());
             }
             let dense = if to.is_dense() { to } else { call.staged(&to, false)? };
-            // SAFETY: the call has ordered this write to a dense operand, which is as long as `data`.
-            unsafe { self.timeline.queue.upload(bytemuck::cast_slice(data), dense.address()) }
+            // SAFETY: the operand is dense and as long as `data`, which outlives the call.
+            unsafe { call.upload(bytemuck::cast_slice::<T, u8>(data), &dense) };
+            Ok(())
         })
     }
 
@@ -42,15 +43,17 @@ impl Stream {
         if from.is_empty() {
             return Ok(Vec::new());
         }
+        let mut data = Vec::new();
         self.call("download", |call| {
             let from = call.input("from", from.raw)?;
             let dense = if from.is_dense() { from } else { call.dense_copy(&from)? };
-            let mut data = bytemuck::allocation::try_zeroed_vec(from.len())
+            data = bytemuck::allocation::try_zeroed_vec(from.len())
                 .map_err(|()| Error::invalid("download", "from", "what fits in host memory", from.shape()))?;
-            // SAFETY: the call has ordered this read of a dense operand, which is as long as `data`.
-            unsafe { self.timeline.queue.download(dense.address(), bytemuck::cast_slice_mut(&mut data))? };
-            Ok(data)
-        })
+            // SAFETY: the operand is dense and as long as `data`, which nothing touches until the call has ended.
+            unsafe { call.download(&dense, bytemuck::cast_slice_mut::<T, u8>(&mut data)) };
+            Ok(())
+        })?;
+        Ok(data)
     }
 
     /// A new tensor whose values are unspecified, for an op to overwrite. It costs no launch.

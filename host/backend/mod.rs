@@ -5,13 +5,15 @@ pub mod cpu;
 pub mod cuda;
 
 use crate::Result;
+use cpu::Claim;
 use std::any::Any;
 use std::ffi::c_void;
+use std::mem::MaybeUninit;
 use std::sync::atomic::AtomicI64;
 use std::time::Duration;
 use warpsmith_simt::cpu::Region;
 use warpsmith_simt::tma::{TensorLayout, TensorMap};
-use warpsmith_simt::{Arch, Entry, Geometry};
+use warpsmith_simt::{Capabilities, Entry, Geometry};
 
 /// The facts about a device that choose kernels.
 #[derive(Clone, Debug)]
@@ -19,47 +21,34 @@ pub struct Properties {
     pub name: String,
     /// The GPU's ordinal, or `None` for the CPU executor.
     pub ordinal: Option<usize>,
-    pub arch: Arch,
+    pub capabilities: Capabilities,
     pub multiprocessors: u32,
+    /// The size of the L2 cache.
+    pub cache_bytes: usize,
     pub memory_bytes: usize,
 }
 
 /// One kernel launch. Every op is a sequence of these.
-pub struct Launch<'a> {
+pub struct Launch {
     pub entry: &'static Entry,
     pub geometry: Geometry,
-    /// The entry's argument struct.
-    pub args: *const (),
+    args: Box<[MaybeUninit<u128>]>,
     /// The memory that the kernel may touch. Only the CPU executor is told.
-    pub regions: &'a [Region],
+    pub regions: Vec<Region>,
 }
 
-/// A [`Launch`] kept for later.
-pub struct Recorded {
-    pub entry: &'static Entry,
-    geometry: Geometry,
-    args: Box<[std::mem::MaybeUninit<u128>]>,
-    regions: Vec<Region>,
-}
-
-impl Recorded {
-    /// # Safety
-    ///
-    /// `launch.args` points to `args_bytes` bytes.
-    pub unsafe fn new(launch: &Launch, args_bytes: usize) -> Self {
-        let mut args = Box::new_uninit_slice(args_bytes.div_ceil(size_of::<u128>()));
-        // SAFETY: the caller vouches for the source, and the box is at least as large.
-        unsafe { launch.args.cast::<u8>().copy_to_nonoverlapping(args.as_mut_ptr().cast(), args_bytes) };
-        Self { entry: launch.entry, geometry: launch.geometry, args, regions: launch.regions.to_vec() }
+impl Launch {
+    /// Keeps a copy of `args`, which is the entry's argument struct.
+    pub fn new<Args>(entry: &'static Entry, geometry: Geometry, args: &Args, regions: Vec<Region>) -> Self {
+        const { assert!(align_of::<Args>() <= align_of::<u128>()) };
+        let mut copy = Box::new_uninit_slice(size_of::<Args>().div_ceil(size_of::<u128>()));
+        // SAFETY: the box is at least as large and as aligned, and the copy is only read, never dropped.
+        unsafe { copy.as_mut_ptr().cast::<Args>().copy_from_nonoverlapping(args, 1) };
+        Self { entry, geometry, args: copy, regions }
     }
 
-    pub fn launch(&self) -> Launch<'_> {
-        Launch {
-            entry: self.entry,
-            geometry: self.geometry,
-            args: self.args.as_ptr().cast(),
-            regions: &self.regions,
-        }
+    pub fn args(&self) -> *const () {
+        self.args.as_ptr().cast()
     }
 }
 
@@ -79,7 +68,7 @@ pub trait Backend: Send + Sync {
     fn tensor_map(&self, layout: &TensorLayout) -> Result<TensorMap>;
     /// Zeroed words of host memory, aligned to 16 bytes, that kernels can write.
     fn mapped_words(&self, count: usize) -> Result<Box<dyn MappedWords>>;
-    fn compile_graph(&self, launches: Vec<Recorded>) -> Result<Box<dyn Executable>>;
+    fn compile_graph(&self, launches: Vec<Launch>) -> Result<Box<dyn Executable>>;
 }
 
 /// Work that runs in order. The unsafe methods need addresses that stay valid, and free of races with
@@ -101,6 +90,10 @@ pub trait Queue: Any + Send + Sync {
     fn wait_for(&self, marker: &dyn Marker) -> Result<()>;
     fn is_idle(&self) -> bool;
     fn synchronize(&self) -> Result<()>;
+    /// Says what the next work touches. The CPU executor fails if nothing orders it after another queue's use of that.
+    fn check_order(&self, _: &[Claim]) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// A point in a queue.

@@ -34,6 +34,14 @@ impl Call<'_> {
         }
     }
 
+    /// Refuses a finite `factor` that arithmetic on `dtype` would take for infinite, and so turn a 0 into NaN.
+    pub fn expect_in_range(&self, name: &'static str, factor: f64, dtype: DType) -> Result<()> {
+        if dtype.real() == DType::F32 && factor.is_finite() && (factor as f32).is_infinite() {
+            return Err(self.invalid(name, "a number that is finite in f32", format!("{factor:e}")));
+        }
+        Ok(())
+    }
+
     /// `operand`, repeated to fill `shape`.
     pub fn broadcast(&self, operand: &Operand, shape: &[usize]) -> Result<Operand> {
         let mut wide = *operand;

@@ -1,17 +1,17 @@
 //! What a call knows of its device, and how it launches kernels there.
 
-use super::{Call, Operand};
-use crate::backend::{Launch, Recorded};
+use super::{Call, Operand, Step};
+use crate::backend::Launch;
 use crate::memory::UNPOOLED;
 use crate::ops::copy::fill_bits;
 use crate::{DType, Result};
 use warpsmith_kernels::kernel::Kernel;
 use warpsmith_simt::tma::{TensorLayout, TensorMap};
-use warpsmith_simt::{Arch, Geometry};
+use warpsmith_simt::{Arch, Capabilities, Geometry};
 
 impl Call<'_> {
-    pub fn arch(&self) -> Arch {
-        self.device.properties.arch
+    pub fn capabilities(&self) -> Capabilities {
+        self.device.properties.capabilities
     }
 
     pub fn multiprocessors(&self) -> u32 {
@@ -19,9 +19,11 @@ impl Call<'_> {
     }
 
     /// How far ahead of its reads a kernel prefetches into L2, in bytes.
-    /// Four times as far is slower than not at all, so other GPUs, whose caches may be small, do not.
+    /// Four times as far is slower than not at all, so a GPU with a smaller cache does not, nor one before Hopper.
     pub fn prefetch_bytes(&self) -> usize {
-        if self.arch() == Arch::Sm90 { self.multiprocessors() as usize * (32 << 10) } else { 0 }
+        let bytes = self.multiprocessors() as usize * (32 << 10);
+        let has_room = 8 * bytes <= self.device.properties.cache_bytes;
+        if has_room && self.capabilities().arch >= Arch::Sm90 { bytes } else { 0 }
     }
 
     /// How many blocks shaped like `geometry`'s run at once: the size of a persistent grid.
@@ -57,7 +59,7 @@ impl Call<'_> {
         if *UNPOOLED && !is_plan { fill_bits(self, u64::MAX, output) } else { Ok(()) }
     }
 
-    /// Enqueues `kernel`, unless its grid is empty.
+    /// Has `kernel` enqueued as the call ends, unless its grid is empty.
     ///
     /// # Safety
     ///
@@ -72,15 +74,10 @@ impl Call<'_> {
         if geometry.blocks == 0 {
             return Ok(());
         }
-        let args = std::ptr::from_ref(args).cast();
-        let launch = Launch { entry: kernel.entry, geometry, args, regions: &self.regions };
-        let Some(recording) = &mut self.recording else {
-            // SAFETY: the kernel takes an `Args`, and the operands are ordered and outlive it.
-            return unsafe { self.stream.timeline.queue.launch(&launch) };
-        };
-        // SAFETY: `args` points to an `Args`.
-        recording.launches.push(unsafe { Recorded::new(&launch, size_of::<Args>()) });
-        recording.accumulator = DType::accumulator_of(kernel.element).or(recording.accumulator);
+        self.steps.push(Step::Launch(Launch::new(kernel.entry, geometry, args, self.regions.clone())));
+        if let Some(recording) = &mut self.recording {
+            recording.accumulator = DType::accumulator_of(kernel.element).or(recording.accumulator);
+        }
         Ok(())
     }
 }

@@ -1,20 +1,26 @@
 //! One call of an op: its operands, its scratch memory and its launches.
 //!
-//! An op registers each view with the [`Call`], which checks its device and orders it against other streams.
+//! An op registers each view with the [`Call`], which checks its device.
 //! It then checks shapes, picks a kernel and launches it. The same code runs, captures and plans.
+//!
+//! Nothing reaches the device until the op has finished. Then its kernels are compiled, and only then are its operands
+//! ordered and its launches enqueued, together.
 
 mod checks;
 mod launches;
 mod operand;
+mod submit;
 
 pub use operand::Operand;
 
+use crate::backend::cpu::Claim;
 use crate::device::Shared;
 use crate::graph::Recording;
 use crate::memory::{Access, Storage, rounded_size};
 use crate::tensor::{Layout, RawGradient, RawView};
 use crate::{DType, Element, Result, Stream, Tensor};
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
+use submit::Step;
 use warpsmith_simt::Global;
 use warpsmith_simt::cpu::Region;
 
@@ -23,8 +29,12 @@ pub struct Call<'a> {
     stream: &'a Stream,
     device: &'static Shared,
     recording: Option<&'a mut Recording>,
-    /// What the CPU executor lets kernels touch.
+    /// The memory to order against other streams, unless the call is being recorded.
+    uses: Vec<(Arc<Storage>, Access)>,
+    steps: Vec<Step>,
+    /// What the CPU executor lets kernels touch, and whose order it checks.
     regions: Vec<Region>,
+    claims: Vec<Claim>,
     scratch: Vec<Arc<Storage>>,
     /// Scratch that stands in for an output, and that output.
     write_backs: Vec<(Operand, Operand)>,
@@ -32,14 +42,14 @@ pub struct Call<'a> {
 
 impl Stream {
     pub(crate) fn call<R>(&self, op: &'static str, body: impl FnOnce(&mut Call) -> Result<R>) -> Result<R> {
-        let device = self.device().shared();
-        let _no_replay = device.enqueuing.read().unwrap_or_else(PoisonError::into_inner);
         let mut recording = self.recording.borrow_mut();
-        let (regions, scratch, write_backs) = Default::default();
+        let (device, recording) = (self.device().shared(), recording.as_mut());
+        let (uses, steps, regions, claims, scratch, write_backs) = Default::default();
         let mut call =
-            Call { op, stream: self, device, recording: recording.as_mut(), regions, scratch, write_backs };
+            Call { op, stream: self, device, recording, uses, steps, regions, claims, scratch, write_backs };
         let result = body(&mut call)?;
         call.write_back()?;
+        call.submit()?;
         Ok(result)
     }
 
@@ -150,14 +160,22 @@ impl Call<'_> {
         Ok(Operand { name: output.name, accumulate: output.accumulate, ..dense })
     }
 
-    /// Where this op's kernels report an id out of range, as the id and then the limit, which is not 0.
-    pub fn id_mailbox(&mut self) -> Result<Global<[i64; 2]>> {
+    /// Runs a `part` of the op whose own operands and scratch no later launch touches. An op of many such parts would
+    /// otherwise have the CPU executor search them all at each access.
+    pub fn apart<R>(&mut self, part: impl FnOnce(&mut Self) -> Result<R>) -> Result<R> {
+        let (shared, result) = (self.regions.len(), part(self));
+        self.regions.truncate(shared);
+        result
+    }
+
+    /// Where this op's kernels report an id of `operand` out of range, as the id and then the limit, which is not 0.
+    pub fn id_mailbox(&mut self, operand: &'static str) -> Result<Global<[i64; 2]>> {
         let mailbox = match self.recording.as_ref().map(|recording| &recording.memory) {
             Some(None) => return Ok(Global::NULL),
             Some(Some(graph)) => &graph.mailbox,
             None => &self.stream.mailbox,
         };
-        let address = mailbox.slot(self.op)?.as_ptr().expose_provenance() as u64;
+        let address = mailbox.slot(self.op, operand)?.as_ptr().expose_provenance() as u64;
         self.allow(address, size_of::<[i64; 2]>(), Access::Write);
         Ok(Global::at(address))
     }
@@ -170,13 +188,14 @@ impl Call<'_> {
             _ if storage.is_only_planned() => {
                 return Err(self.invalid(name, "a tensor with contents", "one made inside `Stream::plan`"));
             }
-            Some(Some(graph)) => graph.touch(storage, access),
-            None => storage.uses.add(&self.stream.timeline, access)?,
+            Some(Some(graph)) => graph.touch(storage, view.layout.reach(), access),
+            None => self.uses.push((storage.clone(), access)),
         }
         let (base, dtype, layout) = (storage.address, storage.dtype, view.layout);
         let operand = Operand { name, base, storage_bytes: storage.bytes, dtype, layout, accumulate: false };
         if self.device.properties.ordinal.is_none() {
             self.allow(operand.address(), layout.span() * dtype.size(), access);
+            self.claims.extend(storage.claim(layout.first_run(), access));
         }
         Ok(operand)
     }
@@ -189,9 +208,8 @@ impl Call<'_> {
         let bytes = len * dtype.size();
         match self.recording.as_mut().map(|recording| &mut recording.memory) {
             Some(None) => Ok(Arc::new(Storage::without_memory(self.stream.device(), dtype, bytes))),
-            Some(Some(graph)) => {
-                Storage::new(&graph.pool.0, dtype, bytes).inspect(|new| graph.touch(new, Access::Write))
-            }
+            Some(Some(graph)) => Storage::new(&graph.pool.0, dtype, bytes)
+                .inspect(|new| graph.touch(new, 0..len, Access::Write)),
             None => Storage::new(&self.stream.pool.0, dtype, bytes),
         }
     }

@@ -11,7 +11,12 @@ pub fn ids(call: &mut Call, ids: &Operand, limit: usize) -> Result<Ids> {
         return Err(call.invalid(ids.name, "none, since there are no rows to choose from", ids.shape()));
     }
     let dense = if ids.is_dense() { *ids } else { call.dense_copy(ids)? };
-    Ok(Ids { base: dense.pointer(), limit, mailbox: call.id_mailbox()?, element: ids.dtype.on_device() })
+    Ok(Ids {
+        base: dense.pointer(),
+        limit,
+        mailbox: call.id_mailbox(ids.name)?,
+        element: ids.dtype.on_device(),
+    })
 }
 
 /// Each batch's length, from 0 to `most`, if they are given.

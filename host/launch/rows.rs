@@ -4,10 +4,7 @@ use super::team::Team;
 use crate::call::{Call, Operand};
 use crate::{DType, Result};
 use warpsmith_kernels::kernel::{Family, Kernel};
-use warpsmith_kernels::row::{
-    Form, GradientRows, Mapping, Parameter, Rows, RowsMut, Teams, cache_bytes, column_sums_bytes,
-    lookahead_bytes,
-};
+use warpsmith_kernels::row::{Form, GradientRows, Mapping, Parameter, Rows, RowsMut, Teams};
 use warpsmith_simt::{Geometry, Global};
 
 /// The most scratch for one gradient's partial sums, unless a single row is larger.
@@ -88,23 +85,18 @@ impl RowShape {
         let budget = family.variants().next().expect("a row kernel has mappings").budget;
         let element = self.dtype.on_device();
         let team @ Team { mapping, threads, blocks } =
-            Team::choose(self.width, self.packed, element, budget, call.arch());
+            Team::choose(self.width, self.packed, element, budget, call.capabilities());
         let (kernel, per_block) =
             (family.get(element, mapping), team.per_block(self.rows, call.multiprocessors()));
         let mut geometry = Geometry {
             blocks: 0,
             threads: threads * per_block,
             cluster: blocks,
-            shared_bytes: mapping.reduction_bytes(),
+            shared_bytes: team.shared_bytes(self.width, element, per_block),
         };
-        let mut groups = self.rows.div_ceil(per_block as usize);
-        if mapping.is_cached() {
-            let slots = self.width.div_ceil((blocks * threads) as usize * element.lanes());
-            geometry.shared_bytes += cache_bytes(threads, slots as u32, self.packed);
-        }
-        if budget.persistent {
-            let ahead = lookahead_bytes(geometry.threads, mapping, element);
-            geometry.shared_bytes += ahead.max(column_sums_bytes(geometry.threads, element));
+        // Rows of nothing are no work, however many there are.
+        let mut groups = if self.width == 0 { 0 } else { self.rows.div_ceil(per_block as usize) };
+        if budget.persistent && groups > 0 {
             let affordable = MOST_PARTIAL_BYTES / (self.width * element.real().size()).max(1);
             groups = groups
                 .min((call.resident_blocks(&kernel, geometry)? / blocks) as usize)

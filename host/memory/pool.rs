@@ -1,8 +1,9 @@
 //! Pools of device memory. What a pool takes back is reused in its own stream's order, with no wait.
 
-use super::Timeline;
 use super::free_list::FreeList;
-use crate::{Error, Result, lock};
+use super::{Access, Timeline};
+use crate::backend::cpu::{Claim, History};
+use crate::{Error, Result, is_switched_on, lock};
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock, Mutex, Weak};
 
@@ -10,12 +11,14 @@ use std::sync::{Arc, LazyLock, Mutex, Weak};
 const ALIGNMENT: usize = 256;
 /// The driver's own page size.
 const SEGMENT_BYTES: usize = 2 << 20;
+/// What a pool may hold, however little of it is ever used.
+const FREE_ALLOWANCE: usize = 16 << 20;
 
 /// Gives each tensor a driver allocation of its exact size, so that a memory checker sees its bounds.
-pub static UNPOOLED: LazyLock<bool> =
-    LazyLock::new(|| std::env::var_os("WARPSMITH_NO_POOL").is_some_and(|v| v == "1"));
+pub static UNPOOLED: LazyLock<bool> = LazyLock::new(|| is_switched_on("WARPSMITH_NO_POOL"));
 
-static STREAM_POOLS: Mutex<Vec<Weak<Pool>>> = Mutex::new(Vec::new());
+/// By address.
+static STREAM_POOLS: Mutex<BTreeMap<usize, Weak<Pool>>> = Mutex::new(BTreeMap::new());
 
 /// What a request takes from a pool.
 pub fn rounded_size(bytes: usize) -> usize {
@@ -36,6 +39,10 @@ pub struct MemoryUsage {
 
 pub struct Pool {
     pub timeline: Arc<Timeline>,
+    /// What the CPU executor checks the order of its memory's uses against.
+    pub(super) history: Option<Arc<History>>,
+    /// A graph's temporaries live in the free memory of its pool.
+    keeps_free_memory: bool,
     state: Mutex<State>,
 }
 
@@ -44,6 +51,7 @@ struct State {
     segments: BTreeMap<u64, Segment>,
     free: FreeList,
     usage: MemoryUsage,
+    most_used_bytes: usize,
     /// Whether a segment goes back to the driver as soon as it is empty.
     draining: bool,
 }
@@ -58,6 +66,12 @@ impl State {
     fn give(&mut self, address: u64, bytes: usize) {
         self.free.give(address, bytes, |address| self.segments.contains_key(&address));
     }
+
+    /// What the pool would hold with a new segment of `bytes`, beyond half as much again as it has ever needed.
+    fn excess_with(&self, bytes: usize) -> usize {
+        let needed = self.most_used_bytes.max(self.usage.used_bytes + bytes);
+        (self.usage.held_bytes + bytes).saturating_sub(needed + needed / 2 + FREE_ALLOWANCE)
+    }
 }
 
 impl Pool {
@@ -69,10 +83,21 @@ impl Pool {
         let address = match reused {
             Some(address) => address,
             None => {
+                let needed = if *UNPOOLED { bytes } else { size.next_multiple_of(SEGMENT_BYTES) };
+                // Ever larger requests would each leave a segment behind that suits none of the later ones.
+                let excess = if *UNPOOLED { 0 } else { state.excess_with(needed) };
+                let generous = if self.keeps_free_memory && excess > 0 { 2 * needed } else { needed };
+                if !self.keeps_free_memory {
+                    self.release_empty(&mut state, false, excess);
+                }
                 // Growing may empty this pool and others, which takes their locks.
                 drop(state);
-                let segment = if *UNPOOLED { bytes } else { size.next_multiple_of(SEGMENT_BYTES) };
-                let address = self.grow(segment, false)?;
+                let (address, segment) = match self.grow(generous, false) {
+                    Err(Error::OutOfMemory { .. }) if generous > needed => {
+                        (self.grow(needed, false)?, needed)
+                    }
+                    grown => (grown?, generous),
+                };
                 state = lock(&self.state);
                 if segment > size {
                     state.give(address + size as u64, segment - size);
@@ -81,6 +106,7 @@ impl Pool {
             }
         };
         state.usage.used_bytes += size;
+        state.most_used_bytes = state.most_used_bytes.max(state.usage.used_bytes);
         Ok(address)
     }
 
@@ -89,8 +115,10 @@ impl Pool {
         let mut state = lock(&self.state);
         state.usage.used_bytes -= rounded_size(bytes);
         state.give(address, rounded_size(bytes));
-        if state.draining {
-            self.release_empty(&mut state, true);
+        if state.draining
+            && let Some((&start, &Segment { bytes, .. })) = state.segments.range(..=address).next_back()
+        {
+            self.release_if_empty(&mut state, start, bytes);
         }
     }
 
@@ -111,7 +139,9 @@ impl Pool {
     }
 
     pub fn release(&self) {
-        self.release_empty(&mut lock(&self.state), true);
+        let mut state = lock(&self.state);
+        self.release_empty(&mut state, true, usize::MAX);
+        state.most_used_bytes = state.usage.used_bytes;
     }
 
     pub fn usage(&self) -> MemoryUsage {
@@ -131,26 +161,51 @@ impl Pool {
             _ => Err(error),
         })?;
         let (mut state, bytes) = (lock(&self.state), rounded_size(bytes));
+        queue.check_order(self.claim(address, bytes).as_slice())?;
         state.segments.insert(address, Segment { bytes, reserved });
         state.usage.held_bytes += bytes;
         state.usage.driver_allocations += 1;
         Ok(address)
     }
 
-    /// Returns empty segments to the driver, and says whether there were any.
-    fn release_empty(&self, state: &mut State, even_reserved: bool) -> bool {
-        let State { segments, free, usage, .. } = state;
-        let held = usage.held_bytes;
-        segments.retain(|&address, segment| {
-            let release = (even_reserved || !segment.reserved) && free.remove(address, segment.bytes);
-            if release {
-                usage.held_bytes -= segment.bytes;
-                // SAFETY: the whole segment is free, so every use of it is ordered before this.
-                unsafe { self.timeline.queue.free(address, segment.bytes) };
+    /// The driver's own use of a segment, as it comes or goes.
+    fn claim(&self, address: u64, bytes: usize) -> Option<Claim> {
+        Some(Claim {
+            history: self.history.clone()?,
+            bytes: address..address + bytes as u64,
+            access: Access::Write,
+        })
+    }
+
+    /// Returns empty segments to the driver, the smallest first, until `wanted` bytes have gone. Says whether any have.
+    fn release_empty(&self, state: &mut State, even_reserved: bool, wanted: usize) -> bool {
+        if wanted == 0 {
+            return false;
+        }
+        let candidates = state.segments.iter().filter(|(_, segment)| even_reserved || !segment.reserved);
+        let mut by_size: Vec<_> = candidates.map(|(&address, segment)| (segment.bytes, address)).collect();
+        by_size.sort_unstable();
+        let held = state.usage.held_bytes;
+        for (bytes, address) in by_size {
+            if held - state.usage.held_bytes < wanted {
+                self.release_if_empty(state, address, bytes);
             }
-            !release
-        });
-        usage.held_bytes < held
+        }
+        state.usage.held_bytes < held
+    }
+
+    fn release_if_empty(&self, state: &mut State, address: u64, bytes: usize) {
+        if !state.free.remove(address, bytes) {
+            return;
+        }
+        state.segments.remove(&address);
+        state.usage.held_bytes -= bytes;
+        if let Some(claim) = self.claim(address, bytes) {
+            debug_assert!(self.timeline.queue.check_order(std::slice::from_ref(&claim)).is_ok());
+            claim.history.forget(claim.bytes);
+        }
+        // SAFETY: the whole segment is free, so every use of it is ordered before this.
+        unsafe { self.timeline.queue.free(address, bytes) };
     }
 }
 
@@ -160,22 +215,31 @@ pub struct PoolOwner(pub Arc<Pool>);
 impl PoolOwner {
     /// A pool that gives up its spare memory when the device runs out.
     pub fn for_stream(timeline: &Arc<Timeline>) -> Self {
-        let owner = Self::for_graph(timeline);
+        let owner = Self::new(timeline, false);
         lock(&owner.0.state).draining = *UNPOOLED;
-        let mut pools = lock(&STREAM_POOLS);
-        pools.retain(|pool| pool.strong_count() > 0);
-        pools.push(Arc::downgrade(&owner.0));
+        lock(&STREAM_POOLS).insert(Arc::as_ptr(&owner.0).addr(), Arc::downgrade(&owner.0));
         owner
     }
 
     /// A pool that keeps its free memory, which holds the graph's temporaries.
     pub fn for_graph(timeline: &Arc<Timeline>) -> Self {
-        Self(Arc::new(Pool { timeline: timeline.clone(), state: Mutex::default() }))
+        Self::new(timeline, true)
+    }
+
+    fn new(timeline: &Arc<Timeline>, keeps_free_memory: bool) -> Self {
+        let history = (!timeline.device.is_gpu()).then(Arc::default);
+        Self(Arc::new(Pool {
+            timeline: timeline.clone(),
+            history,
+            keeps_free_memory,
+            state: Mutex::default(),
+        }))
     }
 }
 
 impl Drop for PoolOwner {
     fn drop(&mut self) {
+        lock(&STREAM_POOLS).remove(&Arc::as_ptr(&self.0).addr());
         lock(&self.0.state).draining = true;
         self.0.release();
     }
@@ -183,9 +247,9 @@ impl Drop for PoolOwner {
 
 /// Frees what the streams of one GPU, or of the executor, do not use. A portable device shares its memory.
 fn release_spare(ordinal: Option<usize>) -> Result<()> {
-    let pools: Vec<_> = lock(&STREAM_POOLS).iter().filter_map(Weak::upgrade).collect();
+    let pools: Vec<_> = lock(&STREAM_POOLS).values().filter_map(Weak::upgrade).collect();
     for pool in pools.iter().filter(|pool| pool.timeline.device.shared().properties.ordinal == ordinal) {
-        let released = pool.release_empty(&mut lock(&pool.state), false);
+        let released = pool.release_empty(&mut lock(&pool.state), false, usize::MAX);
         if released {
             // The driver has the memory back only once the stream reaches the free.
             pool.timeline.queue.synchronize()?;

@@ -1,9 +1,12 @@
 //! The memory behind a tensor. A borrow ends before its kernel does, so this is what tracks its users.
 
+use super::loans::Loans;
 use super::pool::Pool;
 use super::{Access, Timeline, Uses};
 use crate::backend::Owner;
+use crate::backend::cpu::{Claim, History};
 use crate::{DType, Device, Result};
+use std::ops::Range;
 use std::sync::Arc;
 
 /// Stands in for the address of memory that no kernel will touch: aligned, and not null.
@@ -15,6 +18,9 @@ pub struct Storage {
     pub address: u64,
     pub bytes: usize,
     pub uses: Uses,
+    pub loans: Loans,
+    /// What the CPU executor checks the order of its uses against.
+    history: Option<Arc<History>>,
     /// `None` if there are no bytes of ours, or if they were only planned.
     origin: Option<Origin>,
 }
@@ -33,6 +39,7 @@ impl Storage {
         if bytes > 0 {
             storage.address = pool.allocate(bytes)?;
             storage.origin = Some(Origin::Pool(pool.clone()));
+            storage.history = pool.history.clone();
             // Earlier work on the pool's stream may still be using the memory.
             storage.uses.add(&pool.timeline, Access::Write)?;
         }
@@ -43,13 +50,25 @@ impl Storage {
     pub fn foreign(timeline: &Arc<Timeline>, dtype: DType, address: u64, bytes: usize, owner: Owner) -> Self {
         let mut storage = Self::without_memory(&timeline.device, dtype, bytes);
         storage.origin = Some(Origin::Foreign(timeline.clone(), owner));
+        storage.history = (!timeline.device.is_gpu()).then(Arc::default);
         // An empty buffer may be null, which kernels take for an operand that is absent.
         storage.address = if bytes > 0 { address } else { NOWHERE };
         storage
     }
 
     pub fn without_memory(device: &Device, dtype: DType, bytes: usize) -> Self {
-        Self { device: device.clone(), dtype, address: NOWHERE, bytes, uses: Uses::default(), origin: None }
+        let (uses, loans, history, origin) = Default::default();
+        Self { device: device.clone(), dtype, address: NOWHERE, bytes, uses, loans, history, origin }
+    }
+
+    /// A use of these `elements`, if the order of its uses is checked.
+    pub fn claim(&self, elements: Range<usize>, access: Access) -> Option<Claim> {
+        let address = |index: usize| self.address + (index * self.dtype.size()) as u64;
+        Some(Claim {
+            history: self.history.clone()?,
+            bytes: address(elements.start)..address(elements.end),
+            access,
+        })
     }
 
     pub fn is_only_planned(&self) -> bool {
@@ -67,7 +86,12 @@ impl Drop for Storage {
             Some(Origin::Pool(pool)) if self.uses.hand_over(&pool.timeline).is_ok() => {
                 pool.free(self.address, self.bytes)
             }
-            Some(Origin::Foreign(timeline, owner)) if self.uses.hand_over(&timeline).is_ok() => drop(owner),
+            Some(Origin::Foreign(timeline, owner)) if self.uses.hand_over(&timeline).is_ok() => {
+                // The owner may write all of it.
+                let claim = self.claim(0..self.bytes / self.dtype.size(), Access::Write);
+                debug_assert!(timeline.queue.check_order(claim.as_slice()).is_ok());
+                drop(owner)
+            }
             // Memory that cannot be ordered is leaked rather than reused too early.
             origin => std::mem::forget(origin),
         }

@@ -127,6 +127,9 @@ impl<'a> AdamW<'a> {
 
     /// Multiplies the gradient by `min(1, max_norm / (norm + 1e-6))` as it is read. `norm` is one element of the
     /// weights' type: the [`GlobalNorm`](crate::GlobalNorm) of all gradients. `max_norm` is not negative.
+    ///
+    /// A norm that is not finite, as after an overflow in f16, skips the update: the weights and the moments stay as
+    /// they are. A `max_norm` of infinity gives that guard alone. Without a norm, such a gradient gives NaN.
     pub fn clip<R: Float>(self, norm: impl Into<View<'a, R>>, max_norm: f64) -> Self {
         Self { norm: Source::Device(norm.into().raw), max_norm, ..self }
     }
@@ -219,7 +222,13 @@ impl<'a> AdamW<'a> {
             rate: setting(call, "rate", self.rate)?,
             step: setting(call, "step", self.step)?,
             betas: [beta(call, "beta1", self.betas[0])?, beta(call, "beta2", self.betas[1])?],
-            eps: scalar(call, "eps", self.eps)?,
+            // The reciprocal would take a subnormal `eps` for 0.
+            eps: match scalar(call, "eps", self.eps)? {
+                _ if real == DType::F32 && self.eps > 0.0 => {
+                    Scalar::new(self.eps.max(f32::MIN_POSITIVE.into()))
+                }
+                eps => eps,
+            },
             decay: scalar(call, "weight_decay", self.weight_decay)?,
             gradient_scale: scalar(call, "gradient_scale", self.gradient_scale)?,
             norm: setting(call, "norm", self.norm)?,

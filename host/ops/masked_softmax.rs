@@ -126,6 +126,7 @@ impl<'a> MaskedSoftmax<'a> {
             let x = call.input_or("x", x, &y)?;
             call.expect_shape(&y, &x.shape())?;
             let scale = Scalar::new(self.checked_scale(call.op)?);
+            call.expect_in_range("scale", self.scale, x.dtype)?;
             let sizes @ [batches, heads, queries, keys] = match *x.shape() {
                 [batches, ref heads @ .., queries, keys] => [batches, heads.iter().product(), queries, keys],
                 [queries, keys] if self.query_lengths.or(self.key_lengths).is_none() => [1, 1, queries, keys],

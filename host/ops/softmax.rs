@@ -155,6 +155,7 @@ impl Backward {
         stream.call(self.op, |call| {
             let dx = call.gradient("dx", dx)?;
             let (dy, y) = (call.input_or("dy", dy, &dx)?, call.input("y", y)?);
+            call.expect_in_range("scale", self.scale, y.dtype)?;
             let [y, dy, dx] = along(call, axis, [y, dy, dx])?;
             if y.is_empty() {
                 return Ok(());

@@ -3,7 +3,7 @@
 use super::{Dims, MAX_RANK};
 use crate::{Error, Result};
 use std::mem::swap;
-use std::ops::{Bound, RangeBounds};
+use std::ops::{Bound, Range, RangeBounds};
 
 /// The most elements in a view. Below it, no count of bytes overflows.
 const MAX_LEN: usize = 1 << 56;
@@ -79,13 +79,28 @@ impl Layout {
         if self.len() == 0 { 0 } else { self.axes().fold(1, reach) }
     }
 
+    /// The storage's elements from the first to the last, gaps included.
+    pub fn reach(&self) -> Range<usize> {
+        self.offset..self.offset + self.span()
+    }
+
+    /// Those up to the first gap.
+    pub fn first_run(&self) -> Range<usize> {
+        let mut axes: Vec<_> = self.axes().collect();
+        axes.sort_unstable_by_key(|(_, stride)| *stride);
+        let extend = |run, &(size, stride): &(usize, usize)| {
+            if stride <= run { run + stride * (size - 1) } else { run }
+        };
+        self.offset..self.offset + if self.len() == 0 { 0 } else { axes.iter().fold(1, extend) }
+    }
+
     /// Each axis's size and stride.
     pub fn axes(&self) -> impl DoubleEndedIterator<Item = (usize, usize)> + '_ {
         self.shape.iter().copied().zip(self.strides.iter().copied())
     }
 
     /// The stride that visits `axes` in row-major order as one axis, if there is one. 1 where nothing moves.
-    pub fn merged_stride(&self, axes: std::ops::Range<usize>) -> Option<usize> {
+    pub fn merged_stride(&self, axes: Range<usize>) -> Option<usize> {
         let mut moving =
             axes.rev().map(|axis| (self.shape[axis], self.strides[axis])).filter(|(size, _)| *size != 1);
         let Some((size, inner)) = moving.next() else { return Some(1) };

@@ -26,7 +26,7 @@ pub struct Setting {
 
 impl Setting {
     fn get<R: Real>(self) -> R {
-        self.on_device.cast().load_constant_if(!self.on_device.is_null(), self.given.get())
+        self.on_device.cast().load_if(!self.on_device.is_null(), self.given.get())
     }
 }
 
@@ -45,6 +45,11 @@ pub struct Beta {
 impl Beta {
     fn blend<R: Real>(self, mean: R, sample: R) -> R {
         sample.fma(self.replaced.get(), mean * self.kept.get())
+    }
+
+    /// [`blend`](Self::blend) of the sample's square, which alone could overflow.
+    fn blend_square<R: Real>(self, mean: R, sample: R) -> R {
+        (sample * self.replaced.get()).fma(sample, mean * self.kept.get())
     }
 
     /// `1 / (1 - beta^step)`. Through tanh, it does not cancel.
@@ -69,7 +74,7 @@ pub struct Settings {
     pub decay: Scalar,
     /// What gradients are multiplied by.
     pub gradient_scale: Scalar,
-    /// The gradients' norm before that.
+    /// The gradients' norm before that. One that is not finite leaves the weights and the moments as they are.
     pub norm: Setting,
     /// The norm that they are clipped to, which may be infinite.
     pub max_norm: Scalar,
@@ -93,15 +98,24 @@ impl Settings {
         const NORM_EPS: f64 = 1e-6;
         let (rate, step, norm) = (self.rate.get::<R>(), self.step.get::<R>(), self.norm.get::<R>());
         let (scale, step) = (self.gradient_scale.get::<R>(), select(step >= R::ONE, step, R::ONE));
-        let scale = scale * (self.max_norm.get::<R>() * norm.fma(scale, R::of(NORM_EPS)).recip()).min(R::ONE);
+        let (norm, max_norm) = (norm.fma(scale, R::of(NORM_EPS)), self.max_norm.get::<R>());
+        let is_applied = norm.abs() < R::INFINITY;
+        // Halved twice, the largest norm still has a normal reciprocal.
+        let quarter = R::of(0.25);
+        let scale = scale * (max_norm * quarter * (norm * quarter).recip()).min(R::ONE);
         let [first, second] = self.betas;
         let (stride, spread) = (rate * first.correction(step), second.correction(step).sqrt());
         let decay = rate * self.decay.get();
         move |[weight, m, v, gradient]| {
             let gradient = gradient * scale;
-            let (m, v) = (first.blend(m, gradient), second.blend(v, gradient * gradient));
-            let direction = m * v.sqrt().fma(spread, self.eps.get()).recip();
-            [direction.fma(-stride, weight.fma(-decay, weight)), m, v]
+            let (new_m, new_v) = (first.blend(m, gradient), second.blend_square(v, gradient));
+            let direction = new_m * new_v.sqrt().fma(spread, self.eps.get()).recip();
+            let new_weight = direction.fma(-stride, weight.fma(-decay, weight));
+            [
+                select(is_applied, new_weight, weight),
+                select(is_applied, new_m, m),
+                select(is_applied, new_v, v),
+            ]
         }
     }
 }

@@ -39,7 +39,7 @@ fn embedding_norm<S: Share>(args: &Args) {
     let sum = row.hold(word + kind + position);
     let standard = norm.standardise(row, sum);
     // Ids repeat, so the L2 cache is better spent on the table.
-    norm.specialised::<S>(|norm| row.streaming().store(*y, norm.affine(standard)));
+    norm.store_affine(row.streaming(), *y, standard);
 }
 
 row_kernels! {

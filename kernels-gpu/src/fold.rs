@@ -93,7 +93,7 @@ kernels! {
     FOLD = "fold": Family<Args, ()> {
         types: [f16, bf16, f32, f64],
         variants: [columns = ()],
-        bounds: Bounds { arch: Arch::Sm80, threads: THREADS, blocks_per_sm: 2 },
+        bounds: Bounds::new(Arch::Sm80, THREADS, 2),
         body: fold::<T>,
     }
 }

@@ -1,7 +1,7 @@
 //! GroupNorm. A row is one sample's group, and the weight and bias change from channel to channel along it.
 
 use crate::divisor::Divisor;
-use crate::norm::{BackwardArgs, ForwardArgs};
+use crate::norm::{BackwardArgs, ForwardArgs, standardised_again};
 use crate::real::Real;
 use crate::row::{Budget, Expression, Fragment, Parameter, Row, Share, Team};
 use crate::row_kernels;
@@ -46,6 +46,8 @@ fn group_norm<S: Share>(args: &Args<ForwardArgs>) {
     let standard = norm.standardise(row, row.load(*x));
     let (weight, bias) =
         (args.by_channel(row, norm.weight, S::Real::ONE), args.by_channel(row, norm.bias, S::Real::ZERO));
+    // A spread row has no registers to spare.
+    let row = if S::PACKED { row.loading_first() } else { row };
     row.store(*y, standard.fma(weight, bias));
 }
 
@@ -56,7 +58,7 @@ fn group_norm_backward<S: Share>(args: &Args<BackwardArgs>) {
     let (x, dy) = (row.load(*x), row.load(*dy));
     let weight = row.hold(args.by_channel(row, norm.weight, S::Real::ONE));
     let (mean, rstd) = (row.load_scalar(norm.mean.cast()), row.load_scalar(norm.rstd.cast()));
-    let standard = row.hold((x - mean) * rstd);
+    let standard = row.hold(standardised_again(x, mean, rstd));
     let sums = if S::PACKED && S::HELD {
         // Each piece of a sample's channels is a row of partial sums.
         let ((sample, group), channels) = (args.groups.div_rem(row.index()), args.channels.get());
@@ -82,10 +84,9 @@ fn group_norm_channel_sums<S: Share>(args: &Args<BackwardArgs>) {
     let row = team.row();
     let (x, dy) = (row.load(*x), row.load(*dy));
     let group = if row.exists() { args.channels.div_rem(row.index()).0 } else { 0 };
-    let [mean, rstd] =
-        [norm.mean, norm.rstd].map(|saved| saved.cast::<S::Real>().offset(group).load_constant());
-    let [weight, bias] = row.dot_and_sum(dy, x - mean, || ());
-    row.store_scalar(partials[0].cast(), weight * rstd);
+    let [mean, rstd] = [norm.mean, norm.rstd].map(|saved| saved.cast::<S::Real>().offset(group).load());
+    let [weight, bias] = row.dot_and_sum(dy, standardised_again(x, mean, rstd), || ());
+    row.store_scalar(partials[0].cast(), weight);
     row.store_scalar(partials[1].cast(), bias);
 }
 

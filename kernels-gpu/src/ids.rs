@@ -40,9 +40,9 @@ impl Ids {
     /// The ids at `indices`, with all the loads in flight at once.
     pub fn read_all<const N: usize>(&self, indices: [usize; N]) -> [i64; N] {
         match self.element {
-            Type::I64 => from_fn(|i| self.base.cast::<i64>().offset(indices[i]).load_constant()),
-            Type::I32 => from_fn(|i| self.base.cast::<i32>().offset(indices[i]).load_constant().into()),
-            _ => from_fn(|i| self.base.cast::<u32>().offset(indices[i]).load_constant().into()),
+            Type::I64 => from_fn(|i| self.base.cast::<i64>().offset(indices[i]).load()),
+            Type::I32 => from_fn(|i| self.base.cast::<i32>().offset(indices[i]).load().into()),
+            _ => from_fn(|i| self.base.cast::<u32>().offset(indices[i]).load().into()),
         }
     }
 
@@ -52,8 +52,7 @@ impl Ids {
             return Some(id as usize);
         }
         if report {
-            // One store, so whichever of several reports lands last is whole.
-            self.mailbox.store([id, self.limit as i64]);
+            self.mailbox.store_contended([id, self.limit as i64]);
         }
         None
     }

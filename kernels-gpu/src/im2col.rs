@@ -17,7 +17,7 @@ use warpsmith_simt::{Arch, Bounds, Global, thread};
 
 /// Threads in a block.
 pub const THREADS: u32 = 256;
-const BOUNDS: Bounds = Bounds { arch: Arch::Sm80, threads: THREADS, blocks_per_sm: 3 };
+const BOUNDS: Bounds = Bounds::new(Arch::Sm80, THREADS, 3);
 const MOST_PLANES: usize = 8;
 const TAPS_IN_FLIGHT: usize = 3;
 
@@ -113,7 +113,7 @@ impl Planes {
     /// could be skipped would keep an address register for the whole loop, and those do not all fit.
     fn load<T: Element, const PLANES: usize>(&self, spot: Global<T>, exists: bool) -> [T; PLANES] {
         let spot = select_unpredictable(exists, spot, self.base.cast());
-        from_fn(|plane| self.shift(spot, plane).load_constant())
+        from_fn(|plane| self.shift(spot, plane).load())
     }
 }
 

@@ -73,7 +73,7 @@ impl<Args, Variant: Sync> Listed for Family<Args, Variant> {
 ///     SCALE = "scale": Family<Args, u32> {
 ///         types: [f32, f64],
 ///         variants: [short = 1, long = 4],
-///         bounds: Bounds { arch: Arch::Sm80, threads: 256, blocks_per_sm: 1 },
+///         bounds: Bounds::new(Arch::Sm80, 256, 1),
 ///         body: scale::<T, VARIANT>,
 ///     }
 /// }
@@ -132,7 +132,7 @@ macro_rules! kernels {
 mod tests {
     use crate::element::Float;
     use core::sync::atomic::{AtomicU32, Ordering};
-    use warpsmith_simt::{Arch, Bounds, Entry, Geometry, cpu, entry, thread};
+    use warpsmith_simt::{Arch, Bounds, Capabilities, Entry, Geometry, cpu, entry, thread};
 
     #[test]
     #[expect(clippy::dbg_macro)]
@@ -141,13 +141,14 @@ mod tests {
             let (index, ..) = dbg!(thread::thread_idx_x(), T::ZEROED, T::widen([T::ZEROED]));
             sum.fetch_add(index, Ordering::Relaxed);
         }
-        const BOUNDS: Bounds = Bounds { arch: Arch::Sm80, threads: 32, blocks_per_sm: 1 };
+        const BOUNDS: Bounds = Bounds::new(Arch::Sm80, 32, 1);
         static PRINTING: Entry = entry!("printing", AtomicU32, BOUNDS, printing::<f32>);
 
         let geometry = Geometry { blocks: 1, threads: 32, cluster: 1, shared_bytes: 0 };
         let sum = AtomicU32::new(0);
         // SAFETY: the entry takes this type, and touches no global memory.
-        unsafe { cpu::launch(&PRINTING, geometry, Arch::Sm80, (&raw const sum).cast(), &[]) }.unwrap();
+        unsafe { cpu::launch(&PRINTING, geometry, Capabilities::PORTABLE, (&raw const sum).cast(), &[]) }
+            .unwrap();
         assert_eq!(sum.into_inner(), (0..32).sum());
     }
 }

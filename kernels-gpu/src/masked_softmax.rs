@@ -1,5 +1,6 @@
 //! Attention's softmax: scaled, masked and normalised in one pass. A row is one query's scores.
 
+use crate::activation::softmax_weight;
 use crate::divisor::Divisor;
 use crate::ids::Ids;
 use crate::real::{Real, Scalar};
@@ -58,7 +59,7 @@ fn masked_softmax<S: Share>(args: &Args) {
     let max = row.max(x);
     // A query that sees no key gets zeros, where the plain softmax has NaN.
     let blind = max == hidden;
-    let weights = row.hold((x - if blind { S::Real::ZERO } else { max }).map(Real::exp_fast));
+    let weights = row.hold((x - if blind { S::Real::ZERO } else { max }).map(softmax_weight::<S::Element>));
     let total = row.sum(weights);
     row.store(args.softmax.y, weights * if blind { S::Real::ZERO } else { total.recip() });
 }

@@ -65,7 +65,7 @@ impl Source {
 
     /// Reads the subsequence, if it is on the device.
     pub fn open(&self) -> Words {
-        let subsequence = if self.drawn.is_null() { self.subsequence } else { self.drawn.load_constant() };
+        let subsequence = if self.drawn.is_null() { self.subsequence } else { self.drawn.load() };
         Words { keys: self.keys, subsequence: halves(subsequence), offset: self.offset }
     }
 }

@@ -40,7 +40,7 @@ fn forward<S: Share, const DROPS: bool>(args: &ForwardArgs) {
         row.store(args.sum, sum);
     }
     let standard = norm.standardise(row, sum);
-    norm.specialised::<S>(|norm| row.store(*y, norm.affine(standard)));
+    norm.store_affine(row, *y, standard);
 }
 
 /// The arguments of a backward pass.

@@ -56,8 +56,8 @@ impl Frequencies {
         };
         match (self.table.is_null(), self.wide) {
             (true, _) => from_fn(|i| geometric(pairs[i])),
-            (false, true) => from_fn(|i| self.table.cast::<f64>().offset(pairs[i]).load_constant()),
-            (false, false) => from_fn(|i| self.table.cast::<f32>().offset(pairs[i]).load_constant().into()),
+            (false, true) => from_fn(|i| self.table.cast::<f64>().offset(pairs[i]).load()),
+            (false, false) => from_fn(|i| self.table.cast::<f32>().offset(pairs[i]).load().into()),
         }
     }
 }
@@ -187,7 +187,7 @@ kernels! {
     ROPE = "rope": Family<Args, Packing> {
         types: [f16, bf16, f32, f64],
         variants: [halves = Packing::Halves, interleaved = Packing::Interleaved, single = Packing::Single],
-        bounds: Bounds { arch: Arch::Sm80, threads: THREADS, blocks_per_sm: 5 },
+        bounds: Bounds::new(Arch::Sm80, THREADS, 5),
         body: |args| rope::<T, { VARIANT.lanes(T::TYPE) }>(args, VARIANT),
     }
 }

@@ -1,5 +1,6 @@
 //! Softmax and log-softmax.
 
+use crate::activation::{softmax_weight, weight_unit};
 use crate::real::{Real, Scalar};
 use crate::row::{Budget, GradientRows, Rows, RowsMut, Share, Team, Teams};
 use crate::row_kernels;
@@ -19,7 +20,7 @@ fn softmax<S: Share>(args: &ForwardArgs) {
     let team = Team::<S>::new(&args.teams);
     let row = team.row();
     let x = row.load(args.x);
-    let weights = row.hold((x - row.max(x)).map(Real::exp_fast));
+    let weights = row.hold((x - row.max(x)).map(softmax_weight::<S::Element>));
     row.store(args.y, weights * row.sum(weights).recip());
 }
 
@@ -58,7 +59,8 @@ fn log_softmax_backward<S: Share>(args: &BackwardArgs) {
     let team = Team::<S>::new(&args.teams);
     let row = team.row();
     let (y, dy) = (row.load(args.y), row.load(args.dy));
-    row.store(args.dx, y.map(Real::exp_fast).fma(-row.sum(dy), dy));
+    let weights = y.map(softmax_weight::<S::Element>);
+    row.store(args.dx, weights.fma(-row.sum(dy) * weight_unit::<S::Element>(), dy));
 }
 
 row_kernels! {

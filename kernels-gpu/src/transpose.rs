@@ -137,7 +137,7 @@ fn transpose<T: Element, const SIDE: usize, const PER_THREAD: usize>(args: &Args
     let reads = Sweep::new(thread::thread_idx_x(), log2, inside);
     let cells: [[[T; SIDE]; SIDE]; PER_THREAD] = from_fn(|turn| {
         let corner = from.offset(reads.offset(turn, row_stride) * SIDE);
-        let load = |line: usize| corner.offset(line * row_stride).cast().load_constant();
+        let load = |line: usize| corner.offset(line * row_stride).cast().load();
         if (turn as u32) < reads.turns { from_fn(load) } else { Plain::ZEROED }
     });
     for (turn, cell) in cells.iter().enumerate() {
@@ -161,7 +161,7 @@ kernels! {
     TRANSPOSE = "transpose": Family<Args, Width> {
         types: [u8, u16, u32, u64],
         variants: [packed = Width::Packed, single = Width::Single],
-        bounds: Bounds { arch: Arch::Sm80, threads: THREADS, blocks_per_sm: 4 },
+        bounds: Bounds::new(Arch::Sm80, THREADS, 4),
         body: |args| {
             const TILING: Tiling = Tiling::new(T::TYPE, VARIANT);
             transpose::<T, { TILING.side }, { TILING.per_thread }>(args, TILING)

@@ -11,7 +11,7 @@ use warpsmith_simt::{Arch, Bounds, Global, Plain, thread};
 /// The most threads in a block, and the accesses that a block makes for each operand. Larger blocks are 3% slower.
 pub const THREADS: u32 = 256;
 /// The bounds of a kernel that walks.
-pub const BOUNDS: Bounds = Bounds { arch: Arch::Sm80, threads: THREADS, blocks_per_sm: 1 };
+pub const BOUNDS: Bounds = Bounds::new(Arch::Sm80, THREADS, 1);
 /// Accesses that a thread has in flight for each operand.
 pub const SLOTS: usize = 4;
 /// Axes besides the innermost.

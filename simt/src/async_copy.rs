@@ -30,7 +30,7 @@ pub fn copy<T: Plain>(to: Shared<T>, from: Global<T>, valid_bytes: u32) {
                 in(reg32) to, in(reg64) from, const size_of::<T>(), in(reg32) valid_bytes, options(nostack),
             )
         },
-        cpu: cpu::copy_async(to, from, size_of::<T>(), valid_bytes),
+        cpu: cpu::copy_async(to, from, size_of::<T>(), 0..valid_bytes),
     }
 }
 
@@ -46,6 +46,28 @@ pub fn copy_if(condition: bool, to: Shared<[u32; 4]>, from: Global<[u32; 4]>, va
             copy(to, from, valid_bytes)
         },
     }
+}
+
+/// [`copy_if`], where the first `stray_bytes` are another's, who may be writing them. They exist, and the kernel makes
+/// no use of what lands in their place.
+pub fn copy_tail_if(
+    condition: bool,
+    to: Shared<[u32; 4]>,
+    from: Global<[u32; 4]>,
+    _stray_bytes: u32,
+    valid_bytes: u32,
+) {
+    forms! {
+        ptx: copy_if(condition, to, from, valid_bytes),
+        cpu: if condition {
+            cpu::copy_async(to.address(), from.address(), 16, _stray_bytes..valid_bytes)
+        },
+    }
+}
+
+/// [`copy`] of 16 whole bytes, likewise.
+pub fn copy_tail(to: Shared<[u32; 4]>, from: Global<[u32; 4]>, _stray_bytes: u32) {
+    forms!(ptx: copy(to, from, 16), cpu: copy_tail_if(true, to, from, _stray_bytes, 16))
 }
 
 /// Makes a group of this thread's copies since the last commit, even if there are none.

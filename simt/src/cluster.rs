@@ -27,7 +27,7 @@ pub fn block_rank() -> u32 {
     forms! {
         ptx: cluster_ctarank(),
         cpu: {
-            cpu::require_sm90("cluster::block_rank");
+            cpu::require_arch(crate::Arch::Sm90, "cluster::block_rank");
             cpu::place().rank
         },
     }
@@ -43,7 +43,7 @@ pub fn size() -> u32 {
     forms! {
         ptx: cluster_nctarank(),
         cpu: {
-            cpu::require_sm90("cluster::size");
+            cpu::require_arch(crate::Arch::Sm90, "cluster::size");
             cpu::place().geometry.cluster
         },
     }

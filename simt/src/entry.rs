@@ -1,15 +1,49 @@
 //! Kernel entries: what a launch names.
 
-/// The instruction set that an entry needs.
+/// The instruction set that an entry needs. Each includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Arch {
     /// Ampere and every later GPU.
     Sm80,
-    /// Hopper alone (`sm_90a`): clusters, TMA and `wgmma`.
+    /// Hopper and every later GPU: clusters, mbarriers and TMA.
     Sm90,
+    /// Hopper alone: `wgmma` and `setmaxnreg`.
+    Sm90a,
 }
 
-/// What the compiler may assume about every launch of an entry.
+/// What a device can run. GPUs of one [`Arch`] differ in the rest, and so do the slices of one GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Capabilities {
+    /// Its instructions.
+    pub arch: Arch,
+    /// The most blocks in a cluster: a power of two, which is 1 with no clusters.
+    pub cluster_blocks: u32,
+    /// The most shared memory for a block.
+    pub shared_bytes: u32,
+}
+
+impl Capabilities {
+    /// The least of any GPU from sm_80 on.
+    pub const PORTABLE: Self = Self { arch: Arch::Sm80, cluster_blocks: 1, shared_bytes: 99 << 10 };
+    /// A whole H100.
+    pub const HOPPER: Self = Self { arch: Arch::Sm90a, cluster_blocks: 16, shared_bytes: 227 << 10 };
+
+    /// What both can run.
+    pub fn intersection(self, other: Self) -> Self {
+        Self {
+            arch: self.arch.min(other.arch),
+            cluster_blocks: self.cluster_blocks.min(other.cluster_blocks),
+            shared_bytes: self.shared_bytes.min(other.shared_bytes),
+        }
+    }
+
+    /// Whether an entry of these `bounds` runs here, with so much shared memory.
+    pub fn admit(self, bounds: Bounds, shared_bytes: u32) -> bool {
+        bounds.arch <= self.arch && shared_bytes <= self.shared_bytes
+    }
+}
+
+/// What the compiler and the host may assume about every launch of an entry.
 #[derive(Clone, Copy, Debug)]
 pub struct Bounds {
     /// The entry is compiled for this target only.
@@ -18,6 +52,18 @@ pub struct Bounds {
     pub threads: u32,
     /// How many such blocks must fit on a multiprocessor, which caps the registers.
     pub blocks_per_sm: u32,
+    /// Whether its body calls [`wait_for_previous_kernel`](crate::thread::wait_for_previous_kernel). Otherwise that
+    /// is its first instruction.
+    pub waits_itself: bool,
+    /// Whether the same inputs give the same bits in every run. The build refuses that claim beside a float atomic.
+    pub is_bit_stable: bool,
+}
+
+impl Bounds {
+    /// For an entry that starts with the wait for the previous kernel, and is bit-stable.
+    pub const fn new(arch: Arch, threads: u32, blocks_per_sm: u32) -> Self {
+        Self { arch, threads, blocks_per_sm, waits_itself: false, is_bit_stable: true }
+    }
 }
 
 /// The shape of one launch. Grids have one axis, because the others stop at 65535.
@@ -76,8 +122,14 @@ macro_rules! entry {
         #[unsafe(export_name = $name)]
         extern "ptx-kernel" fn thread(args: $args) {
             // The other target's entries stay empty and unmarked, and the build drops them.
-            if const { ENTRY_BOUNDS.arch as u8 == $crate::support::TARGET as u8 } {
-                $crate::support::mark_bounds::<{ ENTRY_BOUNDS.threads }, { ENTRY_BOUNDS.blocks_per_sm }>();
+            if const { $crate::support::is_compiled(ENTRY_BOUNDS.arch) } {
+                $crate::support::mark_bounds::<
+                    { ENTRY_BOUNDS.arch as u32 },
+                    { ENTRY_BOUNDS.threads },
+                    { ENTRY_BOUNDS.blocks_per_sm },
+                    { ENTRY_BOUNDS.waits_itself as u32 },
+                    { ENTRY_BOUNDS.is_bit_stable as u32 },
+                >();
                 let body: fn(&$args) = $body;
                 body(&args)
             }
@@ -87,17 +139,32 @@ macro_rules! entry {
 }
 
 /// What [`entry!`](crate::entry!) expands to on the device.
+#[cfg(target_arch = "nvptx64")]
 pub mod support {
-    /// The target being compiled.
-    #[cfg(target_arch = "nvptx64")]
-    pub const TARGET: super::Arch = if cfg!(hopper) { super::Arch::Sm90 } else { super::Arch::Sm80 };
+    use super::Arch;
 
-    /// Leaves a comment that the build turns into `.maxntid` and `.minnctapersm`.
-    #[cfg(target_arch = "nvptx64")]
-    pub fn mark_bounds<const THREADS: u32, const BLOCKS: u32>() {
+    /// The target being compiled.
+    pub const TARGET: Arch = if cfg!(hopper) { Arch::Sm90a } else { Arch::Sm80 };
+
+    /// Whether this target has the entries for `arch`. Those for sm_90 are compiled with Hopper's.
+    pub const fn is_compiled(arch: Arch) -> bool {
+        matches!(arch, Arch::Sm80) != cfg!(hopper)
+    }
+
+    /// Leaves the fields of [`Bounds`](super::Bounds) in a comment, for the build to read.
+    pub fn mark_bounds<
+        const ARCH: u32,
+        const THREADS: u32,
+        const BLOCKS: u32,
+        const WAITS: u32,
+        const STABLE: u32,
+    >() {
         // SAFETY: the text is a comment.
         unsafe {
-            core::arch::asm!("// launch bounds {} {}", const THREADS, const BLOCKS, options(nomem, nostack))
+            core::arch::asm!(
+                "// launch bounds {} {} {} {} {}",
+                const ARCH, const THREADS, const BLOCKS, const WAITS, const STABLE, options(nomem, nostack),
+            )
         }
     }
 }

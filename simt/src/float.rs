@@ -92,6 +92,8 @@ macro_rules! unary_instructions {
 unary_instructions! {
     /// `|x|`, which the next instruction takes at no cost. LLVM would mask the sign, to keep a NaN's bits.
     abs_f32(x: f32) = "abs.f32" in reg32, x.abs();
+    /// `-x`, likewise. LLVM would flip the sign of what an `asm!` gives with an instruction of its own.
+    neg_f32(x: f32) = "neg.f32" in reg32, -x;
     /// The nearest integer, ties to even.
     round_f32(x: f32) = "cvt.rni.f32.f32" in reg32, x.round_ties_even();
     /// The nearest integer, ties to even.

@@ -8,6 +8,9 @@ use core::marker::PhantomData;
 /// The address of a `T` in device memory.
 ///
 /// An access is one instruction: `T` is 1, 2, 4, 8 or 16 bytes wide, and the address a multiple of that.
+///
+/// There is no read-only load. `ld.global.nc` is outside the memory model, so it could move above the wait for the
+/// kernel that writes its value. A load therefore stays behind every earlier store: load first, and store last.
 #[derive(Clone, Copy, Debug)]
 #[repr(transparent)]
 pub struct Global<T> {
@@ -49,11 +52,6 @@ impl<T: Plain> Global<T> {
         forms!(ptx: ld!("ld.global", T, reg64 self.address), cpu: cpu::load_global(self.address))
     }
 
-    /// Reads a value that this kernel never writes, so the load may move ahead of earlier stores.
-    pub fn load_constant(self) -> T {
-        forms!(ptx: ld!("ld.global.nc", T, reg64 self.address), cpu: cpu::load_global(self.address))
-    }
-
     /// Writes the value.
     pub fn store(self, value: T) {
         forms!(ptx: st!("st.global", T, reg64 self.address, value), cpu: cpu::store_global(self.address, value))
@@ -65,14 +63,6 @@ impl<T: Plain> Global<T> {
         forms! {
             ptx: ld!("ld.global", T, reg64 self.address, if condition, else otherwise),
             cpu: if condition { self.load() } else { otherwise },
-        }
-    }
-
-    /// [`load_constant`](Self::load_constant) if `condition` holds, or `otherwise`, with no branch.
-    pub fn load_constant_if(self, condition: bool, otherwise: T) -> T {
-        forms! {
-            ptx: ld!("ld.global.nc", T, reg64 self.address, if condition, else otherwise),
-            cpu: self.load_if(condition, otherwise),
         }
     }
 
@@ -113,7 +103,17 @@ impl<T: Plain> Global<T> {
                 concat!("{{ ", predicate!(), "prefetch.global.L2 [{at}]; }}"),
                 at = in(reg64) self.address, condition = in(reg32) u32::from(condition), options(nostack),
             ),
-            cpu: _ = self.cast::<u8>().load_if(condition, 0),
+            cpu: if condition { cpu::check_global(self.address, 1) },
+        }
+    }
+}
+
+impl Global<[i64; 2]> {
+    /// Writes a pair that other blocks may write too, and that the host may be reading. One of them stays, whole.
+    pub fn store_contended(self, pair: [i64; 2]) {
+        forms! {
+            ptx: st!("st.volatile.global", [i64; 2], reg64 self.address, pair),
+            cpu: cpu::store_contended(self.address, pair),
         }
     }
 }

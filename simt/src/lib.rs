@@ -52,9 +52,10 @@ pub mod tma;
 pub mod warp;
 pub mod wgmma;
 
+#[cfg(target_arch = "nvptx64")]
 #[doc(hidden)]
 pub use entry::support;
-pub use entry::{Arch, Bounds, Entry, Geometry};
+pub use entry::{Arch, Bounds, Capabilities, Entry, Geometry};
 pub use global::Global;
 pub use plain::Plain;
 pub use shared::Shared;

@@ -11,6 +11,8 @@ unsafe extern "C" {
     fn bar_sync(barrier: u32, threads: u32);
     #[link_name = "llvm.nvvm.barrier.cta.arrive.aligned.count"]
     fn bar_arrive(barrier: u32, threads: u32);
+    #[link_name = "llvm.nvvm.barrier.cta.red.or.aligned.all"]
+    fn bar_red_or(barrier: u32, vote: bool) -> bool;
     #[link_name = "llvm.nvvm.setmaxnreg.dec.sync.aligned.u32"]
     fn setmaxnreg_dec(registers: u32);
     #[link_name = "llvm.nvvm.setmaxnreg.inc.sync.aligned.u32"]
@@ -41,6 +43,12 @@ pub fn grid_dim_x() -> u32 {
 #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
 pub fn sync_threads() {
     forms!(ptx: nvptx::_syncthreads(), cpu: cpu::sync_threads())
+}
+
+/// [`sync_threads`], which also tells whether any thread's `vote` is true.
+#[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
+pub fn sync_threads_or(vote: bool) -> bool {
+    forms!(ptx: bar_red_or(0, vote), cpu: cpu::sync_threads_or(vote))
 }
 
 /// Waits until `threads` threads, in whole warps, have reached the barrier, and orders their accesses.
@@ -87,13 +95,14 @@ pub fn opaque(value: u32) -> u32 {
     }
 }
 
-/// Waits until the stream's previous kernel has finished, and lets the next one start setting up. Hopper only.
+/// Waits until the stream's previous kernel has finished, and lets the next one start setting up. From sm_90 on.
 ///
-/// From Hopper on, a launch overlaps the end of the one before it. The build starts every entry with this wait,
-/// unless its body has one: such a body may prepare shared memory first, but touches no global memory before it.
+/// There a launch overlaps the end of the one before it. The build puts this wait before every entry's first access,
+/// unless its bounds have [`waits_itself`](crate::Bounds::waits_itself): such a body may prepare shared memory first,
+/// but no thread touches global memory before its own call.
 pub fn wait_for_previous_kernel() {
     forms! {
         ptx: core::arch::asm!("griddepcontrol.wait; griddepcontrol.launch_dependents;", options(nostack)),
-        cpu: (),
+        cpu: cpu::wait_for_previous_kernel(),
     }
 }

@@ -188,6 +188,6 @@ pub fn wait_for_reads<const PENDING: u32>() {
 pub fn fence_writes() {
     forms! {
         ptx: asm!("fence.proxy.async.shared::cta;", options(nostack)),
-        cpu: cpu::require_sm90("fence.proxy.async"),
+        cpu: cpu::require_arch(crate::Arch::Sm90, "fence.proxy.async"),
     }
 }

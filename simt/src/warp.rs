@@ -16,6 +16,8 @@ unsafe extern "C" {
     fn shfl_idx(members: u32, value: u32, lane: u32, last_lane: u32) -> u32;
     #[link_name = "llvm.nvvm.vote.ballot.sync"]
     fn vote_ballot(members: u32, vote: bool) -> u32;
+    #[link_name = "llvm.nvvm.vote.any.sync"]
+    fn vote_any(members: u32, vote: bool) -> bool;
     #[link_name = "llvm.nvvm.bar.warp.sync"]
     fn bar_warp_sync(members: u32);
 }
@@ -46,11 +48,17 @@ pub fn elect() -> bool {
             elected != 0
         },
         cpu: {
-            cpu::require_sm90("elect");
+            cpu::require_arch(crate::Arch::Sm90, "elect");
             cpu::sync_warp();
             lane_id() == 0
         },
     }
+}
+
+/// Whether any lane's `vote` is true.
+#[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
+pub fn any(vote: bool) -> bool {
+    forms!(ptx: vote_any(u32::MAX, vote), cpu: cpu::any(vote))
 }
 
 /// The `value` of lane `lane_id() ^ mask`.

@@ -237,6 +237,7 @@ fn a_refused_call_writes_nothing() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn huge_tensors_are_updated_to_their_end() {
     huge(|s| {
         const LEN: usize = (1 << 31) + 5;

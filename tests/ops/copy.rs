@@ -126,6 +126,7 @@ proptest! {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn huge_copies_reach_the_last_element() {
     huge(|stream| {
         // Packed and not.

@@ -252,13 +252,13 @@ fn a_target_out_of_range_is_an_error_at_the_next_wait() -> Result<()> {
     for stream in streams() {
         let (logits, target) = (stream.zeros::<f16>([9000])?, stream.upload(&[9000u32], [])?);
         CrossEntropy::new().backward(&stream, &stream.zeros([])?, &logits, &target)?;
-        assert_out_of_range(&stream, "cross_entropy_backward", 9000, 9000);
+        assert_out_of_range(&stream, ["cross_entropy_backward", "targets"], 9000, 9000);
     }
     for (stream, id) in streams().iter().flat_map(|stream| [2i64, -1, 1 << 32].map(|id| (stream, id))) {
         let (logits, targets) = (stream.zeros::<f32>([2, 2])?, stream.upload(&[id, 1], [2])?);
         let got =
             CrossEntropy::new().reduction(Reduction::Sum).forward_backward(stream, &logits, &targets)?;
-        assert_out_of_range(stream, "cross_entropy", id, 2);
+        assert_out_of_range(stream, ["cross_entropy", "targets"], id, 2);
         assert_eq!(stream.download(&got.dlogits)?, [0.0, 0.0, 0.5, -0.5]);
     }
     Ok(())
@@ -287,6 +287,7 @@ fn a_refused_call_writes_nothing() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn huge_batches_reach_their_last_row() {
     huge(|stream| {
         let (op, sample) = (CrossEntropy::new().reduction(Reduction::Sum), lone_sample(stream, &[4096]));

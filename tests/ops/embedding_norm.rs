@@ -149,14 +149,14 @@ fn an_id_out_of_range_is_a_row_of_zeros_and_an_error_at_the_next_wait() -> Resul
         let norm = LayerNorm::new(1e-30).embedding(words.view());
         for id in [10, -1, 1 << 32, i64::MIN] {
             let y = norm.forward(&stream, &stream.upload(&[id, 9], [2])?)?;
-            assert_out_of_range(&stream, OP, id, 10);
+            assert_out_of_range(&stream, [OP, "ids"], id, 10);
             assert_eq!(
                 stream.download(&y)?.into_iter().map(f32::round).collect::<Vec<_>>(),
                 [0.0, 0.0, 1.0, -1.0]
             );
         }
         norm.forward(&stream, &stream.upload(&[u32::MAX], [])?)?;
-        assert_out_of_range(&stream, OP, u32::MAX.into(), 10);
+        assert_out_of_range(&stream, [OP, "ids"], u32::MAX.into(), 10);
 
         let (zero, negative) = (stream.zeros::<u32>([])?, stream.upload(&[-2i32], [])?);
         let y = norm.types(words.view().slice(0, ..2)?).type_ids(&negative).forward(&stream, &zero)?;
@@ -182,11 +182,11 @@ fn a_replay_reports_to_the_stream_that_it_runs_on() -> Result<()> {
             stream.upload_into(&[id], &mut ids)?;
             graph.replay(&other)?;
             stream.synchronize()?;
-            assert_out_of_range(&other, OP, id.into(), 10);
+            assert_out_of_range(&other, [OP, "ids"], id.into(), 10);
         }
         graph.replay(&other)?;
         drop(graph);
-        assert_out_of_range(&other, OP, 11, 10);
+        assert_out_of_range(&other, [OP, "ids"], 11, 10);
     }
     Ok(())
 }
@@ -220,6 +220,7 @@ fn a_refused_call_writes_nothing() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn huge_table_and_output_reach_their_last_rows() {
     huge(|stream| {
         let row = lone_sample(stream, &[4096]);

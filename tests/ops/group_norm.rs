@@ -108,6 +108,7 @@ fn a_view_or_a_sample_alone_gives_the_bits_of_the_dense_batch() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn huge_batch_gives_its_last_sample_as_that_sample_alone() {
     huge(|stream| {
         let sample = lone_sample(stream, &[8, 512]);

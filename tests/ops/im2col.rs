@@ -212,6 +212,7 @@ proptest! {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn huge_columns_reach_their_last_element() {
     huge(|stream| {
         // Many planes, and one plane that is itself past 2^32 elements.

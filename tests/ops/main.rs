@@ -16,6 +16,7 @@ mod masked_softmax;
 mod matmul;
 mod norm;
 mod random;
+mod range;
 mod reduce;
 mod residual_norm;
 mod rope;

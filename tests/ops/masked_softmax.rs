@@ -195,14 +195,14 @@ fn a_length_out_of_range_hides_its_batch_and_is_an_error_on_replay_too() -> Resu
     for stream in streams() {
         let (x, mut lengths) = (stream.zeros::<f32>([2, 1, 2])?, stream.upload(&[2, 1], [2])?);
         MaskedSoftmax::new().query_lengths(&lengths).forward(&stream, &x)?;
-        assert_out_of_range(&stream, OP, 2, 2);
+        assert_out_of_range(&stream, [OP, "query_lengths"], 2, 2);
 
         let (graph, y) =
             stream.capture(|| MaskedSoftmax::new().key_lengths(&lengths).forward(&stream, &x))?;
         for length in [3, -1, i32::MAX] {
             stream.upload_into(&[length, 1], &mut lengths)?;
             graph.replay(&stream)?;
-            assert_out_of_range(&stream, OP, length.into(), 3);
+            assert_out_of_range(&stream, [OP, "key_lengths"], length.into(), 3);
             assert_eq!(stream.download(&y)?, [0.0, 0.0, 1.0, 0.0]);
         }
         stream.upload_into(&[2, 0], &mut lengths)?;
@@ -244,6 +244,7 @@ fn a_refused_call_writes_nothing() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn huge_scores_and_mask_reach_their_last_batch() {
     huge(|stream| {
         let (batches, keys) = (HUGE_BATCH, 4096);

@@ -300,6 +300,7 @@ proptest! {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn huge_reductions_stay_accurate_and_reach_the_last_element() {
     huge(|stream| {
         let (rows, width) = ((1 << 20) + 65, 4096);

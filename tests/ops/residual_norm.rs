@@ -175,6 +175,7 @@ fn a_refused_call_writes_nothing() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn huge_batch_gives_its_last_row_as_that_row_alone() {
     huge(|stream| {
         let row = lone_sample(stream, &[4096]);

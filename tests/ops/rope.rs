@@ -197,6 +197,7 @@ fn a_refused_call_writes_nothing() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn huge_batches_reach_their_last_token() {
     huge(|stream| {
         let (rope, sample) = (Rope::new(BASE).start(9), lone_sample(stream, &[2, 16, 128]));

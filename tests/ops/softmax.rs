@@ -223,6 +223,7 @@ fn a_refused_call_writes_nothing() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn huge_batch_gives_its_last_row_as_that_row_alone() {
     huge(|stream| {
         let row = lone_sample(stream, &[4096]);
@@ -236,6 +237,7 @@ fn huge_batch_gives_its_last_row_as_that_row_alone() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn huge_row_reaches_its_last_element() {
     huge(|stream| {
         let width = (1 << 32) + 8;

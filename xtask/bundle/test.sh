@@ -15,6 +15,10 @@ done
 list=--list
 case " $* " in *' --list '*) list='' ;; esac
 
+# The tests that need a GPU are ignored unless they are asked for, and some need the pool too.
+case " $* " in *' --include-ignored '* | *' --ignored '*) ;; *) set -- --include-ignored "$@" ;; esac
+[ "${WARPSMITH_NO_POOL-}" != 1 ] || set -- --skip pooled "$@"
+
 matched='' failed=''
 for tests in "$files"/tests/*; do
     if ! listing=$("$tests" $list "$@" 2>&1); then

@@ -28,6 +28,17 @@ pub struct Module {
     pub path: PathBuf,
 }
 
+impl Module {
+    /// Its text for a GPU whose launches overlap.
+    pub fn overlapping(&self) -> Self {
+        let out = self.path.ancestors().nth(2).unwrap_or(&self.path);
+        Self {
+            name: self.name.clone(),
+            path: out.join("overlapping-ptx").join(&self.name).with_extension("ptx"),
+        }
+    }
+}
+
 /// Every entry, built from the current source, in the order of their names.
 pub fn modules(workspace: &Workspace) -> Result<Vec<Module>> {
     let mut cargo = toolchain::cargo(workspace)?;

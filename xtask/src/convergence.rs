@@ -43,7 +43,9 @@ fn check_entries(ptx: &str) -> Result<usize> {
 
 fn is_instruction(line: &str, opcode: &str) -> bool {
     let mut words = line.split_whitespace().skip_while(|word| word.starts_with('@'));
-    words.next().is_some_and(|word| word.starts_with(opcode) && word.contains(".sync"))
+    words
+        .next()
+        .is_some_and(|word| word.starts_with(opcode) && (word.contains(".sync") || word.contains(".red")))
 }
 
 #[cfg(test)]

@@ -23,6 +23,9 @@ pub fn show(workspace: &Workspace, kernel: &str, arch: Option<&str>) -> Result<(
             shown.join("\n  ")
         );
     };
+    // What that GPU would load.
+    let overlapping = arch.filter(|arch| !arch.starts_with("sm_8")).map(|_| module.overlapping());
+    let module = overlapping.as_ref().unwrap_or(module);
     let ptx = fs::read_to_string(&module.path)?;
     let arch = arch.map_or_else(|| assemble::target(&ptx), Ok)?;
     let cubin = workspace.scratch.join("inspected.cubin");

@@ -10,6 +10,7 @@ mod install;
 mod markdown;
 mod mirror;
 mod nvcc;
+mod overlap;
 mod package;
 mod process;
 mod test;

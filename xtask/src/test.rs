@@ -2,7 +2,7 @@
 
 use crate::process::Run;
 use crate::workspace::{Workspace, cargo};
-use crate::{assemble, convergence, format, guide, package, toolchain};
+use crate::{assemble, convergence, format, guide, overlap, package, toolchain};
 use anyhow::{Result, bail, ensure};
 use std::path::Path;
 use std::process::Command;
@@ -18,12 +18,17 @@ const STEPS: &[(&str, Step)] = &[
     ("docs", docs),
     ("convergence", convergence::check),
     ("assemble", assemble::check_all),
+    ("overlap", |workspace| overlap::check(workspace, overlap::Entries::OneOfEachFamily)),
     ("cpu", cpu_tests),
     ("cuda", cuda_tests),
 ];
 
-/// Each builds the library afresh, so they run only when named.
-const LONG_STEPS: &[(&str, Step)] = &[("guide", guide::check), ("package", package::check)];
+/// They run only when named.
+const LONG_STEPS: &[(&str, Step)] = &[
+    ("overlap-all", |workspace| overlap::check(workspace, overlap::Entries::All)),
+    ("guide", guide::check),
+    ("package", package::check),
+];
 
 const RUFF_RELEASE: &str = "0.16";
 const MYPY_RELEASE: &str = "2.3";
@@ -101,6 +106,8 @@ fn cuda_tests(workspace: &Workspace) -> Result<()> {
         toolchain::provide_driver(workspace, &mut tests)?;
         // With no GPU, the ops' tests would only repeat `cpu_tests`.
         tests.args((!has_driver && executable.target == "ops").then_some("runtime::"));
+        // Those that need a GPU.
+        tests.args(has_driver.then_some("--include-ignored"));
         // Captured, the word that the GPU was skipped would be lost.
         tests.arg("--nocapture").run()?;
     }

@@ -15,8 +15,9 @@ pub struct Call<'i, 'o> {
     op: &'static str,
     pub stream: &'i Stream,
     inputs: &'i [(TensorId, StorageRef<'i>)],
+    /// Present on a GPU.
     #[cfg(feature = "cuda")]
-    uses: cuda::Uses<'i, 'o>,
+    uses: Option<cuda::Uses<'i, 'o>>,
     outputs: PhantomData<fn(&'o ()) -> &'o ()>,
 }
 
@@ -32,12 +33,14 @@ pub fn call<'o>(
         return Err(Error::DeviceMismatchBinaryOp { lhs, rhs, op }.bt());
     }
     let stream = stream_of(op, device).map_err(|failure| failure.0)?;
+    #[cfg(feature = "cuda")]
+    let theirs = if let Device::Cuda(device) = device { Some(device.cuda_stream()) } else { None };
     let call = Call {
         op,
         stream: &stream,
         inputs: &lock(inputs),
         #[cfg(feature = "cuda")]
-        uses: cuda::Uses::default(),
+        uses: theirs.as_deref().map(cuda::Uses::on),
         outputs: PhantomData,
     };
     body(&call).map_err(|failure| failure.0)
@@ -80,7 +83,7 @@ impl<'i, 'o> Call<'i, 'o> {
         let pointer = match &mut output.memory {
             Memory::Cpu(elements) => elements.as_mut_ptr(),
             #[cfg(feature = "cuda")]
-            Memory::Cuda(buffer) => self.uses.write(buffer),
+            Memory::Cuda(buffer) => self.uses().write(buffer),
         };
         // SAFETY: the memory has the shape's elements, and is borrowed alone for longer than the call lasts. On a GPU,
         // candle frees it in the order of this stream.
@@ -94,6 +97,11 @@ impl<'i, 'o> Call<'i, 'o> {
         output.as_mut().map(|output| self.output(output)).transpose()
     }
 
+    #[cfg(feature = "cuda")]
+    fn uses(&self) -> &cuda::Uses<'i, 'o> {
+        self.uses.as_ref().expect("CUDA memory is on a GPU")
+    }
+
     fn wrap_storage<T: Element>(&self, name: &str, tensor: &Tensor) -> Fallible<warpsmith::Tensor<T>> {
         let dtype = <T as WithDType>::DTYPE;
         if tensor.dtype() != dtype {
@@ -103,7 +111,7 @@ impl<'i, 'o> Call<'i, 'o> {
         let (pointer, len) = match &*locked.expect("an op lists every tensor that it reads").1 {
             Storage::Cpu(storage) => T::cpu_storage_as_slice(storage).map(|all| (all.as_ptr(), all.len()))?,
             #[cfg(feature = "cuda")]
-            Storage::Cuda(storage) => self.uses.read(storage)?,
+            Storage::Cuda(storage) => self.uses().read(storage)?,
             _ => return Err(unsupported(self.op, tensor.device()).into()),
         };
         // SAFETY: these are the storage's elements, which its lock keeps alive and unwritten for the call. On a GPU,

@@ -78,17 +78,22 @@ impl<T: Element> Buffer<T> {
 
 /// Where a context has several streams, cudarc waits for a slice's events as it gives out the address, and records
 /// them as the guard is dropped. This holds the guards until the kernels are enqueued.
-#[derive(Default)]
 pub struct Uses<'i, 'o> {
+    /// The stream that the kernels run on. A slice's own may be another: the one that allocated it.
+    stream: &'i CudaStream,
     reads: RefCell<Vec<SyncOnDrop<'i>>>,
     writes: RefCell<Vec<SyncOnDrop<'o>>>,
 }
 
 impl<'i, 'o> Uses<'i, 'o> {
+    pub fn on(stream: &'i CudaStream) -> Self {
+        Self { stream, reads: RefCell::default(), writes: RefCell::default() }
+    }
+
     /// The address of `storage`, and its length.
     pub fn read<T: Element + 'i>(&self, storage: &'i CudaStorage) -> Result<(*const T, usize)> {
         let slice = storage.as_cuda_slice::<T>()?;
-        let (address, guard) = slice.device_ptr(slice.stream());
+        let (address, guard) = slice.device_ptr(self.stream);
         self.reads.borrow_mut().push(guard);
         Ok((address as *const T, slice.len()))
     }

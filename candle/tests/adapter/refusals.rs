@@ -102,6 +102,7 @@ fn attention_names_the_operand_at_fault() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn inputs_on_two_devices() {
     on_each_gpu(|gpu| {
         // To candle, the same GPU opened again is another device.

@@ -45,6 +45,7 @@ fn a_shared_input_does_not_deadlock_with_a_writer() -> Result<()> {
 
 /// Each kernel is long enough that one on the wrong stream would meet memory that is unwritten, or reused.
 #[test]
+#[ignore = "needs a GPU"]
 fn ops_keep_their_order_among_candle_s_with_no_wait() {
     on_each_gpu(|gpu| {
         let start = random(&[1, 4096], DType::F32, 1, gpu)?;
@@ -63,6 +64,7 @@ fn ops_keep_their_order_among_candle_s_with_no_wait() {
 
 #[cfg(feature = "cuda")]
 #[test]
+#[ignore = "needs a GPU"]
 fn a_stream_that_is_capturing_is_refused_and_works_afterwards() {
     use candle_core::cuda::WrapErr;
     use candle_core::cuda::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
@@ -74,6 +76,34 @@ fn a_stream_that_is_capturing_is_refused_and_works_afterwards() {
         stream.end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH).w()?;
         crate::support::assert_refused(outcome, "one that is capturing a CUDA graph");
         assert_eq!(values(&ops::softmax(&x, 0)?)?, [0.5; 2]);
+        Ok(())
+    });
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+#[ignore = "needs a GPU"]
+fn an_input_from_another_stream_is_ordered_on_the_one_that_runs_the_op() {
+    use candle_core::cuda::WrapErr;
+    use candle_core::op::BackpropOp;
+    use candle_core::{CudaStorage, Storage};
+    const LEN: usize = 1 << 10;
+
+    on_each_gpu(|gpu| {
+        let device = gpu.as_cuda_device()?;
+        let context = device.cuda_stream().context().clone();
+        let other = context.new_stream().w()?;
+        let (source, mut ballast) =
+            (other.clone_htod(&[2f32; LEN]).w()?, other.alloc_zeros::<u8>(1 << 30).w()?);
+        // Twice, since compiling a kernel may wait for both streams. cudarc orders nothing without its events.
+        for _ in (0..2).filter(|_| context.is_managing_stream_synchronization()) {
+            let mut slice = other.alloc_zeros::<f32>(LEN).w()?;
+            (0..100).try_for_each(|_| other.memset_zeros(&mut ballast)).w()?;
+            other.memcpy_dtod(&source, &mut slice).w()?;
+            let storage = Storage::Cuda(CudaStorage::wrap_cuda_slice(slice, device.clone()));
+            let x = Tensor::from_storage(storage, LEN, BackpropOp::none(), false);
+            assert_close("y", &ops::rms_norm(&x, &x, 0.)?, &Tensor::full(2f32, LEN, gpu)?, 1.)?;
+        }
         Ok(())
     });
 }

@@ -102,7 +102,7 @@ impl Queue for GpuQueue {
 
     unsafe fn launch(&self, launch: &Launch) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.stream().launch(self.gpu.function(launch.entry)?, launch.geometry, launch.args) }
+        unsafe { self.stream().launch(self.gpu.function(launch.entry)?, launch) }
     }
 
     unsafe fn upload(&self, data: &[u8], to: u64) -> Result<()> {
@@ -113,7 +113,7 @@ impl Queue for GpuQueue {
             // SAFETY: the caller vouches for `to`, and pageable memory is read before the call returns.
             return unsafe { self.stream().upload(data.as_ptr(), to, data.len()) };
         };
-        let pinned = memory.bound().cast::<u8>();
+        let pinned = memory.as_ptr().cast::<u8>();
         // SAFETY: the buffer is large enough and idle, and is kept until the event after the copy.
         unsafe {
             pinned.copy_from_nonoverlapping(data.as_ptr(), data.len());
@@ -137,8 +137,8 @@ impl Queue for GpuQueue {
     }
 
     fn is_idle(&self) -> bool {
-        // A stream that has failed runs nothing more.
-        self.stream().is_idle().unwrap_or(true)
+        // Another thread's default stream cannot be asked, and a stream that has failed runs nothing more.
+        std::ptr::eq(self.stream(), &self.stream) && self.stream.is_idle().unwrap_or(true)
     }
 
     fn synchronize(&self) -> Result<()> {

@@ -31,12 +31,14 @@ pub fn run(
         call.expect_shapes([Some(&dy), Some(&y), dq.as_ref()], &q.shape())?;
         call.expect_shapes([dk.as_ref(), dv.as_ref()], &k.shape())?;
         call.expect_shape(&lse, &q.shape()[..3])?;
+        let [dq, dk, dv] = [dq, dk, dv].map(|gradient| gradient.filter(|gradient| !gradient.is_empty()));
         let has_second_pass = dk.or(dv).is_some();
         if dq.is_none() && !has_second_pass {
             return Ok(());
         }
 
-        let on_hopper = problem.suits_hopper(call) && problem.queries.max(problem.keys) > FEW_ROWS;
+        let on_hopper = problem.suits_hopper(call, &[Some(dy), Some(y), dq, dk, dv])
+            && problem.queries.max(problem.keys) > FEW_ROWS;
         let rows = if on_hopper { hopper::ROWS } else { portable::ROWS };
         let tiles = |positions: usize| positions.div_ceil(rows as usize);
         let by_queries = problem.order(call, problem.heads, tiles(problem.queries), on_hopper)?;

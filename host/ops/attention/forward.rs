@@ -4,7 +4,7 @@ use super::Attention;
 use super::problem::{
     FEW_ROWS, Problem, heads, hopper_geometry, mapped, portable_geometry, readable, writable,
 };
-use crate::call::Call;
+use crate::call::{Call, Operand};
 use crate::tensor::RawView;
 use crate::{DType, Result, Stream};
 use warpsmith_kernels::attention::{
@@ -39,7 +39,7 @@ pub fn run(
         if y.is_empty() {
             return Ok(());
         }
-        let Choice { on_hopper, heads: tiled_heads, tiles, splits } = choose(call, &problem);
+        let Choice { on_hopper, heads: tiled_heads, tiles, splits } = choose(call, &problem, y);
         let order = problem.order(call, tiled_heads, tiles * splits, on_hopper)?;
         let (q, k, v) =
             (readable(call, q, on_hopper)?, readable(call, k, on_hopper)?, readable(call, v, on_hopper)?);
@@ -87,7 +87,7 @@ struct Choice {
     splits: usize,
 }
 
-fn choose(call: &Call, problem: &Problem) -> Choice {
+fn choose(call: &Call, problem: &Problem, y: Operand) -> Choice {
     let &Problem { batches, heads, key_heads, queries, keys, .. } = problem;
     let multiprocessors = call.multiprocessors() as usize;
     let rows = heads / key_heads * queries;
@@ -98,7 +98,7 @@ fn choose(call: &Call, problem: &Problem) -> Choice {
     // Hopper's kernel is about three times as fast, but splits nothing.
     let hopper_tiles = queries.div_ceil(hopper::ROWS as usize);
     let is_busy = splits == 1 || 3 * batches * heads * hopper_tiles >= multiprocessors;
-    if problem.suits_hopper(call) && queries > FEW_ROWS && is_busy {
+    if problem.suits_hopper(call, &[Some(y)]) && queries > FEW_ROWS && is_busy {
         Choice { on_hopper: true, heads, tiles: hopper_tiles, splits: 1 }
     } else {
         Choice { on_hopper: false, heads: key_heads, tiles, splits }

@@ -3,15 +3,15 @@
 use super::Attention;
 use crate::call::{Call, Operand};
 use crate::launch::ids::lengths;
-use crate::ops::matmul::tensor_layout;
+use crate::ops::matmul::{fits_tensor_map, tensor_layout};
 use crate::tensor::RawView;
 use crate::{DType, Result};
 use warpsmith_kernels::attention::hopper::{self, Mapped};
 use warpsmith_kernels::attention::{self as kernels, Heads, Order, portable};
 use warpsmith_kernels::kernel::{Family, Kernel};
 use warpsmith_kernels::tile::PATCH_COLUMNS;
+use warpsmith_simt::Geometry;
 use warpsmith_simt::tma::TensorMap;
-use warpsmith_simt::{Arch, Geometry};
 
 const WIDEST_HEAD: usize = 128;
 /// With no more rows than this, most of a tile of Hopper's would be padding.
@@ -72,9 +72,11 @@ impl Problem {
         family.get(self.inputs[0].dtype.on_device(), self.patches())
     }
 
-    /// Whether Hopper's kernels can run. A tensor map cannot be empty.
-    pub fn suits_hopper(&self, call: &Call) -> bool {
-        call.arch() == Arch::Sm90 && !self.inputs.iter().any(Operand::is_empty)
+    /// Whether Hopper's kernels can run, with these `others` beside the inputs. A tensor map cannot be empty.
+    pub fn suits_hopper(&self, call: &Call, others: &[Option<Operand>]) -> bool {
+        let mut operands = self.inputs.iter().chain(others.iter().flatten());
+        call.capabilities().admit(hopper::BOUNDS, hopper::SHARED_BYTES)
+            && operands.all(|operand| !operand.is_empty() && fits_tensor_map(operand))
     }
 
     /// The order of so many `tiles` of each of so many `heads`, for either kind of kernel.

@@ -45,9 +45,9 @@ impl Launch {
         if bytes >= 32 << 30 {
             return Err(call.invalid(logits.name, "rows of less than 32 GiB", logits.shape()));
         }
-        // The least that any GPU of the kind lets a block have.
+        let device = call.capabilities();
         let (most_bytes, most_blocks) =
-            if call.arch() == Arch::Sm90 { (227 << 10, Gather::BLOCKS as usize) } else { (99 << 10, 1) };
+            (device.shared_bytes, device.cluster_blocks.min(Gather::BLOCKS) as usize);
         let wanted = if bytes <= MOST_SHARING_BYTES { 1 } else { bytes.div_ceil(PART_BYTES) };
         let blocks = wanted.next_power_of_two().min(most_blocks);
         // Parts start at the same place in a line as the row.

@@ -81,7 +81,8 @@ impl Default for CrossEntropy {
 }
 
 impl CrossEntropy {
-    /// The mean over all rows.
+    /// The mean over all rows. Unlike PyTorch, whose default is -100, it ignores no target until
+    /// [`ignore_index`](Self::ignore_index) names one.
     pub fn new() -> Self {
         Self { ignored: None, reduction: Reduction::Mean, gradient_scale: 1.0 }
     }
@@ -96,8 +97,8 @@ impl CrossEntropy {
         Self { reduction, ..self }
     }
 
-    /// Multiplies the gradient, but not the loss, by a finite `scale` before it is rounded: to keep f16 from
-    /// underflowing, or to average several batches.
+    /// Multiplies the gradient, but not the loss, by `scale` before it is rounded: to keep f16 from
+    /// underflowing, or to average several batches. It is finite in the loss's type.
     pub fn gradient_scale(self, scale: f64) -> Self {
         Self { gradient_scale: scale, ..self }
     }
@@ -204,6 +205,7 @@ impl CrossEntropy {
             if !self.gradient_scale.is_finite() {
                 return Err(call.invalid("gradient_scale", "a finite number", self.gradient_scale));
             }
+            call.expect_in_range("gradient_scale", self.gradient_scale, logits.dtype)?;
             let launch = Launch::choose(call, &logits, dlogits.is_some())?;
             let (shape, is_mean) = (launch.shape, self.reduction == Reduction::Mean);
             let (ids, ignored) = (ids(call, &targets, classes)?, self.ignored.unwrap_or(0));

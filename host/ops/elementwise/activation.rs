@@ -13,7 +13,7 @@ ops! {
     relu, relu_into() = Formula::of(&CLAMP).with(&[0.0, f64::INFINITY]), example([-2.0, 3.0]) = [0.0, 3.0];
 
     /// `x` where it is positive, and `slope * x` elsewhere.
-    leaky_relu, leaky_relu_into(slope) = Formula::of(&LEAKY_RELU).with(&[slope]),
+    leaky_relu, leaky_relu_into(slope) = Formula::of(&LEAKY_RELU).with_factor("slope", &[slope]),
         example([-2.0, 3.0]; 0.1) = [-0.2, 3.0];
 
     /// `x`, raised to `min` and then lowered to `max`. An infinite bound leaves that side open.
@@ -47,7 +47,7 @@ ops! {
         example([5.0, 5.0], [0.0, 3.0]) = [0.0, 5.0];
 
     /// The gradient of [`leaky_relu`]'s input, from that input: `dy` where `x > 0`, and `slope * dy` elsewhere.
-    leaky_relu_backward, leaky_relu_backward_into(slope) = Formula::of(&LEAKY_RELU_BACKWARD).with(&[slope]),
+    leaky_relu_backward, leaky_relu_backward_into(slope) = Formula::of(&LEAKY_RELU_BACKWARD).with_factor("slope", &[slope]),
         example([5.0, 5.0], [0.0, 3.0]; 0.1) = [0.5, 5.0];
 
     /// The gradient of [`clamp`]'s input, from that input: `dy` where `min <= x <= max`, and 0 elsewhere.

@@ -32,7 +32,7 @@ ops! {
         example([1.0, 2.0]; 0.5) = [1.5, 2.5];
 
     /// `x * value`, with `value` rounded to f32 unless `x` is f64.
-    mul_scalar, mul_scalar_into(value) = Formula::of(&AFFINE).with(&[value, NO_SHIFT]),
+    mul_scalar, mul_scalar_into(value) = Formula::of(&AFFINE).with_factor("value", &[value, NO_SHIFT]),
         example([1.0, 2.0]; 0.5) = [0.5, 1.0];
 
     /// `x^exponent`, with `exponent` rounded to f32 unless `x` is f64.

@@ -122,11 +122,17 @@ type Output<'a> = (&'static str, RawGradient<'a>);
 struct Formula<const I: usize, const O: usize> {
     family: &'static Family<Args<I, O>, Width>,
     scalars: [f64; SCALARS],
+    /// The name of the first scalar, if the caller gave it and it multiplies.
+    factor: Option<&'static str>,
 }
 
 impl<const I: usize, const O: usize> Formula<I, O> {
     fn of(family: &'static Family<Args<I, O>, Width>) -> Self {
-        Self { family, scalars: [0.0; SCALARS] }
+        Self { family, scalars: [0.0; SCALARS], factor: None }
+    }
+
+    fn with_factor(self, name: &'static str, scalars: &[f64]) -> Self {
+        Self { factor: Some(name), ..self.with(scalars) }
     }
 
     fn with(mut self, scalars: &[f64]) -> Self {
@@ -136,6 +142,9 @@ impl<const I: usize, const O: usize> Formula<I, O> {
 
     /// The operands have one shape and type.
     fn launch(&self, call: &mut Call, inputs: [&Operand; I], outputs: [Option<&Operand>; O]) -> Result<()> {
+        self.factor
+            .iter()
+            .try_for_each(|name| call.expect_in_range(name, self.scalars[0], inputs[0].dtype))?;
         let (operands, scalars) = (Operands { inputs, outputs, order: Order::Fastest }, self.scalars);
         // SAFETY: a formula's kernel takes every operand as its element type.
         unsafe {

@@ -3,10 +3,10 @@
 //! Times are in cycles of a Hopper multiprocessor. They are estimates, and only their ratios matter.
 
 use warpsmith_kernels::element::Type;
-use warpsmith_kernels::matmul::hopper::Shape;
+use warpsmith_kernels::matmul::hopper::{self, Shape};
 use warpsmith_kernels::matmul::portable::{self, Variant};
 use warpsmith_kernels::tile::{PATCH_ROWS, Tiling, depth};
-use warpsmith_simt::Arch;
+use warpsmith_simt::Capabilities;
 
 /// Hopper's tiles, each with the time of one step along k: alone, and in a cluster of two that share their loads.
 const HOPPER_STEPS: [(Shape, [f64; 2]); 6] = [
@@ -70,7 +70,8 @@ pub struct Task {
     pub k: usize,
     pub a_transposed: bool,
     pub finish: Finish,
-    pub arch: Arch,
+    pub fits_tensor_maps: bool,
+    pub device: Capabilities,
     pub multiprocessors: usize,
 }
 
@@ -133,7 +134,9 @@ impl Task {
     }
 
     fn allows(&self, tile: Tile) -> bool {
-        let suits_hopper = self.arch == Arch::Sm90
+        let runs = |(shape, _): &(Shape, _)| self.device.admit(hopper::BOUNDS, shape.shared_bytes());
+        let suits_hopper = HOPPER_STEPS.iter().all(runs)
+            && self.fits_tensor_maps
             && (self.element.size() == 2 || self.element == Type::F32 && self.tf32)
             && [self.m, self.n, self.k].iter().all(|size| (1..TMA_LIMIT).contains(size));
         match tile {
@@ -144,7 +147,11 @@ impl Task {
                     && self.m <= PATCH_ROWS as usize
                     && (!self.a_transposed || is_worth_a_copy)
             }
-            Tile::Hopper(shape, cluster) => suits_hopper && (cluster == 1 || self.m > shape.rows as usize),
+            Tile::Hopper(shape, cluster) => {
+                suits_hopper
+                    && cluster <= self.device.cluster_blocks
+                    && (cluster == 1 || self.m > shape.rows as usize)
+            }
             Tile::Square => !suits_hopper,
             // It needs a transposed `A` copied, which is cheap only for a few rows.
             Tile::Thin => !suits_hopper && (!self.a_transposed || self.m <= PATCH_ROWS as usize),
@@ -210,7 +217,7 @@ mod tests {
     use super::*;
 
     fn h100_task(element: Type, [m, n, k]: [usize; 3], finish: Finish) -> Task {
-        let (arch, multiprocessors) = (Arch::Sm90, 132);
+        let (device, multiprocessors) = (Capabilities::HOPPER, 132);
         Task {
             element,
             tf32: false,
@@ -220,7 +227,8 @@ mod tests {
             k,
             a_transposed: false,
             finish,
-            arch,
+            fits_tensor_maps: true,
+            device,
             multiprocessors,
         }
     }

@@ -59,6 +59,14 @@ impl Factor {
     }
 }
 
+/// Whether TMA can step through four axes, as they lie or in a copy with padded rows or columns.
+pub fn fits_tensor_map(operand: &Operand) -> bool {
+    const STRIDE_LIMIT: usize = 1 << 40;
+    let (Layout { shape, strides, .. }, lanes) = (&operand.layout, operand.dtype.lanes());
+    let copied = shape[1].saturating_mul(shape[2] + lanes).saturating_mul(shape[3] + lanes);
+    strides.iter().chain([&copied]).all(|&stride| stride < STRIDE_LIMIT / operand.dtype.size())
+}
+
 /// Describes four axes to TMA, for tiles of so many `rows`. An axis of stride 0 is left with one index.
 pub fn tensor_layout(operand: &Operand, rows: u32) -> TensorLayout {
     let (Layout { shape, strides, .. }, size) = (&operand.layout, operand.dtype.size());

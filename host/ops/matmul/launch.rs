@@ -49,7 +49,7 @@ pub fn run_sloped(
     activation: crate::Activation,
 ) -> Result<()> {
     let (product, x) = (Problem { x: None, ..*problem }, problem.x.expect("a slope has its input"));
-    let task = describe(call, &product, tf32);
+    let task = Task { fits_tensor_maps: problem.fits_tensor_maps(), ..describe(call, &product, tf32) };
     let usual = Recent::get(&CHOICES, task, || Ok(task.choose()))?;
     if let Some(choice) = task.sloped(&usual).filter(|_| problem.is_plain() && problem.is_direct()) {
         call.blocks(choice.tiling.count())?;
@@ -81,7 +81,8 @@ fn describe(call: &Call, problem: &Problem, tf32: bool) -> Task {
         k: problem.a.shape()[3],
         a_transposed: Factor::lies_transposed(&problem.a),
         finish,
-        arch: call.arch(),
+        fits_tensor_maps: problem.fits_tensor_maps(),
+        device: call.capabilities(),
         multiprocessors: call.multiprocessors() as usize,
     }
 }
@@ -158,7 +159,8 @@ fn portably(
     tiling: &Tiling,
 ) -> Result<()> {
     let (dtype, element) = (problem.a.dtype, problem.a.dtype.on_device());
-    let has_own_build = dtype == DType::F64 && call.arch() == Arch::Sm90 && variant.rows == portable::COLUMNS;
+    let has_own_build =
+        dtype == DType::F64 && call.capabilities().arch >= Arch::Sm90 && variant.rows == portable::COLUMNS;
     let kernel = if has_own_build { &HOPPER_F64 } else { &PORTABLE }.get(element, variant);
     let geometry = Geometry::new(tiling.count() as u32, variant.threads(element));
     let args = portable::Args {

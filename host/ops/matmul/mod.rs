@@ -5,7 +5,7 @@ mod factor;
 mod launch;
 mod problem;
 
-pub(super) use factor::tensor_layout;
+pub(super) use factor::{fits_tensor_map, tensor_layout};
 
 use super::allocating;
 use crate::tensor::{Dims, RawView, broadcast_shapes};

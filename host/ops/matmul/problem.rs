@@ -1,5 +1,6 @@
 //! A checked product, and its rearrangement into what the kernels take.
 
+use super::factor::fits_tensor_map;
 use super::result_shape;
 use crate::Result;
 use crate::call::{Call, Operand};
@@ -33,6 +34,8 @@ impl Problem {
             return Err(call.invalid("x", self.out.dtype, x.dtype));
         }
         let shape = result_shape(&self.a.layout.shape, &self.b.layout.shape)?;
+        call.expect_in_range("alpha", self.alpha, self.a.dtype)?;
+        call.expect_in_range("beta", self.beta, self.a.dtype)?;
         call.expect_type_or_wider(&self.out, self.a.dtype)?;
         for operand in [&self.addend, &self.bias, &self.pre_activation].into_iter().flatten() {
             call.expect_type_or_wider(operand, self.a.dtype)?;
@@ -124,6 +127,11 @@ impl Problem {
                 .results()
                 .all(|result| result.dtype.size() == 2 && has_whole_packs(result, result.dtype.lanes()))
             && self.bias.as_ref().is_none_or(|bias| has_whole_packs(bias, 2))
+    }
+
+    /// Whether TMA can reach all operands.
+    pub fn fits_tensor_maps(&self) -> bool {
+        self.results().chain([&self.a, &self.b]).all(fits_tensor_map)
     }
 
     /// Whether the epilogue can move whole packs.

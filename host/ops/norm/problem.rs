@@ -3,6 +3,7 @@
 use super::results::{RawGradients, RawStatistics};
 use crate::call::{Call, Operand};
 use crate::launch::rows::RowShape;
+use crate::ops::copy::fill_bits;
 use crate::ops::fold::PartialSums;
 use crate::tensor::{Dims, RawView};
 use crate::{Error, Result, Stream};
@@ -128,6 +129,7 @@ impl Spec<'_> {
             mean: Global::NULL,
             rstd: Global::NULL,
             eps: Scalar::new(self.eps),
+            root_eps: Scalar::new(self.eps.sqrt()),
             centred: self.kind.is_centred(),
         };
         Ok(Problem { shape, norm, kind: self.kind, split })
@@ -145,7 +147,7 @@ impl Spec<'_> {
             let x = call.input_or("x", x, &y)?;
             call.expect_shape(&y, &x.shape())?;
             let mut problem = self.check(call, &x)?;
-            problem.attach(call, statistics, Call::output)?;
+            problem.save(call, statistics)?;
             if let Kind::Group { .. } = self.kind {
                 let grid = problem.shape.grid(call, &group_norm::FORWARD)?;
                 let args = problem.by_channel(problem.forward_args(call, grid.teams, &x, &y)?);
@@ -197,12 +199,21 @@ impl Split {
 }
 
 impl Problem {
+    /// Adds statistics, if there are any, as outputs. No kernel runs on rows of nothing, whose statistics are NaN.
+    pub fn save(&mut self, call: &mut Call, statistics: Option<RawStatistics>) -> Result<()> {
+        let is_empty = self.shape.width == 0;
+        self.attach(call, statistics, |call, name, view| {
+            let operand = call.output(name, view)?;
+            if is_empty { fill_bits(call, u64::MAX, &operand) } else { Ok(()) }.map(|()| operand)
+        })
+    }
+
     /// Adds statistics, if there are any, as inputs or as outputs.
-    pub fn attach<'c>(
+    fn attach<'c>(
         &mut self,
         call: &mut Call<'c>,
         statistics: Option<RawStatistics>,
-        register: fn(&mut Call<'c>, &'static str, RawView) -> Result<Operand>,
+        register: impl Fn(&mut Call<'c>, &'static str, RawView) -> Result<Operand>,
     ) -> Result<()> {
         let Some(RawStatistics { mean, rstd }) = statistics else { return Ok(()) };
         match (self.norm.centred, mean) {

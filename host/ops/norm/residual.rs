@@ -176,7 +176,7 @@ impl ResidualNorm<'_> {
             let residual = call.input_or_optional("residual", residual, "sum", sum.as_ref())?;
             call.expect_shapes([Some(&residual), Some(&y), sum.as_ref()], &x.shape())?;
             let (dropout, mut problem) = (self.rule(call, x.len())?, self.spec.check(call, &x)?);
-            problem.attach(call, statistics, Call::output)?;
+            problem.save(call, statistics)?;
             let (shape, grid) = (
                 problem.shape,
                 problem

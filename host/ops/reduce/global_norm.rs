@@ -1,10 +1,10 @@
 //! The norm of many tensors together.
 
 use super::stage::Stage;
-use super::total;
+use crate::call::Call;
 use crate::ops::allocating;
 use crate::tensor::RawView;
-use crate::{Float, InPlace, Result, Stream, Tensor, View, ViewMut, sqrt_into};
+use crate::{Float, Result, Stream, Tensor, View, ViewMut};
 use std::marker::PhantomData;
 use warpsmith_kernels::reduce::Kind;
 
@@ -13,7 +13,8 @@ const OP: &str = "global_norm";
 /// `sqrt(sum(x^2))` over all elements of some tensors, as a tensor of shape `[]` for [`AdamW::clip`](crate::AdamW::clip).
 ///
 /// The tensors may differ in shape and type. `R` is the type that the squares are summed in, as by
-/// [`sum`](crate::sum): f32, or f64 for f64 tensors. Each tensor takes a launch, and is read once.
+/// [`sum`](crate::sum): f32, or f64 for f64 tensors. Each tensor takes a launch, and is read once. The squares may
+/// lie beyond `R`'s range: the norm is finite whenever it fits.
 ///
 /// ```
 /// # use warpsmith::*;
@@ -59,9 +60,7 @@ impl<'a, R: Float> GlobalNorm<'a, R> {
 
     /// Writes the norm into `norm`.
     pub fn forward_into<'x>(&self, stream: &Stream, norm: impl Into<ViewMut<'x, R>>) -> Result<()> {
-        let norm = norm.into();
-        sum_of_squares(stream, &self.tensors, norm.raw)?;
-        sqrt_into(stream, InPlace, norm)
+        run(stream, &self.tensors, norm.into().raw)
     }
 }
 
@@ -77,25 +76,43 @@ impl<'a, R: Float, T: Float<Accumulator = R>> FromIterator<&'a Tensor<T>> for Gl
     }
 }
 
-/// Each tensor leaves its partial sums in one vector, which is then summed.
-fn sum_of_squares(stream: &Stream, tensors: &[RawView], sum: RawView) -> Result<()> {
+/// Each tensor leaves the norms of its parts in one vector, whose norm is the result.
+fn run(stream: &Stream, tensors: &[RawView], norm: RawView) -> Result<()> {
     stream.call(OP, |call| {
-        let sum = call.output("norm", sum)?;
-        call.expect_shape(&sum, &[])?;
-        if sum.dtype != sum.dtype.real() {
-            return Err(call.invalid(sum.name, "f32 or f64", sum.dtype));
+        let norm = call.output("norm", norm)?;
+        call.expect_shape(&norm, &[])?;
+        if norm.dtype != norm.dtype.real() {
+            return Err(call.invalid(norm.name, "f32 or f64", norm.dtype));
         }
-        let mut stages = Vec::with_capacity(tensors.len());
-        for &x in tensors {
-            let x = call.input("x", x)?;
-            stages.push(Stage::first(call, Kind::Squares, 1.0, &x, 0..x.rank())?);
+        let count_parts = |call: &mut Call, x| {
+            call.input("x", x).map(|x| if x.is_empty() { 0 } else { Stage::parts(call, &x) })
+        };
+        let parts: Vec<_> =
+            tensors.iter().map(|&x| call.apart(|call| count_parts(call, x))).collect::<Result<_>>()?;
+        let (partials, mut written) = (call.scratch(norm.dtype, &[parts.iter().sum()])?, 0);
+        for (&x, parts) in tensors.iter().zip(parts).filter(|(_, parts)| *parts > 0) {
+            call.apart(|call| {
+                let (x, own) = (call.input("x", x)?, partials.with(partials.layout.slice(0, written..)?));
+                Stage::first(call, Kind::Norm, 1.0, &x, 0..x.rank())?.write_parts(call, &own)
+            })?;
+            written += parts;
         }
-        let partials = call.scratch(sum.dtype, &[stages.iter().map(|stage| stage.parts(call)).sum()])?;
-        let mut written = 0;
-        for stage in stages {
-            stage.write_parts(call, &partials.with(partials.layout.slice(0, written..)?))?;
-            written += stage.parts(call);
-        }
-        total(call, &partials, 1.0, &sum)
+        Stage::first(call, Kind::Norm, 1.0, &partials, 0..1)?.finish(call, 1.0, &norm)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Device;
+
+    #[test]
+    fn a_launch_is_not_told_of_the_other_tensors() -> Result<()> {
+        let stream = Device::cpu().stream()?;
+        let x = stream.zeros::<f32>([3, 2])?;
+        let calls = || GlobalNorm::from_iter([x.t(); 100]).forward(&stream);
+        let launches = stream.record_calls("plan", None, calls)?.0.launches;
+        assert!(launches.len() > 200 && launches.iter().all(|launch| launch.regions.len() <= 4));
+        Ok(())
+    }
 }

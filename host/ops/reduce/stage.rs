@@ -25,13 +25,16 @@ pub struct Stage {
 impl Stage {
     /// The reduction of `sign * x` over `axes`.
     pub fn first(call: &mut Call, kind: Kind, sign: f64, x: &Operand, axes: Range<usize>) -> Result<Self> {
-        let groups = [0..axes.start, axes.clone(), axes.end..x.rank()];
-        let sizes = groups.clone().map(|group| x.shape()[group].iter().product());
-        let dense = Self { kind, sign, x: *x, sizes, strides: dense_strides(sizes), chosen: None };
-        match dense.readable_strides(groups.map(|group| x.layout.merged_stride(group))) {
+        let dense = Self::as_if_dense(kind, sign, x, axes.clone());
+        match dense.readable_strides(groups(x, axes).map(|group| x.layout.merged_stride(group))) {
             Some(strides) => Ok(Self { strides, ..dense }),
             None => Ok(Self { x: call.dense_copy(x)?, ..dense }),
         }
+    }
+
+    fn as_if_dense(kind: Kind, sign: f64, x: &Operand, axes: Range<usize>) -> Self {
+        let sizes = groups(x, axes).map(|group| x.shape()[group].iter().product());
+        Self { kind, sign, x: *x, sizes, strides: dense_strides(sizes), chosen: None }
     }
 
     /// Runs this stage and all after it, and writes the results into `y`, divided by `count`.
@@ -52,9 +55,9 @@ impl Stage {
         }
     }
 
-    /// Into how many parts this stage cuts the axis.
-    pub fn parts(&self, call: &Call) -> usize {
-        self.work().divide(call.multiprocessors()).parts
+    /// Into how many parts the first stage of a reduction of all of `x` cuts it.
+    pub fn parts(call: &Call, x: &Operand) -> usize {
+        Self::as_if_dense(Kind::Sum, 1.0, x, 0..x.rank()).work().divide(call.multiprocessors()).parts
     }
 
     /// Runs this stage alone, and writes the result of each of its [`parts`](Self::parts) into the dense `y`.
@@ -130,4 +133,9 @@ impl Stage {
 
 fn dense_strides([_, len, inner]: [usize; 3]) -> [usize; 2] {
     [len * inner, inner]
+}
+
+/// The axes before, in and after a reduction over `axes`.
+fn groups(x: &Operand, axes: Range<usize>) -> [Range<usize>; 3] {
+    [0..axes.start, axes.clone(), axes.end..x.rank()]
 }

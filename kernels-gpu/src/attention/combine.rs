@@ -12,7 +12,7 @@ use warpsmith_simt::{Arch, Bounds, Global, thread};
 /// A block has a warp for each of so many queries.
 pub const QUERIES: u32 = 4;
 /// The launch bounds.
-pub const BOUNDS: Bounds = Bounds { arch: Arch::Sm80, threads: QUERIES * WARP_SIZE, blocks_per_sm: 1 };
+pub const BOUNDS: Bounds = Bounds::new(Arch::Sm80, QUERIES * WARP_SIZE, 1);
 /// The partial sums that a lane loads at once.
 const BATCH: usize = 8;
 
@@ -63,7 +63,7 @@ pub(super) fn combine<T: Half>(args: &Forward) {
     let splits = if live { args.splits } else { 0 };
     let state = |split: u32| {
         let state = args.partial(at, split).offset(problem.width as usize).cast::<[f32; 2]>();
-        state.load_constant_if(split < splits, [HIDDEN, 0.0])
+        state.load_if(split < splits, [HIDDEN, 0.0])
     };
     let own =
         (0..splits.div_ceil(WARP_SIZE)).fold(HIDDEN, |max, i| max_f32(max, state(i * WARP_SIZE + lane)[0]));
@@ -75,7 +75,7 @@ pub(super) fn combine<T: Half>(args: &Forward) {
         let parts: [([f32; 2], [f32; 4]); BATCH] = from_fn(|i| {
             let split = first + i as u32;
             let sums = args.partial(at, split).offset(column).cast();
-            (state(split), sums.load_constant_if(has_columns && split < splits, [0.0; 4]))
+            (state(split), sums.load_if(has_columns && split < splits, [0.0; 4]))
         });
         for ([part_max, part_total], part) in &parts {
             let factor = exp2(part_max - origin(max));

@@ -10,8 +10,13 @@ use super::softmax::HIDDEN;
 use crate::tile::PATCH_COLUMNS;
 use crate::tile::strip::{self, Packed, Strip};
 use core::f32::consts::LOG2_E;
-use warpsmith_simt::float::{exp2_flushed_f32 as exp2, fma_f32};
-use warpsmith_simt::{Global, Shared};
+use warpsmith_simt::float::{abs_f32, exp2_flushed_f32 as exp2, fma_f32, max_f32, min_f32};
+use warpsmith_simt::{Global, Shared, warp};
+
+/// Up to this size, the rounding of a level leaves no weight so far above 1 that 16 bits would show it.
+const FINE_LEVEL: f32 = 512.0;
+/// From this size on, it can halve or double a weight.
+const COARSE_LEVEL: f32 = (1 << 21) as f32;
 
 /// What the first pass leaves for the second: for every 64 queries, their levels and then their means. A *level* is
 /// what is added to the scaled scores: minus the log-sum-exp to base 2, or -inf for a query that has no weights.
@@ -32,73 +37,98 @@ pub(super) trait ByQuery {
     fn levels(&self, index: usize) -> [f32; 4];
     fn means(&self, index: usize) -> [f32; 4];
 
-    /// Turns scores into weights.
-    fn weigh<const N: usize>(&self, scores: &mut Strip<N>, binary_scale: f32) {
+    /// The size of the largest of some levels of so many `patches`. Between them, a warp's lanes see all.
+    fn largest_level(&self, patches: u32) -> f32;
+
+    /// Turns scores into weights, none of them above 1. If the strip `is_at_edge`, they then get its `mask`.
+    fn weigh<const N: usize>(
+        &self,
+        scores: &mut Strip<N>,
+        binary_scale: f32,
+        is_at_edge: bool,
+        mask: impl FnOnce(&mut Strip<N>),
+    ) {
+        let may_pass_one = self.largest_level(N as u32) > FINE_LEVEL;
+        // One branch for all that is rare: each costs the pass about 1%.
+        let is_rare = warp::any(may_pass_one | is_at_edge);
         for (index, four) in scores.as_flattened_mut().as_chunks_mut::<4>().0.iter_mut().enumerate() {
             let levels = self.levels(index);
             *four = core::array::from_fn(|i| exp2(fma_f32(four[i], binary_scale, levels[i])));
         }
+        if is_rare {
+            if warp::any(may_pass_one) {
+                strip::update(scores, |weight, _, _| min_f32(weight, 1.0));
+            }
+            mask(scores);
+        }
     }
 
     /// The gradients of the scaled scores, given those of the `weights`.
-    fn score_gradients<T: Half, const N: usize>(
-        &self,
-        weights: &Strip<N>,
-        mut gradients: Strip<N>,
-    ) -> Packed<N> {
+    fn score_gradients<const N: usize>(&self, weights: &Strip<N>, mut gradients: Strip<N>) -> Strip<N> {
         for (index, four) in gradients.as_flattened_mut().as_chunks_mut::<4>().0.iter_mut().enumerate() {
             let (means, weights) = (self.means(index), &weights.as_flattened()[4 * index..]);
             *four = core::array::from_fn(|i| weights[i] * (four[i] - means[i]));
         }
-        strip::pack::<T, N>(&gradients)
+        gradients
     }
 }
 
-/// The statistics of a lane's two rows, where rows are queries.
-pub(super) struct InRows {
-    lse: [f32; 2],
-    means: [f32; 2],
-}
+/// The log-sum-exps of a lane's two rows, which may still be on their way.
+pub(super) struct LogSumExps([f32; 2]);
 
-impl InRows {
-    /// Starts loading the log-sum-exp.
+impl LogSumExps {
     pub fn load(args: &Backward, rows: &Rows) -> Self {
-        let lse = [0, 1].map(|row| args.lse.row(rows.at(row)).load_constant_if(rows.live[row], HIDDEN));
-        Self { lse, means: [0.0; 2] }
+        Self([0, 1].map(|row| args.lse.row(rows.at(row)).load_if(rows.live[row], HIDDEN)))
     }
 
-    /// Works out the means.
-    pub fn with_means<T: Half, const P: usize>(self, dy: &Packed<P>, y: &Packed<P>, rows: &Rows) -> Self {
+    /// Works out the means, and then the levels.
+    pub fn with_means<T: Half, const P: usize>(self, dy: &Packed<P>, y: &Packed<P>, rows: &Rows) -> InRows {
         let (dy, y, mut parts) = (strip::unpack::<T, P>(dy), strip::unpack::<T, P>(y), [0.0; 4]);
         for (i, (&dy, &y)) in dy.as_flattened().iter().zip(y.as_flattened()).enumerate() {
             parts[i % 4] = fma_f32(dy, y, parts[i % 4]);
         }
         let means = strip::across_lanes([parts[0] + parts[1], parts[2] + parts[3]], |a, b| a + b);
-        Self { means: [0, 1].map(|row| if rows.live[row] { means[row] } else { 0.0 }), ..self }
+        let means = [0, 1].map(|row| if rows.live[row] { means[row] } else { 0.0 });
+        InRows { levels: self.0.map(level), means }
     }
+}
 
+fn level(lse: f32) -> f32 {
+    let level = lse * -LOG2_E;
+    // A few ulp too high, a coarse level still gives the largest score a weight of 1, and the distant ones 0.
+    let slack = if abs_f32(level) >= COARSE_LEVEL { abs_f32(level) / COARSE_LEVEL } else { 0.0 };
+    if lse == HIDDEN { HIDDEN } else { level + slack }
+}
+
+/// The statistics of a lane's two rows, where rows are queries.
+pub(super) struct InRows {
+    levels: [f32; 2],
+    means: [f32; 2],
+}
+
+impl InRows {
     /// Leaves them for the second pass.
     pub fn store(&self, args: &Backward, rows: &Rows, sight: &Sight) {
         for row in 0..2 {
             let from_end = rows.positions[row] as i32 - sight.queries;
             let at = args.statistics_at(rows.batch, rows.heads[row], from_end);
-            at.store_if(strip::first_column() == 0, self.level(row));
+            at.store_if(strip::first_column() == 0, self.levels[row]);
             at.offset(PATCH_COLUMNS as usize).store_if(strip::first_column() == 0, self.means[row]);
         }
-    }
-
-    fn level(&self, row: usize) -> f32 {
-        if self.lse[row] == HIDDEN { HIDDEN } else { self.lse[row] * -LOG2_E }
     }
 }
 
 impl ByQuery for InRows {
     fn levels(&self, _: usize) -> [f32; 4] {
-        [0, 0, 1, 1].map(|row| self.level(row))
+        [0, 0, 1, 1].map(|row| self.levels[row])
     }
 
     fn means(&self, _: usize) -> [f32; 4] {
         [0, 0, 1, 1].map(|row| self.means[row])
+    }
+
+    fn largest_level(&self, _: u32) -> f32 {
+        max_f32(abs_f32(self.levels[0]), abs_f32(self.levels[1]))
     }
 }
 
@@ -128,6 +158,13 @@ impl ByQuery for InColumns {
 
     fn means(&self, index: usize) -> [f32; 4] {
         self.load(index, PATCH_COLUMNS)
+    }
+
+    fn largest_level(&self, patches: u32) -> f32 {
+        let own = self.0.cast::<[f32; 2]>().offset(warp::lane_id());
+        let larger = |[a, b]: [f32; 2]| max_f32(abs_f32(a), abs_f32(b));
+        let of_patch = |patch| larger(own.offset(patch * PATCH_COLUMNS).load());
+        (1..patches).map(of_patch).fold(of_patch(0), max_f32)
     }
 }
 

@@ -12,10 +12,11 @@
 //! a fixed order, with no atomics and no f32 copy in memory.
 //!
 //! [`hopper`] and [`portable`] move the tiles and multiply them. They share what happens between the products, in
-//! `sight`, `softmax` and `gradients`. Dropout would be one more step there, on the weights.
+//! `sight`, `softmax`, `gradients` and `headroom`. Dropout would be one more step there, on the weights.
 
 pub mod combine;
 mod gradients;
+mod headroom;
 pub mod hopper;
 mod operands;
 mod order;

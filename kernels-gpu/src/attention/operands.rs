@@ -199,11 +199,11 @@ impl Target {
     pub(super) fn complete<T: Half, const P: usize>(
         &self,
         sums: &mut Strip<P>,
-        scale: f32,
+        scales: [f32; 2],
         rows: &Rows,
         width: u32,
     ) {
-        strip::update(sums, |sum, row, _| if rows.live[row] { sum * scale } else { 0.0 });
+        strip::update(sums, |sum, row, _| if rows.live[row] { sum * scales[row] } else { 0.0 });
         if self.accumulate {
             let old = strip::unpack::<T, P>(&self.heads.load::<T, P>(rows, rows.exist, width));
             *sums = from_fn(|patch| from_fn(|i| old[patch][i] + sums[patch][i]));

@@ -1,7 +1,8 @@
 //! The passes on any GPU: a block for each tile, whose threads both copy the other side and multiply by it.
 
 use super::Half;
-use super::gradients::{ByQuery, InColumns, InRows};
+use super::gradients::{ByQuery, InColumns, LogSumExps};
+use super::headroom::Headroom;
 use super::operands::{Backward, Forward, Heads, Rows, Target};
 use super::sight::Sweep;
 use super::softmax::{HIDDEN, Softmax};
@@ -16,7 +17,7 @@ pub const ROWS: u32 = 64;
 pub const THREADS: u32 = ROWS / PATCH_ROWS * WARP_SIZE;
 
 pub(super) const fn bounds(blocks_per_sm: u32) -> Bounds {
-    Bounds { arch: Arch::Sm80, threads: THREADS, blocks_per_sm }
+    Bounds::new(Arch::Sm80, THREADS, blocks_per_sm)
 }
 
 /// Shared memory for a pass that sweeps over keys: two stages.
@@ -134,24 +135,26 @@ pub(super) fn query_gradients<T: Half, const P: usize>(args: &Backward) {
     let rows = Rows::new(piece.batch, piece.head, top, problem.queries, |query| sight.sees(query));
     let load = |tensor: &Heads| tensor.load::<T, P>(&rows, rows.live, problem.width);
     let (q, dy) = (load(&args.q), load(&args.dy));
-    let statistics = InRows::load(args, &rows).with_means::<T, P>(&dy, &load(&args.y), &rows);
+    let statistics = LogSumExps::load(args, &rows).with_means::<T, P>(&dy, &load(&args.y), &rows);
     statistics.store(args, &rows, &sight);
     if !args.dq.heads.is_present() {
         return;
     }
 
-    let mut dq = [[0.0; _]; P];
+    let (mut dq, mut headroom) = ([[0.0; _]; P], Headroom::<T>::new(problem.scale));
     let (head, size) =
         ([piece.batch, problem.group.div_rem(piece.head).0], [sight.keys as u32, problem.width]);
     let sweep = sight.keys_seen_by(tile..tile + ROWS, ROWS);
     sweep_keys::<T, P>(sweep, [&args.k, &args.v], head, size, |[k, v], first| {
         let mut weights = k.dot(|index| strip::slice(&q, index));
-        statistics.weigh(&mut weights, problem.binary_scale);
-        sight.mask_keys(&mut weights, rows.positions, top, first, 0.0);
+        statistics.weigh(&mut weights, problem.binary_scale, sight.hides_keys::<1>(top, first), |weights| {
+            sight.mask_keys(weights, rows.positions, top, first, 0.0)
+        });
         let gradients = v.dot(|index| strip::slice(&dy, index));
-        k.weigh(&mut dq, &statistics.score_gradients::<T, 1>(&weights, gradients));
+        let gradients = headroom.round::<1, P>(statistics.score_gradients(&weights, gradients), &mut dq);
+        k.weigh(&mut dq, &gradients);
     });
-    args.dq.complete::<T, P>(&mut dq, problem.scale, &rows, problem.width);
+    args.dq.complete::<T, P>(&mut dq, headroom.scales(problem.scale), &rows, problem.width);
     args.dq.heads.store::<T, P>(&rows, problem.width, &dq);
 }
 
@@ -184,23 +187,27 @@ pub(super) fn key_gradients<T: Half, const P: usize>(args: &Backward) {
         async_copy::copy_if(16 * thread < InColumns::bytes(ROWS), to, from, 16);
     };
     let ([k, v], [mut dk, mut dv]) = (pair::<T, P>(KEPT), [[[0.0; _]; P]; 2]);
+    let mut headroom = Headroom::<T>::new(problem.scale);
     double_buffered(sweep.steps * group, fill, |step, stage| {
         let ([q, dy], statistics) = (pair::<T, P>(stage), InColumns(statistics(stage).cast()));
         let mut weights = q.dot(|index| k.slice(strip_top(), index));
-        statistics.weigh(&mut weights, problem.binary_scale);
-        sight.mask_queries(&mut weights, tile + strip_top(), sweep.first(problem.group.div_rem(step).0));
+        let (top, first) = (tile + strip_top(), sweep.first(problem.group.div_rem(step).0));
+        statistics.weigh(&mut weights, problem.binary_scale, sight.hides_queries(top, first), |weights| {
+            sight.mask_queries(weights, top, first)
+        });
         dy.weigh(&mut dv, &strip::pack::<T, 1>(&weights));
         let gradients = dy.dot(|index| v.slice(strip_top(), index));
-        q.weigh(&mut dk, &statistics.score_gradients::<T, 1>(&weights, gradients));
+        let gradients = headroom.round::<1, P>(statistics.score_gradients(&weights, gradients), &mut dk);
+        q.weigh(&mut dk, &gradients);
     });
 
     let rows = Rows::new(piece.batch, piece.head, tile + strip_top(), problem.keys, |key| sight.has_key(key));
-    let store = |target: &Target, sums: &mut Strip<P>, scale| {
+    let store = |target: &Target, sums: &mut Strip<P>, scales| {
         if target.heads.is_present() {
-            target.complete::<T, P>(sums, scale, &rows, problem.width);
+            target.complete::<T, P>(sums, scales, &rows, problem.width);
             target.heads.store::<T, P>(&rows, problem.width, sums);
         }
     };
-    store(&args.dk, &mut dk, problem.scale);
-    store(&args.dv, &mut dv, 1.0);
+    store(&args.dk, &mut dk, headroom.scales(problem.scale));
+    store(&args.dv, &mut dv, [1.0; 2]);
 }

@@ -80,6 +80,20 @@ impl Sight {
         Sweep::new((key as i32 + 1 - self.lead).max(0)..self.queries, rows).only_if(self.has_key(key))
     }
 
+    /// Whether [`mask_keys`](Self::mask_keys) has anything to hide.
+    pub fn hides_keys<const N: usize>(&self, least: u32, first: i32) -> bool {
+        self.has_later_keys::<N>(least, first) | (first < 0)
+    }
+
+    fn has_later_keys<const N: usize>(&self, least: u32, first: i32) -> bool {
+        first + (N as u32 * PATCH_COLUMNS) as i32 > least as i32 + self.lead
+    }
+
+    /// Whether [`mask_queries`](Self::mask_queries) has anything to hide.
+    pub fn hides_queries(&self, top: u32, first: i32) -> bool {
+        first + self.lead < (top + PATCH_ROWS) as i32
+    }
+
     /// Masks a strip that has a column for each key from `first` on. Its rows are this lane's `queries`, and no
     /// query of the warp is before `least`.
     pub fn mask_keys<const N: usize>(
@@ -91,7 +105,7 @@ impl Sight {
         hidden: f32,
     ) {
         let own = first + strip::first_column() as i32;
-        if first + (N as u32 * PATCH_COLUMNS) as i32 > least as i32 + self.lead {
+        if self.has_later_keys::<N>(least, first) {
             let ends = queries.map(|query| query as i32 + self.lead - own);
             strip::update(
                 strip,
@@ -105,7 +119,7 @@ impl Sight {
 
     /// Masks a strip of weights that has a row for each key from `top` on, and a column for each query from `first` on.
     pub fn mask_queries<const N: usize>(&self, weights: &mut Strip<N>, top: u32, first: i32) {
-        if first + self.lead < (top + PATCH_ROWS) as i32 {
+        if self.hides_queries(top, first) {
             let own = first + strip::first_column() as i32;
             let lasts = strip::rows(top).map(|key| key as i32 - self.lead - own);
             strip::update(

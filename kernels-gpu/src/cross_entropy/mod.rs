@@ -4,6 +4,7 @@ mod packs;
 pub mod targets;
 pub mod wide;
 
+use crate::activation::{softmax_weight, weight_unit};
 use crate::element::{Element, Float};
 use crate::kernels;
 use crate::real::{Real, Scalar};
@@ -64,8 +65,8 @@ impl Problem {
         Label {
             row,
             id: self.targets.ids.read(row),
-            dloss: dloss.load_constant_if(!self.dloss.is_null(), R::ONE),
-            count: self.count.load_constant_if(!self.count.is_null(), 1),
+            dloss: dloss.load_if(!self.dloss.is_null(), R::ONE),
+            count: self.count.load_if(!self.count.is_null(), 1),
         }
     }
 
@@ -103,11 +104,15 @@ impl<R: Real> Label<R> {
 }
 
 impl<T: Float> Column<T> {
-    /// Replaces what the pass over the row has stored here.
-    fn write_gradient(&self, Softmax { max, total }: Softmax<T::Real>, scale: T::Real) {
+    fn gradient(&self, Softmax { max, total }: Softmax<T::Real>, scale: T::Real) -> T {
         let [logit, old] = T::widen([self.logit, self.old]);
         let miss = (logit - max).exp_fast() * total.recip() - T::Real::ONE;
-        self.dlogit.store_if(self.is_own, T::round([miss.fma(scale, old)])[0]);
+        T::round([miss.fma(scale, old)])[0]
+    }
+
+    /// Replaces what the pass over the row has stored here.
+    fn write_gradient(&self, gradient: T) {
+        self.dlogit.store_if(self.is_own, gradient);
     }
 }
 
@@ -131,8 +136,9 @@ fn narrow<S: Share>(Args { teams, problem }: &Args) {
     let column = problem.column::<S::Element>(label.row, class, row.exists() & row.owns(class as u32));
 
     let max = row.max(x);
-    let weights = row.hold((x - max).map(Real::exp_fast));
-    let softmax = Softmax { max, total: row.sum(weights) };
+    let weights = row.hold((x - max).map(softmax_weight::<S::Element>));
+    let total = row.sum(weights);
+    let softmax = Softmax { max, total: total * weight_unit::<S::Element>() };
     problem.write_loss(label, &column, target.and(Some(softmax)));
     if !problem.dlogits.rows.is_present() {
         return;
@@ -141,8 +147,8 @@ fn narrow<S: Share>(Args { teams, problem }: &Args) {
         return row.store(problem.dlogits, S::Real::ZERO);
     }
     let scale = problem.gradient_scale(label);
-    row.store(problem.dlogits, weights * (scale * softmax.total.recip()));
-    column.write_gradient(softmax, scale);
+    row.store(problem.dlogits, weights * (scale * total.recip()));
+    column.write_gradient(column.gradient(softmax, scale));
 }
 
 const fn mapping(packed: bool, residence: Residence) -> Mapping {
@@ -163,11 +169,11 @@ kernels! {
         body: narrow::<ShareOf<T, { T::TYPE.lanes() }, { VARIANT.held_slots(T::TYPE) }, { VARIANT.packed }, false>>,
     }
 
-    /// The same for wider rows, at any alignment. Hopper's variant gives each to a cluster.
+    /// The same for wider rows, at any alignment. The second variant gives each to a cluster.
     WIDE = "cross_entropy": Family<wide::Args, Arch> {
         types: [f16, bf16, f32, f64],
         variants: [wide = Arch::Sm80, wide_cluster = Arch::Sm90],
-        bounds: Bounds { arch: VARIANT, threads: wide::THREADS, blocks_per_sm: wide::blocks_per_sm(T::TYPE) },
+        bounds: Bounds::new(VARIANT, wide::THREADS, wide::blocks_per_sm(T::TYPE)),
         body: wide::run::<T, { T::TYPE.lanes() }, { matches!(VARIANT, Arch::Sm90) }, true>,
     }
 
@@ -175,7 +181,7 @@ kernels! {
     WIDE_LOSS = "cross_entropy_loss": Family<wide::Args, Arch> {
         types: [f16, bf16, f32, f64],
         variants: [wide = Arch::Sm80, wide_cluster = Arch::Sm90],
-        bounds: Bounds { arch: VARIANT, threads: wide::THREADS, blocks_per_sm: wide::blocks_per_sm(T::TYPE) },
+        bounds: Bounds::new(VARIANT, wide::THREADS, wide::blocks_per_sm(T::TYPE)),
         body: wide::run::<T, { T::TYPE.lanes() }, { matches!(VARIANT, Arch::Sm90) }, false>,
     }
 
@@ -183,7 +189,7 @@ kernels! {
     COUNT = "count_targets": Family<CountArgs, ()> {
         types: [u64],
         variants: [block = ()],
-        bounds: Bounds { arch: Arch::Sm80, threads: targets::COUNT_THREADS, blocks_per_sm: 1 },
+        bounds: Bounds::new(Arch::Sm80, targets::COUNT_THREADS, 1),
         body: targets::count,
     }
 }

@@ -138,7 +138,13 @@ pub(super) fn run<T: Float, const V: usize, const CLUSTERED: bool, const GRADIEN
 
     let scale = problem.gradient_scale(label);
     let factor = scale * softmax.total.recip();
-    let slope = |logit: T::Real| (logit - softmax.max).exp_fast() * factor;
+    let slope = |logit: T::Real| {
+        // A `softmax_weight` would take a register more. Like it, the square of the root keeps what is subnormal.
+        let root = (logit - softmax.max).exp_half();
+        root * factor * root
+    };
+    // Worked out now, it takes one register through the pass.
+    let of_target = column.gradient(softmax, scale);
     let loose_logit = logits.offset(gradient.loose.unwrap_or(0)).load_if(gradient.loose.is_some(), T::ZEROED);
     packs.for_each(
         (logits.cast(), gradient.early_bytes),
@@ -149,7 +155,7 @@ pub(super) fn run<T: Float, const V: usize, const CLUSTERED: bool, const GRADIEN
     );
     gradient.store_loose(slope(T::widen([loose_logit])[0]));
     thread::sync_threads();
-    column.write_gradient(softmax, scale);
+    column.write_gradient(of_target);
 }
 
 /// A row of the gradient, as aligned packs and the loose columns around them.

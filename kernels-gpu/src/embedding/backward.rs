@@ -77,7 +77,7 @@ pub(super) fn sum_runs<T: Float, const V: usize>(args: &Args) {
     }
     let run = match args.starts.is_null() {
         true => id_and_repeat(item, 1).and_then(|(id, repeats)| (!repeats).then_some((item, id))),
-        false => (item < args.limit).then(|| (args.starts.offset(item).load_constant(), item)),
+        false => (item < args.limit).then(|| (args.starts.offset(item).load(), item)),
     };
     if let Some((start, id)) = run {
         sum_run::<T, V>(args, start, id, member);

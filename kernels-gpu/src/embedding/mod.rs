@@ -13,7 +13,7 @@ use warpsmith_simt::{Arch, Bounds, thread};
 
 /// Threads in a block.
 pub const THREADS: u32 = 256;
-const BOUNDS: Bounds = Bounds { arch: Arch::Sm80, threads: THREADS, blocks_per_sm: 4 };
+const BOUNDS: Bounds = Bounds::new(Arch::Sm80, THREADS, 4);
 
 fn thread_in_grid(threads: u32) -> usize {
     thread::block_idx_x() as usize * threads as usize + thread::thread_idx_x() as usize

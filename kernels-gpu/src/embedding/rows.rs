@@ -83,7 +83,7 @@ fn move_row<X: Plain>(args: &Args, member: usize, from: Option<usize>, to: usize
     let access = |slot: usize| member + slot * args.threads.get();
     let offsets: [_; SLOTS] = from_fn(|slot| args.row.offsets(access(slot)));
     let values: [X; SLOTS] = from_fn(|slot| match from.is_some() & (access(slot) < args.accesses) {
-        true => source.offset(offsets[slot][0]).cast().load_constant(),
+        true => source.offset(offsets[slot][0]).cast().load(),
         false => X::ZEROED,
     });
     for slot in 0..SLOTS {

@@ -43,17 +43,17 @@ impl Sorted {
     pub const ABSENT: Self = Self(Global::NULL);
 
     pub(super) fn get(self, index: usize) -> [usize; 2] {
-        self.0.offset(index).load_constant()
+        self.0.offset(index).load()
     }
 
     /// The entry if `condition` holds, or else one whose id no entry has.
     pub(super) fn get_if(self, condition: bool, index: usize) -> [usize; 2] {
-        self.0.offset(index).load_constant_if(condition, [usize::MAX, 0])
+        self.0.offset(index).load_if(condition, [usize::MAX, 0])
     }
 
     /// The entry's position alone, if `condition` holds, or else [`NOWHERE`].
     pub(super) fn position_if(self, condition: bool, index: usize) -> usize {
-        self.0.offset(index).cast().offset(1).load_constant_if(condition, NOWHERE)
+        self.0.offset(index).settled().cast().offset(1).load_if(condition, NOWHERE)
     }
 
     /// The id at `index`, if that is below `len` and the id below `limit`, and whether the entry `distance` before
@@ -200,9 +200,8 @@ fn tally_chunks(args: &Args) {
     while first < thread::grid_dim_x() {
         let chunk = |i: usize| first + i as u32 * TEAMS;
         let at = args.counts.cast::<[u32; 4]>().offset((first * QUADS + quad) as usize).settled();
-        let counts: [_; COUNTS_IN_FLIGHT] = from_fn(|i| {
-            at.offset(i * THREADS as usize).load_constant_if(chunk(i) < thread::grid_dim_x(), [0; 4])
-        });
+        let counts: [_; COUNTS_IN_FLIGHT] =
+            from_fn(|i| at.offset(i * THREADS as usize).load_if(chunk(i) < thread::grid_dim_x(), [0; 4]));
         tallies = from_fn(|digit| {
             let sum_below = |end: u32| {
                 (0..COUNTS_IN_FLIGHT).map(|i| counts[i][digit] * u32::from(chunk(i) < end)).sum::<u32>()

@@ -3,7 +3,8 @@
 //! It has no addend, and needs results whose rows TMA can write.
 
 use super::epilogue::{Activation, Epilogue, Matrix, Run};
-use crate::activation::{gelu_for_16_bits, gelu_tanh, relu, silu};
+use crate::activation::for_16_bits::{gelu, gelu_tanh, silu};
+use crate::activation::relu;
 use crate::element::Float;
 use crate::real::Real;
 use crate::tile::{MOST_PATCHES, PATCH_COLUMNS, Patch, with_nth};
@@ -74,7 +75,7 @@ pub(super) fn finish(
             match epilogue.activation {
                 Activation::Identity => {}
                 Activation::Relu => values = values.map(relu),
-                Activation::Gelu => values = values.map(gelu_for_16_bits),
+                Activation::Gelu => values = values.map(gelu),
                 Activation::GeluTanh => values = values.map(gelu_tanh),
                 Activation::Silu => values = values.map(silu),
             }

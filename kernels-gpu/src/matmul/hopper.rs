@@ -21,7 +21,7 @@ use warpsmith_simt::wgmma::{self, WARPGROUP_SIZE};
 use warpsmith_simt::{Arch, Bounds, Plain, Shared, cluster, mbarrier, thread};
 
 /// The launch bounds: the producers' warpgroup, and two consumers.
-pub const BOUNDS: Bounds = Bounds { arch: Arch::Sm90, threads: 3 * WARPGROUP_SIZE, blocks_per_sm: 1 };
+pub const BOUNDS: Bounds = Bounds { waits_itself: true, ..Bounds::new(Arch::Sm90a, 3 * WARPGROUP_SIZE, 1) };
 
 const MOST_SHARED_BYTES: u32 = 227 * 1024;
 const GROUP_WARPS: u32 = WARPGROUP_SIZE / WARP_SIZE;

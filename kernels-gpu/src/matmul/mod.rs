@@ -102,7 +102,7 @@ kernels! {
     FOLD = "matmul_fold": Family<fold::Args, ()> {
         types: [f16, bf16, f32, f64],
         variants: [splits = ()],
-        bounds: Bounds { arch: Arch::Sm80, threads: fold::THREADS, blocks_per_sm: 1 },
+        bounds: Bounds::new(Arch::Sm80, fold::THREADS, 1),
         body: fold::fold::<T>,
     }
 }

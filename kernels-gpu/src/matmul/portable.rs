@@ -59,7 +59,7 @@ impl Variant {
     }
 
     pub(super) const fn bounds<T: Element>(self, arch: Arch) -> Bounds {
-        Bounds { arch, threads: self.threads(T::TYPE), blocks_per_sm: self.blocks_per_sm(T::TYPE) }
+        Bounds::new(arch, self.threads(T::TYPE), self.blocks_per_sm(T::TYPE))
     }
 }
 

@@ -7,7 +7,6 @@ use super::epilogue::{Activation, Epilogue};
 use crate::activation::{gelu_slope, gelu_tanh_slope, silu_slope};
 use crate::element::Float;
 use crate::tile::{Patch, TmaStaging, with_nth};
-use core::array::from_fn;
 use warpsmith_simt::tma::TensorMap;
 use warpsmith_simt::{Plain, async_copy, thread, warp};
 
@@ -41,8 +40,8 @@ pub(super) fn finish<T: Float<Real = f32>>(
                 // Rounded, so that the bits are those of a product and an elementwise pass, which other problems take.
                 let mut rounded = Plain::ZEROED;
                 with_nth(sums, index, |sums| rounded = T::round(sums.map(|sum| alpha * sum)));
-                let (dy, x) = (T::widen(rounded), staging.load());
-                staging.store(from_fn(|i| { let ($dy, $x) = (dy[i], x[i]); $dx }), out, place(index));
+                let dy = T::widen(rounded);
+                staging.map_and_store(|i, $x| { let $dy = dy[i]; $dx }, out, place(index));
             }
         };
     }

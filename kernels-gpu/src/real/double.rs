@@ -133,6 +133,14 @@ impl Real for f64 {
         Real::exp(self)
     }
 
+    fn exp_gradual(self) -> Self {
+        Real::exp(self)
+    }
+
+    fn exp_half(self) -> Self {
+        Real::exp(0.5 * self)
+    }
+
     fn log(self) -> Self {
         select(self < 0.0, Self::NAN, power::wide_log(self).0)
     }
@@ -149,12 +157,13 @@ impl Real for f64 {
         self.abs()
     }
 
-    fn normal_cdf(self) -> Self {
-        let x = Real::min(self.abs(), 39.0);
+    fn normal_tail(self) -> [Self; 2] {
+        // The square is capped where the root is long since 0.
+        let x = Real::min(self.abs(), 64.0);
         let (scale, square) = (1.0 / (x + 5.0), x * x);
-        let bell = Real::exp(-0.5 * square) * x.fma(x, -square).fma(-0.5, 1.0);
-        let tail = polynomial((x - 5.0) * scale, &TAIL) * scale * bell;
-        select(self < 0.0, tail, 1.0 - tail)
+        // What rounding the square lost is so small that its exponential is 1 plus itself.
+        let ratio = polynomial((x - 5.0) * scale, &TAIL) * scale * x.fma(x, -square).fma(-0.5, 1.0);
+        [ratio, Real::exp(-0.25 * square)]
     }
 
     fn sin_cos_pi(self) -> (Self, Self) {

@@ -38,6 +38,8 @@ pub trait Real:
     const ONE: Self;
     /// Positive infinity.
     const INFINITY: Self;
+    /// The smallest number that has all its digits.
+    const MIN_POSITIVE: Self;
 
     /// The nearest number to `value`. Constants are written so, to be exact in f64.
     fn of(value: f64) -> Self;
@@ -57,6 +59,8 @@ pub trait Real:
     fn min(self, other: Self) -> Self;
     /// The nearest integer, ties to even.
     fn round_ties_even(self) -> Self;
+    /// The largest power of two that is at most `|self|`, among those that are normal and have a normal reciprocal.
+    fn binade(self) -> Self;
     /// The square root.
     fn sqrt(self) -> Self;
     /// `1 / sqrt(self)`.
@@ -73,9 +77,9 @@ pub trait Real:
     fn tanh(self) -> Self;
     /// `self^y`, with the special cases of C's `pow`.
     fn pow(self, y: Self) -> Self;
-    /// The probability that a standard normal variable is at most `self`. The negative tail keeps its relative
-    /// accuracy, but for the rounding of `self^2` in f32.
-    fn normal_cdf(self) -> Self;
+    /// The probability that a standard normal variable is above `|self|`, as `[ratio, root]`: it is
+    /// `ratio * root^2`, where `root` is `exp(-self^2 / 4)`. Both are normal numbers far beyond where it is not.
+    fn normal_tail(self) -> [Self; 2];
     /// The sine and cosine of `pi * self`, with an exact reduction of the angle at any size.
     fn sin_cos_pi(self) -> (Self, Self);
 
@@ -83,6 +87,14 @@ pub trait Real:
     /// softmax, where the terms that count have arguments near 0.
     fn exp_fast(self) -> Self {
         (self * Self::of(LOG2_E)).exp2_fast()
+    }
+
+    /// [`exp_fast`](Self::exp_fast) with its subnormal results, which take three more instructions in f32.
+    fn exp_gradual(self) -> Self;
+
+    /// [`exp_fast`](Self::exp_fast) of half of `self`. Multiplying by it twice underflows only at the last step.
+    fn exp_half(self) -> Self {
+        (self * Self::of(0.5 * LOG2_E)).exp2_fast()
     }
 }
 
@@ -92,6 +104,14 @@ macro_rules! built_in {
         const ZERO: Self = 0.0;
         const ONE: Self = 1.0;
         const INFINITY: Self = Self::INFINITY;
+        const MIN_POSITIVE: Self = Self::MIN_POSITIVE;
+
+        fn binade(self) -> Self {
+            let exponent = self.to_bits() & Self::INFINITY.to_bits();
+            Self::from_bits(
+                exponent.max(Self::MIN_POSITIVE.to_bits()).min((1.0 / Self::MIN_POSITIVE).to_bits()),
+            )
+        }
 
         fn of(value: f64) -> Self {
             value as Self

@@ -65,6 +65,10 @@ impl Real for f32 {
         float::exp2_flushed_f32(self)
     }
 
+    fn exp_gradual(self) -> Self {
+        float::exp2_f32(self * LOG2_E)
+    }
+
     fn log(self) -> Self {
         // The instruction's error is absolute near 1, where the logarithm vanishes.
         let excess = self - 1.0;
@@ -84,11 +88,9 @@ impl Real for f32 {
         float::abs_f32(self)
     }
 
-    fn normal_cdf(self) -> Self {
+    fn normal_tail(self) -> [Self; 2] {
         let t = Real::recip(Real::abs(self).fma(1.0 / TAIL_SCALE, 1.0));
-        let bell = (self * self * (-0.5 * LOG2_E)).exp2_fast();
-        let tail = polynomial(t, &TAIL) * t * bell;
-        select(self < 0.0, tail, 1.0 - tail)
+        [polynomial(t, &TAIL) * t, (self * self * (-0.25 * LOG2_E)).exp2_fast()]
     }
 
     fn sin_cos_pi(self) -> (Self, Self) {

@@ -4,7 +4,19 @@ use super::Real;
 use super::sweep::{self, between, by_type, check, in_both_types, inputs, is_close, special};
 use core::f64::consts::PI;
 
-in_both_types!(extremes, roots, exp, exp_fast, log, tanh, pow, pow_special_cases, normal_cdf, sin_cos_pi);
+in_both_types!(
+    extremes,
+    binade,
+    roots,
+    exp,
+    exp_fast,
+    log,
+    tanh,
+    pow,
+    pow_special_cases,
+    normal_cdf,
+    sin_cos_pi
+);
 
 fn relative<R: Real>(single: f64, double: f64) -> impl Fn(f64, f64) -> f64 {
     move |_, exact| by_type::<R>(single, double) * exact
@@ -25,6 +37,12 @@ fn extremes<R: Real>() {
     }
 }
 
+fn binade<R: Real>() {
+    let limit = -libm::log2(R::MIN_POSITIVE.to_f64());
+    let exponent = |x: f64| if x.is_nan() { limit } else { f64::from(libm::ilogb(x)).clamp(-limit, limit) };
+    check(R::binade, |x| libm::exp2(exponent(x)), |_, _| 0.0);
+}
+
 fn roots<R: Real>() {
     check(R::sqrt, libm::sqrt, relative::<R>(1.2e-7, 0.0));
     check(R::rsqrt, |x| 1.0 / libm::sqrt(x), relative::<R>(1.2e-7, 0.0));
@@ -42,6 +60,7 @@ fn exp<R: Real>() {
 fn exp_fast<R: Real>() {
     let growth = |x: f64| 2.0 + x.abs().min(1100.0);
     check(R::exp_fast, libm::exp, |x, exact| by_type::<R>(8e-8 * growth(x), 4e-16) * exact + flushed::<R>());
+    check(R::exp_gradual, libm::exp, |x, exact| by_type::<R>(8e-8 * growth(x), 4e-16) * exact);
     check(R::exp2_fast, libm::exp2, |x, exact| {
         by_type::<R>(1.2e-7, 2e-16 * growth(x)) * exact + flushed::<R>()
     });
@@ -88,8 +107,12 @@ fn pow_special_cases<R: Real>() {
 
 fn normal_cdf<R: Real>() {
     let tolerance = |x: f64| by_type::<R>(8e-7 + 1e-7 * x.clamp(-14.0, 0.0).powi(2), 2e-15);
-    check(R::normal_cdf, sweep::normal_cdf, |x, exact| tolerance(x) * exact + flushed::<R>());
-    assert!(R::INFINITY.normal_cdf() == R::ONE && (-R::INFINITY).normal_cdf() == R::ZERO);
+    let cdf = |x: R| {
+        let [ratio, root] = x.normal_tail();
+        if x < R::ZERO { ratio * root * root } else { R::ONE - ratio * root * root }
+    };
+    check(cdf, sweep::normal_cdf, |x, exact| tolerance(x) * exact);
+    assert!(cdf(R::INFINITY) == R::ONE && cdf(-R::INFINITY) == R::ZERO);
 }
 
 fn sin_cos_pi<R: Real>() {

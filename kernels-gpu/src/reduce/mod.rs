@@ -3,6 +3,7 @@
 //! A launch cuts that axis into parts and writes `[outer, parts, inner]`, which the next launch reduces in
 //! turn, until one part is left. So no thread adds a long chain, and the order of a sum is fixed.
 
+mod norm;
 mod partial;
 
 pub use partial::Kind;
@@ -19,7 +20,7 @@ use warpsmith_simt::{Arch, Bounds, Global, Plain, thread};
 
 /// Threads in a block.
 pub const THREADS: u32 = 256;
-const BOUNDS: Bounds = Bounds { arch: Arch::Sm80, threads: THREADS, blocks_per_sm: 4 };
+const BOUNDS: Bounds = Bounds::new(Arch::Sm80, THREADS, 4);
 
 /// Accesses that a thread has in flight.
 pub const fn slots(width: Width, element: Type) -> usize {
@@ -110,8 +111,7 @@ impl<'a> Worker<'a> {
 
     fn partial<R: Real>(&self, value: R, position: u32) -> Partial<R> {
         let value = match self.kind {
-            Kind::Sum => value,
-            Kind::Squares => value * value,
+            Kind::Sum | Kind::Norm => value,
             Kind::Max | Kind::Argmax => value * R::of(self.args.sign),
         };
         Partial { value, position }
@@ -131,7 +131,7 @@ impl<'a> Worker<'a> {
         let load = |next: u32| -> [[T; V]; SLOTS] {
             let mut at = start.offset((first + next as usize) * stride);
             from_fn(|slot| {
-                let pack = if place(next, slot) < end { at.cast().load_constant() } else { Plain::ZEROED };
+                let pack = if place(next, slot) < end { at.cast().load() } else { Plain::ZEROED };
                 at = at.offset(self.members as usize * stride);
                 pack
             })
@@ -149,10 +149,47 @@ impl<'a> Worker<'a> {
         }
     }
 
-    /// Merges the team's results and writes them. Their positions count from `origin`.
-    fn finish<T: Float, const V: usize>(&self, own: [Partial<T::Real>; V], origin: usize) {
-        let (args, across) = (self.args, 1 << self.args.teams.across_log2);
-        let totals = self.kind.merge_team(own, across, across * self.members);
+    /// Folds this thread's elements of a row: `packs` of them, and `single` ones. Each comes with its position, which
+    /// counts from the `origin` that is returned.
+    ///
+    /// A row is aligned packs between a ragged head, which joins the first part, and a tail, which joins the last.
+    fn fold_row<T: Float, const V: usize, const SLOTS: usize, Total: Copy>(
+        &self,
+        identity: Total,
+        single: impl Fn(Total, u32, [T::Real; 1]) -> Total,
+        pack: impl Fn(Total, u32, [T::Real; V]) -> Total,
+    ) -> (Total, usize) {
+        let (args, row) = (self.args, self.start::<T>());
+        let head = (row.address().wrapping_neg() as usize / size_of::<T>() % V).min(args.len);
+        let packs = (args.len - head) / V;
+        let body = head + self.part * args.teams.part_len * V;
+        let origin = if self.part == 0 { 0 } else { body };
+
+        let ragged = |mut total, part: usize, columns: core::ops::Range<usize>| {
+            let mut column = columns.start + self.member as usize;
+            while self.exists && self.part == part && column < columns.end {
+                total =
+                    single(total, column.wrapping_sub(origin) as u32, T::widen([row.offset(column).load()]));
+                column += self.members as usize;
+            }
+            total
+        };
+        let mut total = ragged(identity, 0, 0..head);
+        self.read::<T, V, SLOTS>((row.offset(head), V, packs), |place, values| {
+            total = pack(total, (body - origin) as u32 + place * V as u32, values);
+        });
+        (ragged(total, args.teams.parts - 1, head + packs * V..args.len), origin)
+    }
+
+    /// The results of the team, which its first member gets.
+    fn merge<R: Real, const V: usize>(&self, own: [Partial<R>; V]) -> [Partial<R>; V] {
+        let across = 1 << self.args.teams.across_log2;
+        self.kind.merge_team(own, across, across * self.members)
+    }
+
+    /// Writes the team's results. Their positions count from `origin`.
+    fn finish<T: Float, const V: usize>(&self, totals: [Partial<T::Real>; V], origin: usize) {
+        let args = self.args;
         if !self.exists || self.member > 0 {
             return;
         }
@@ -166,7 +203,7 @@ impl<'a> Worker<'a> {
         if self.kind == Kind::Argmax {
             let indices: [u64; V] = from_fn(|lane| match origin + totals[lane].position as usize {
                 index if args.chosen.is_null() => index as u64,
-                index => args.chosen.offset(dense(args.len, index) + lane).load_constant(),
+                index => args.chosen.offset(dense(args.len, index) + lane).load(),
             });
             match args.wide_indices {
                 true => store_pack(args.indices.cast().offset(at), indices),
@@ -176,33 +213,21 @@ impl<'a> Worker<'a> {
     }
 }
 
-/// A row is aligned packs between a ragged head, which joins the first part, and a tail, which joins the last.
 fn rows<T: Float, const V: usize, const SLOTS: usize>(args: &Args, kind: Kind) {
     let worker = Worker::new(args, kind);
-    let row = worker.start::<T>();
-    let head = (row.address().wrapping_neg() as usize / size_of::<T>() % V).min(args.len);
-    let packs = (args.len - head) / V;
-    let body = head + worker.part * args.teams.part_len * V;
-    let origin = if worker.part == 0 { 0 } else { body };
-
-    let ragged = |mut total, part: usize, columns: core::ops::Range<usize>| {
-        let mut column = columns.start + worker.member as usize;
-        while worker.exists && worker.part == part && column < columns.end {
-            let [value] = T::widen([row.offset(column).load_constant()]);
-            total = kind.append(total, worker.partial(value, column.wrapping_sub(origin) as u32));
-            column += worker.members as usize;
-        }
-        total
-    };
-    let mut total = ragged(kind.identity(), 0, 0..head);
-    worker.read::<T, V, SLOTS>((row.offset(head), V, packs), |place, pack| {
-        let element = |lane: usize| worker.partial(pack[lane], lane as u32);
-        let mut best = (1..V).fold(element(0), |best, lane| kind.append(best, element(lane)));
-        best.position += (body - origin) as u32 + place * V as u32;
-        total = kind.append(total, best);
-    });
-    let total = ragged(total, args.teams.parts - 1, head + packs * V..args.len);
-    worker.finish::<T, 1>([total], origin);
+    if kind == Kind::Norm {
+        return norm::of_row::<T, V, SLOTS>(&worker);
+    }
+    let (total, origin) = worker.fold_row::<T, V, SLOTS, _>(
+        kind.identity(),
+        |total, position, [value]| kind.append(total, worker.partial(value, position)),
+        |total, position, pack| {
+            let element = |lane: usize| worker.partial(pack[lane], lane as u32);
+            let best = (1..V).fold(element(0), |best, lane| kind.append(best, element(lane)));
+            kind.append(total, Partial { position: best.position + position, ..best })
+        },
+    );
+    worker.finish::<T, 1>(worker.merge([total]), origin);
 }
 
 fn columns<T: Float, const V: usize, const SLOTS: usize>(args: &Args, kind: Kind) {
@@ -212,14 +237,14 @@ fn columns<T: Float, const V: usize, const SLOTS: usize>(args: &Args, kind: Kind
     worker.read::<T, V, SLOTS>((top, args.stride, args.len), |place, pack| {
         totals = from_fn(|lane| kind.append(totals[lane], worker.partial(pack[lane], place)));
     });
-    worker.finish::<T, V>(totals, worker.part * args.teams.part_len);
+    worker.finish::<T, V>(worker.merge(totals), worker.part * args.teams.part_len);
 }
 
 kernels! {
     /// Reduces an axis whose elements are adjacent.
     ROWS = "reduce_rows": Family<Args, Kind> {
         types: [f16, bf16, f32, f64],
-        variants: [sum = Kind::Sum, squares = Kind::Squares, max = Kind::Max, argmax = Kind::Argmax],
+        variants: [sum = Kind::Sum, norm = Kind::Norm, max = Kind::Max, argmax = Kind::Argmax],
         bounds: BOUNDS,
         body: |args| rows::<T, { T::TYPE.lanes() }, { slots(Width::Packed, T::TYPE) }>(args, VARIANT),
     }

@@ -13,8 +13,8 @@ use super::THREADS;
 #[allow(missing_docs)]
 pub enum Kind {
     Sum,
-    /// The sum of the squares.
-    Squares,
+    /// The root of the sum of the squares.
+    Norm,
     Max,
     Argmax,
 }
@@ -29,7 +29,7 @@ pub struct Partial<R> {
 impl Kind {
     /// Whether terms are added.
     pub fn is_sum(self) -> bool {
-        matches!(self, Self::Sum | Self::Squares)
+        matches!(self, Self::Sum | Self::Norm)
     }
 
     /// The result of no elements. If nothing beats -inf, the first element is -inf too.
@@ -40,7 +40,7 @@ impl Kind {
     /// Combines results of which `later` is known to come second.
     pub(super) fn append<R: Real>(self, earlier: Partial<R>, later: Partial<R>) -> Partial<R> {
         match self {
-            Self::Sum | Self::Squares => Partial { value: earlier.value + later.value, position: 0 },
+            Self::Sum | Self::Norm => Partial { value: earlier.value + later.value, position: 0 },
             Self::Max => Partial { value: earlier.value.max(later.value), position: 0 },
             Self::Argmax => select(earlier.value.is_nan() | (later.value <= earlier.value), earlier, later),
         }
@@ -96,6 +96,7 @@ impl Kind {
     /// A block's shared memory, where each thread has `results` values of `value_bytes`.
     pub const fn shared_bytes(self, results: usize, value_bytes: usize) -> u32 {
         let position_bytes = if matches!(self, Self::Argmax) { size_of::<u32>() } else { 0 };
+        let results = if matches!(self, Self::Norm) { results * super::norm::SUMS } else { results };
         THREADS * (results * (value_bytes + position_bytes)) as u32
     }
 }

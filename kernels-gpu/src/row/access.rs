@@ -92,12 +92,11 @@ impl Parameter {
     pub fn get<T: Float>(self, index: usize, wanted: bool, absent: T::Real) -> T::Real {
         // With no branch, nothing waits for the load until the value is used.
         let (is_narrow, is_wide) = (self.form == Form::Narrow, self.is_wider_than::<T>());
-        let narrow =
-            self.base.cast().offset(index).load_constant_if(wanted & is_narrow, T::round([absent])[0]);
+        let narrow = self.base.cast().offset(index).load_if(wanted & is_narrow, T::round([absent])[0]);
         if size_of::<T>() == size_of::<T::Real>() {
             return T::widen([narrow])[0];
         }
-        let wide = self.base.cast().offset(index).load_constant_if(wanted & is_wide, absent);
+        let wide = self.base.cast().offset(index).load_if(wanted & is_wide, absent);
         core::hint::select_unpredictable(is_wide, wide, T::widen([narrow])[0])
     }
 
@@ -107,13 +106,13 @@ impl Parameter {
         Fragment::new(move |slot: Slot| {
             // Reading the first pack in place of one outside the row is cheaper than not reading.
             let first = Slot { column: if slot.has(0) { slot.column } else { 0 }, whole: true, ..slot };
-            let slot = if S::PACKED { first } else { slot };
+            let slot = Slot { streams: false, ..if S::PACKED { first } else { slot } };
             if self.form == Form::Absent {
                 Array::from_fn(|_| absent)
             } else if self.is_wider_than::<S::Element>() {
-                S::read::<_, true>(self.base.cast(), slot)
+                S::load(self.base.cast(), slot)
             } else {
-                S::widen(slot, S::read::<S::Element, true>(self.base.cast(), slot))
+                S::widen(slot, S::load::<S::Element>(self.base.cast(), slot))
             }
         })
     }
@@ -191,7 +190,7 @@ impl<S: Share> Row<'_, S> {
         let to = to.into();
         let store = |row: Self, accumulate| {
             let write = row.writer(GradientRows { accumulate, ..to }, false);
-            row.last_pass(to.rows.at(row.index), |slot| write(slot, values.pack(slot)));
+            row.last_pass(to.rows.at(row.index), values, write);
         };
         // The usual case has no branch for each pack, and only its last spread pack has a predicate for each element.
         let whole_slots = if S::HELD && S::CLUSTERED && !S::PACKED { S::SLOTS - 1 } else { 0 };
@@ -224,7 +223,7 @@ impl<S: Share> Row<'_, S> {
     /// This row's element of a vector with one for each row, or 0 if that is absent.
     pub fn load_scalar(self, vector: Global<S::Real>) -> S::Real {
         let present = !vector.is_null() & self.exists();
-        vector.offset(self.index).load_constant_if(present, S::Real::ZERO)
+        vector.offset(self.index).load_if(present, S::Real::ZERO)
     }
 
     /// Writes this row's element of a vector with one for each row, if that is present.

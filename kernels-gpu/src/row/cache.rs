@@ -66,11 +66,21 @@ impl<S: Share> Cached<S> {
         let offset = |slot: u32, chunk: u32| first + slot * step + chunk * CHUNK_BYTES;
         let place = |slot: u32, chunk: u32| self.own.offset(slot * self.stride).cast::<Chunk>().offset(chunk);
         let source = |offset: u32| aligned.offset(offset as usize).cast::<Chunk>();
-        let copy = |slot: u32| async_copy::copy(place(slot, lane), source(offset(slot, lane)), CHUNK_BYTES);
+        // What comes before the row is its neighbour's.
+        let stray = |slot: u32, chunk: u32| shift.saturating_sub(offset(slot, chunk));
+        let copy = |slot: u32| {
+            async_copy::copy_tail(place(slot, lane), source(offset(slot, lane)), stray(slot, lane))
+        };
         // Trimming takes several instructions.
         let copy_trimmed = |wanted: bool, slot: u32, chunk: u32| {
             let valid = end.saturating_sub(offset(slot, chunk)).min(CHUNK_BYTES);
-            async_copy::copy_if(wanted, place(slot, chunk), source(offset(slot, chunk)), valid);
+            async_copy::copy_tail_if(
+                wanted,
+                place(slot, chunk),
+                source(offset(slot, chunk)),
+                stray(slot, chunk),
+                valid,
+            );
         };
         // Bytes before all the rows may not exist.
         let too_early = !S::PACKED && source(offset(0, lane)).address() < rows.base.address();

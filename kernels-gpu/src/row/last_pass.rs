@@ -3,36 +3,61 @@
 //! Only sums depend on which thread has which columns. So a cached, spread row of 16-bit elements is written in
 //! packs that are aligned in the output, where single elements would take about three times the requests to L2.
 
+use super::fragment::Expression;
 use super::share::{Share, Skew, Slot};
 use super::team::Row;
 use crate::element::PACK_BYTES;
-use warpsmith_simt::{Global, thread};
+use warpsmith_simt::{Global, Plain, thread};
+
+/// The most packs whose loads overlap.
+const MOST_TOGETHER: usize = 4;
 
 impl<S: Share> Row<'_, S> {
     const SKEWED: bool = S::CACHED && !S::PACKED && size_of::<S::Element>() == 2;
 
-    /// [`for_all`](Self::for_all), for a pass that writes the row at `output`.
+    /// Has each pack of `values` written to the row at `output`.
     #[inline]
-    pub(super) fn last_pass(self, output: Global<S::Element>, mut visit: impl FnMut(Slot)) {
+    pub(super) fn last_pass(
+        self,
+        output: Global<S::Element>,
+        values: impl Expression<S>,
+        write: impl Fn(Slot, S::Pack<S::Real>),
+    ) {
+        let visit = |slot| write(slot, values.pack(slot));
+        if S::HELD {
+            // A spread pack has a load, and so a register, for each element.
+            let count = S::SLOTS.min(if S::PACKED { MOST_TOGETHER } else { 2 });
+            let visit_group = |group| {
+                self.write_together(count, |next| self.held_slot(group * count + next), values, &write)
+            };
+            return (0..S::SLOTS / count).for_each(visit_group);
+        }
         if !S::CACHED {
             return self.for_all(visit);
         }
         let head = (output.address() as usize).wrapping_neg() % PACK_BYTES / size_of::<S::Element>();
+        // Worked out ahead, the shifts for every form of weight and bias would spill.
+        let columns =
+            |in_step| if in_step || self.loads_first { head as u32 } else { thread::opaque(head as u32) };
         let slot = |index, in_step| match Self::SKEWED {
-            true => self.skewed_slot(index, Skew { columns: head as u32, in_step }),
+            true => self.skewed_slot(index, Skew { columns: columns(in_step), in_step }),
             false => self.slot(index),
         };
         let last_needed = if S::PACKED { 0 } else { S::LANES * (1 + usize::from(Self::SKEWED)) - 1 };
         let mut index = 0;
         let mut take_whole = |together: usize, in_step: bool| {
             while slot(index + together - 1, in_step).has(last_needed) {
-                (0..together).for_each(|next| visit(Slot { whole: true, ..slot(index + next, in_step) }));
+                self.write_together(
+                    together,
+                    |next| Slot { whole: true, ..slot(index + next, in_step) },
+                    values,
+                    &write,
+                );
                 index += together;
             }
         };
-        // A few packs at a time, so that the loads of their weights overlap.
         if !Self::SKEWED {
-            take_whole(4, false);
+            take_whole(MOST_TOGETHER, false);
         } else if (self.team.cached.get() ^ output.address()).is_multiple_of(PACK_BYTES as u64) {
             take_whole(2, true);
         }
@@ -47,6 +72,23 @@ impl<S: Share> Row<'_, S> {
             edge = self.until(head).skewed_slot(0, Skew { columns: 0, in_step: false });
             left = if Self::SKEWED { thread::opaque(left - 1) } else { 0 };
         }
+    }
+
+    /// Writes the `nth` packs up to `count`, which is a constant.
+    #[inline]
+    fn write_together(
+        self,
+        count: usize,
+        nth: impl Fn(usize) -> Slot,
+        values: impl Expression<S>,
+        write: &impl Fn(Slot, S::Pack<S::Real>),
+    ) {
+        if !self.loads_first {
+            return (0..count).for_each(|next| write(nth(next), values.pack(nth(next))));
+        }
+        let mut packs = <[S::Pack<S::Real>; MOST_TOGETHER]>::ZEROED;
+        (0..count).for_each(|next| packs[next] = values.pack(nth(next)));
+        (0..count).for_each(|next| write(nth(next), packs[next]));
     }
 
     fn skewed_slot(self, index: usize, skew: Skew) -> Slot {

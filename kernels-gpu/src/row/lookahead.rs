@@ -32,7 +32,7 @@ struct Part {
 
 impl Part {
     const fn new(slots: usize, packed: bool, clustered: bool, element: Type) -> Self {
-        // Only Hopper has room to keep a spread row of a wider type.
+        // Only a GPU with clusters may have room to keep a spread row of a wider type.
         let kept = if element.size() == 2 || packed || clustered {
             slots * element.lanes() * element.real().size()
         } else {

@@ -21,7 +21,7 @@ pub(super) const fn most_warps(clustered: bool, cached: bool) -> u32 {
 pub enum Residence {
     /// In one block's registers.
     Block,
-    /// In a cluster of blocks, on Hopper: in their shared memory if the kernel has only that row to hold, and
+    /// In a cluster of blocks: in their shared memory if the kernel has only that row to hold, and
     /// otherwise in their registers.
     Cluster,
     /// In memory, read again by each pass. This takes any width.
@@ -138,6 +138,6 @@ impl Mapping {
             Residence::Streamed => (self.budget.threads, 1),
             _ => (self.budget.threads, self.budget.blocks_per_sm),
         };
-        Bounds { arch, threads, blocks_per_sm }
+        Bounds::new(arch, threads, blocks_per_sm)
     }
 }

@@ -18,6 +18,7 @@ mod passes;
 mod reduce;
 mod segments;
 mod share;
+mod shifted;
 mod team;
 
 pub use access::{Form, GradientRows, Parameter, Rows, RowsMut};
@@ -27,6 +28,7 @@ pub use fragment::{Expression, Fragment};
 pub use lookahead::{Lookahead, lookahead_bytes};
 pub use mapping::{Budget, CACHE_THREADS, MAX_CLUSTER, Mapping, Residence};
 pub use share::{Array, Share, ShareOf, Slot};
+pub use shifted::Shifted;
 pub use team::{Row, Team, Teams, squad_log2};
 
 /// Declares families of row kernels, as [`kernels!`](crate::kernels) does: each `body`, generic over its

@@ -68,7 +68,7 @@ impl<S: Share> Row<'_, S> {
         })
     }
 
-    fn held_slot(self, index: usize) -> Slot {
+    pub(super) fn held_slot(self, index: usize) -> Slot {
         Slot { whole: index < self.whole_slots, ..self.slot(index) }
     }
 

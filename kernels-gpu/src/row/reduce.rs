@@ -66,6 +66,11 @@ impl<S: Share> Exchange<S> {
         }
     }
 
+    /// Whether the team is one squad, whose reductions need no barrier.
+    fn is_one_squad(&self) -> bool {
+        !S::CLUSTERED && self.threads >> self.squad_log2 == 1
+    }
+
     /// Every thread's `value`, combined. `combine` is commutative, so all threads get the same bits.
     fn reduce<X: Plain>(&self, value: X, identity: X, combine: impl Fn(X, X) -> X + Copy) -> X {
         self.reduce_while(value, identity, combine, || ())
@@ -86,7 +91,7 @@ impl<S: Share> Exchange<S> {
             true => block::over_warp(value, combine),
             false => butterfly(value, self.squad_log2, combine),
         };
-        if !S::CLUSTERED && self.threads >> self.squad_log2 == 1 {
+        if self.is_one_squad() {
             return value;
         }
         let (partials, count) = self.publish(value, meanwhile);
@@ -164,6 +169,16 @@ impl<S: Share> Row<'_, S> {
         self.team.exchange.reduce(self.own_sum(values), S::Real::ZERO, add)
     }
 
+    /// Whether `condition`, on which a team agrees, holds for this row or for one whose team shares its shuffles or
+    /// barriers. So reductions may depend on the answer.
+    #[inline]
+    pub fn any_in_company(self, condition: bool) -> bool {
+        let shares_barriers =
+            !S::CLUSTERED && (self.team.per_block() > 1) & !self.team.exchange.is_one_squad();
+        // Even a team that is alone votes, so that ptxas knows that its lanes agree.
+        if shares_barriers { thread::sync_threads_or(condition) } else { warp::any(condition) }
+    }
+
     /// The sum of `a * b`.
     #[inline]
     pub fn dot(self, a: impl Expression<S>, b: impl Expression<S>) -> S::Real {
@@ -188,7 +203,7 @@ impl<S: Share> Row<'_, S> {
         self.team.exchange.reduce_while(pair, [S::Real::ZERO; 2], add_both, meanwhile)
     }
 
-    /// The mean of the row's `values`, as exact as a division would make it: a constant row minus its mean is 0.
+    /// The mean of the row's `values`, as exact as a division of their sum would make it.
     #[inline]
     pub fn mean(self, values: impl Expression<S>) -> S::Real {
         self.mean_of_sum(self.sum(values))

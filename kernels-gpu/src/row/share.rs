@@ -130,14 +130,12 @@ pub trait Share: Copy {
         Self::PACKED || slot.has(lane)
     }
 
-    /// A pack of `row`, with zeros outside it. `CONSTANT` says that the kernel never writes there.
-    fn read<T: Plain, const CONSTANT: bool>(row: Global<T>, slot: Slot) -> Self::Pack<T> {
-        fn read<X: Plain, const CONSTANT: bool>(at: Global<X>, slot: Slot, lane: usize) -> X {
-            match (slot.whole, CONSTANT) {
-                (true, true) => at.load_constant(),
-                (true, false) => at.load(),
-                (false, true) => at.load_constant_if(slot.has(lane), X::ZEROED),
-                (false, false) if slot.streams => at.load_streaming_if(slot.has(lane), X::ZEROED),
+    /// A pack of `row`, with zeros outside it.
+    fn load<T: Plain>(row: Global<T>, slot: Slot) -> Self::Pack<T> {
+        fn read<X: Plain>(at: Global<X>, slot: Slot, lane: usize) -> X {
+            match (slot.whole, slot.streams) {
+                (true, _) => at.load(),
+                (false, true) => at.load_streaming_if(slot.has(lane), X::ZEROED),
                 (false, false) => at.load_if(slot.has(lane), X::ZEROED),
             }
         }
@@ -145,7 +143,7 @@ pub trait Share: Copy {
         if let Some(skew) = slot.whole_skew() {
             let (chunks, shift) = locate(row.offset(skew as usize).cast());
             let chunks = chunks.cast::<T>().offset((slot.column as u32 - skew) as usize).cast::<Chunk>();
-            let chunk = |index| read::<Chunk, CONSTANT>(chunks.offset(index), slot, 0);
+            let chunk = |index| read::<Chunk>(chunks.offset(index), slot, 0);
             let [first, second] = [0, 1].map(chunk);
             let low = cut([first, second], shift);
             if size_of::<Self::Pack<T>>() > PACK_BYTES {
@@ -155,17 +153,12 @@ pub trait Share: Copy {
             }
         } else if !Self::PACKED {
             let first = first.settled();
-            Array::from_fn(|lane| read::<T, CONSTANT>(first.offset(slot.distance(lane)), slot, lane))
+            Array::from_fn(|lane| read(first.offset(slot.distance(lane)), slot, lane))
         } else if size_of::<Self::Pack<T>>() > PACK_BYTES {
-            <[[u32; 4]; 2]>::from_fn(|half| read::<_, CONSTANT>(first.cast().offset(half), slot, 0)).cast()
+            <[[u32; 4]; 2]>::from_fn(|half| read(first.cast().offset(half), slot, 0)).cast()
         } else {
-            read::<_, CONSTANT>(first.cast(), slot, 0)
+            read(first.cast(), slot, 0)
         }
-    }
-
-    /// A pack of `row`, with zeros outside it.
-    fn load<T: Plain>(row: Global<T>, slot: Slot) -> Self::Pack<T> {
-        Self::read::<T, false>(row, slot)
     }
 
     /// Writes the part of `pack` that is inside `row`.

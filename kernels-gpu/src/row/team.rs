@@ -140,6 +140,7 @@ impl<S: Share> Team<S> {
             exists,
             whole_slots: 0,
             streams: false,
+            loads_first: false,
         }
     }
 }
@@ -156,6 +157,8 @@ pub struct Row<'a, S: Share> {
     pub(super) whole_slots: usize,
     /// A constant that [`streaming`](Self::streaming) sets.
     pub(super) streams: bool,
+    /// A constant that [`loading_first`](Self::loading_first) sets.
+    pub(super) loads_first: bool,
 }
 
 impl<S: Share> Row<'_, S> {
@@ -189,6 +192,12 @@ impl<S: Share> Row<'_, S> {
     /// The same row, for loads and stores that the caches should give up first. Only a packed row takes the hint.
     pub fn streaming(self) -> Self {
         Self { streams: S::PACKED, ..self }
+    }
+
+    /// The same row, for a store of values that load, such as weights. No load passes a store, so a few packs are
+    /// worked out before any is written. With branches in the values, that takes too many registers.
+    pub fn loading_first(self) -> Self {
+        Self { loads_first: true, ..self }
     }
 
     /// The same row, for values in registers that are harmless outside it, and so need no masks.

@@ -75,8 +75,7 @@ impl<T: Float<Real = f32>> TmaStaging<T> {
 
     /// Rounds `patch`, and starts storing it `at` a place in a tensor whose tile is a patch.
     pub fn store(&mut self, patch: Patch<f32>, tensor: &TensorMap, at: [u32; 4]) {
-        let slot = self.slot(self.next);
-        self.next = (self.next + 1) % self.slots;
+        let slot = self.take_slot();
         let rounded = T::round(patch);
         if self.slots == 2 {
             tma::wait_for_reads::<1>()
@@ -110,15 +109,32 @@ impl<T: Float<Real = f32>> TmaStaging<T> {
         async_copy::commit();
     }
 
-    /// The patch in the slot that the next [`store`](Self::store) takes.
-    pub fn load(&self) -> Patch<f32> {
-        let words: [_; 4] = from_fn(|i| mma::load_matrices::<false>(Self::row(self.slot(self.next), i)));
-        T::widen(words.cast())
+    /// Like [`store`](Self::store), for a `function` of each index and value of the patch that is in the slot.
+    pub fn map_and_store(&mut self, function: impl Fn(usize, f32) -> f32, tensor: &TensorMap, at: [u32; 4]) {
+        let slot = self.take_slot();
+        // Half at a time: the steps of a whole patch would not fit in the registers.
+        for half in 0..2 {
+            let rows: [_; 2] = from_fn(|i| Self::row(slot, 2 * half + i));
+            let values: [f32; 16] = T::widen(rows.map(mma::load_matrices::<false>).cast());
+            let results: [[u32; 4]; 2] =
+                T::round(from_fn::<_, 16, _>(|i| function(16 * half + i, values[i]))).cast();
+            for i in 0..2 {
+                mma::store_matrices(rows[i], results[i]);
+            }
+        }
+        tma::fence_writes();
+        tensor.store(at, slot, self.eviction);
     }
 
     /// Waits until the ring has been read. Its block may not exit before.
     pub fn drain(self) {
         tma::wait_for_reads::<0>();
+    }
+
+    fn take_slot(&mut self) -> Shared<T> {
+        let slot = self.slot(self.next);
+        self.next = (self.next + 1) % self.slots;
+        slot
     }
 
     fn slot(&self, index: u32) -> Shared<T> {

@@ -4,7 +4,8 @@ use super::LANES;
 use super::collective::{Site, gather};
 use super::fault::{Checked, ensure};
 use super::order::{Arrivals, Published};
-use super::scheduler::{Cluster, checked, require_sm90, suspend};
+use super::scheduler::{Cluster, checked, require_arch, suspend, with_cluster};
+use crate::Arch;
 use std::{mem, ptr};
 
 const NAMED_BARRIERS: u32 = 16;
@@ -146,7 +147,7 @@ fn named_barrier(name: &'static str, mut request: Request) {
 /// Runs `step` once the warp has gathered. It says whether the warp may go on.
 #[track_caller]
 fn cluster_barrier(name: &'static str, step: fn(&mut Cluster, Site) -> Checked<bool>) {
-    require_sm90(name);
+    require_arch(Arch::Sm90, name);
     let site = Site::here::<()>(name);
     if gather(&site, ptr::null_mut()).is_some() && !checked(|cluster| step(cluster, site)) {
         suspend();
@@ -156,6 +157,21 @@ fn cluster_barrier(name: &'static str, step: fn(&mut Cluster, Site) -> Checked<b
 #[track_caller]
 pub(crate) fn sync_threads() {
     named_barrier("sync_threads", Request { id: 0, threads: None, waits: true });
+}
+
+/// A thread can be no more than one vote ahead of another, so two tallies are enough.
+#[track_caller]
+pub(crate) fn sync_threads_or(vote: bool) -> bool {
+    let number = with_cluster(|cluster| {
+        let votes = &mut cluster.threads[cluster.current].votes;
+        *votes += 1;
+        if vote {
+            cluster.blocks[cluster.rank].carried_votes[*votes as usize % 2] = *votes;
+        }
+        *votes
+    });
+    named_barrier("sync_threads_or", Request { id: 0, threads: None, waits: true });
+    with_cluster(|cluster| cluster.blocks[cluster.rank].carried_votes.contains(&number))
 }
 
 #[track_caller]

@@ -3,7 +3,8 @@
 use super::LANES;
 use super::fault::{Checked, ensure};
 use super::groups::Groups;
-use super::scheduler::{Cluster, checked, require_sm90, suspend, with_cluster};
+use super::scheduler::{Cluster, checked, require_arch, suspend, with_cluster};
+use crate::Arch;
 use std::any::TypeId;
 use std::panic::Location;
 use std::{fmt, ptr};
@@ -129,6 +130,16 @@ pub(crate) fn sync_warp() {
     warp_collective("sync_warp", &mut (), |_| ());
 }
 
+#[inline(never)]
+#[track_caller]
+pub(crate) fn any(mut vote: bool) -> bool {
+    warp_collective("any", &mut vote, |lanes| {
+        let carried = lanes.iter().any(|vote| **vote);
+        lanes.into_iter().for_each(|vote| *vote = carried);
+    });
+    vote
+}
+
 /// The `words` of lane `source`.
 #[inline(never)]
 #[track_caller]
@@ -159,6 +170,6 @@ pub(crate) fn lanes_with(mut value: u32) -> u32 {
 /// `setmaxnreg`. The CPU has no registers to share out.
 #[track_caller]
 pub(crate) fn set_registers() {
-    require_sm90("setmaxnreg");
+    require_arch(Arch::Sm90a, "setmaxnreg");
     warp_collective("setmaxnreg", &mut (), |_| ());
 }

@@ -19,14 +19,18 @@ pub enum FaultKind {
     UnwrittenShared,
     /// Two accesses to shared memory, one of them a write, that nothing orders.
     Race,
+    /// Two clusters touch a byte of global memory, and one of them writes it.
+    GlobalRace,
+    /// A global access while the stream's previous kernel may still be running, or an exit that never waited for it.
+    EarlyAccess,
     /// A barrier or warp-wide instruction that its threads do not all reach.
     Divergence,
     /// Threads wait for something that no thread is left to do.
     Deadlock,
     /// An access to the shared memory of a block that has exited, or that may have.
     ExitedBlock,
-    /// A Hopper instruction in an entry for sm_80.
-    NeedsSm90,
+    /// An instruction that the entry's target lacks.
+    NeedsLaterArch,
     /// An instruction whose operands or state break its rules.
     Misuse,
     /// The kernel panicked.
@@ -45,10 +49,12 @@ impl fmt::Display for FaultKind {
             Self::SharedOutOfBounds => "out-of-bounds shared access",
             Self::UnwrittenShared => "read of unwritten shared memory",
             Self::Race => "shared-memory race",
+            Self::GlobalRace => "global-memory race",
+            Self::EarlyAccess => "overlap with the previous kernel",
             Self::Divergence => "divergent synchronisation",
             Self::Deadlock => "deadlock",
             Self::ExitedBlock => "access to an exited block",
-            Self::NeedsSm90 => "instruction needs sm_90",
+            Self::NeedsLaterArch => "instruction of a later target",
             Self::Misuse => "misused instruction",
             Self::Panic => "panic",
             Self::OutOfMemory => "out of memory",
@@ -63,7 +69,7 @@ pub struct Fault {
     pub kernel: &'static str,
     /// The block's index in the grid, or 0 if the launch was refused.
     pub block: u32,
-    /// The thread's index in its block, or 0 if the launch was refused.
+    /// The thread's index in its block, or 0 if the launch was refused or the fault is a whole block's.
     pub thread: u32,
     /// What went wrong.
     pub kind: FaultKind,
@@ -76,6 +82,7 @@ impl fmt::Display for Fault {
         let Self { kernel, block, thread, kind, detail } = self;
         match kind {
             FaultKind::Refused => write!(f, "{kind} for kernel `{kernel}`: {detail}"),
+            FaultKind::GlobalRace => write!(f, "{kind} in kernel `{kernel}`, block {block}: {detail}"),
             _ => write!(f, "{kind} in kernel `{kernel}`, block {block}, thread {thread}: {detail}"),
         }
     }

@@ -4,10 +4,11 @@
 
 use super::LANES;
 use super::fault::{Checked, ensure};
-use super::memory::{Access, check_aligned, read_global};
+use super::memory::{Access, check_aligned, check_global, read_global};
 use super::order::Stamp;
 use super::scheduler::{Cluster, checked, with_cluster};
 use std::collections::VecDeque;
+use std::ops::Range;
 
 /// The kinds of operation, each with groups of its own.
 #[derive(Clone, Copy, PartialEq)]
@@ -66,15 +67,20 @@ impl Cluster<'_> {
     }
 }
 
-/// `cp.async`: copies `valid` bytes, and zeroes the rest of `size`.
-pub(crate) fn copy_async(to: u32, from: u64, size: usize, valid: u32) {
+/// `cp.async`: copies the `used` bytes, and zeroes the rest of `size`. Those before them are not read, and become NaN.
+pub(crate) fn copy_async(to: u32, from: u64, size: usize, used: Range<u32>) {
+    let (valid, stray) = (used.end, used.start.min(used.end) as usize);
     checked(|_| {
         ensure!(valid as usize <= size, Misuse, "a {size}-byte `cp.async` with {valid} valid bytes");
         check_aligned(to.into(), size)?;
         check_aligned(from, size)
     });
     let bytes = &mut [0; 16][..size];
-    read_global(from, &mut bytes[..valid as usize]);
+    if stray > 0 {
+        check_global(from, stray);
+        bytes[..stray].fill(u8::MAX);
+    }
+    read_global(from + stray as u64, &mut bytes[stray..valid as usize]);
     checked(|cluster| {
         cluster.groups(Queue::Copy).add(to, size);
         let stamp = Stamp { agent: cluster.current as u32, time: Stamp::IN_FLIGHT };

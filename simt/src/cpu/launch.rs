@@ -1,16 +1,18 @@
 //! Checks a launch against the hardware's limits, and spreads its clusters over the cores.
 
-use super::fault::{Checked, Fault, ensure};
+use super::fault::{Checked, Fault, FaultKind, ensure};
+use super::footprint::{Footprints, Race};
 use super::scheduler;
 use super::stacks::Stacks;
 use crate::warp::WARP_SIZE;
-use crate::{Arch, Entry, Geometry};
+use crate::{Capabilities, Entry, Geometry};
 use rayon::{ThreadPool, ThreadPoolBuilder};
+use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex, PoisonError};
 
 pub(super) const MAX_THREADS: u32 = 1024;
-pub(super) const MAX_CLUSTER: u32 = 16;
+pub(super) const MAX_CLUSTER: u32 = Capabilities::HOPPER.cluster_blocks;
 const MAX_BLOCKS: u32 = i32::MAX as u32;
 /// A launch of no more threads is over before another core would wake.
 const INLINE_THREADS: u32 = 256;
@@ -41,11 +43,30 @@ pub(super) struct Launch<'a> {
 // SAFETY: `args` is only read, and the caller of `launch` keeps it valid until every worker is done.
 unsafe impl Sync for Launch<'_> {}
 
-/// Runs `entry` to its end, posing as a GPU of `arch`. Several threads may launch at once.
+impl Launch<'_> {
+    /// Whether any byte of `range` is in a writable region. Only those can be raced on.
+    #[inline]
+    pub fn may_write(&self, range: &Range<u64>) -> bool {
+        let overlaps =
+            |region: &Region| range.start < region.start + region.len as u64 && region.start < range.end;
+        self.regions.iter().any(|region| region.writable && overlaps(region))
+    }
+
+    fn report(&self, Race { block, access, address, writer }: Race) -> Fault {
+        let holds =
+            |region: &&Region| region.writable && address.wrapping_sub(region.start) < region.len as u64;
+        let offset = self.regions.iter().find(holds).map_or(0, |region| address - region.start);
+        let detail =
+            format!("a {access} at {address:#x}, offset {offset} in an output, where block {writer} writes");
+        Fault { kernel: self.entry.name, block, thread: 0, kind: FaultKind::GlobalRace, detail }
+    }
+}
+
+/// Runs `entry` to its end, posing as a `device` that can do no more. Several threads may launch at once.
 ///
 /// # Errors
 ///
-/// The launch does not suit `arch`, or the kernel has a fault. Its writes up to the fault remain.
+/// The launch does not suit the device, or the kernel has a fault. Its writes up to the fault remain.
 ///
 /// # Safety
 ///
@@ -54,11 +75,11 @@ unsafe impl Sync for Launch<'_> {}
 pub unsafe fn launch(
     entry: &Entry,
     geometry: Geometry,
-    arch: Arch,
+    device: Capabilities,
     args: *const (),
     regions: &[Region],
 ) -> Result<(), Fault> {
-    if let Err(refusal) = admit(entry, geometry, arch) {
+    if let Err(refusal) = admit(entry, geometry, device) {
         return Err(Fault {
             kernel: entry.name,
             block: 0,
@@ -70,18 +91,20 @@ pub unsafe fn launch(
     let launch = Launch { entry, geometry, args, regions };
     let clusters = geometry.blocks / geometry.cluster;
     let (next, faults) = (AtomicU32::new(0), Mutex::new(Vec::new()));
+    let footprints = Mutex::new(Footprints::default());
     let work = || {
-        let mut stacks = None;
+        let (mut stacks, mut own) = (None, Footprints::default());
         // Clusters start in order and run to their end, so the first faulty one is always found.
         while let index = next.fetch_add(1, Relaxed)
             && index < clusters
         {
             let stacks = stacks.get_or_insert_with(|| Stacks::reserve(geometry.threads * geometry.cluster));
-            if let Err(fault) = scheduler::run(&launch, index, stacks) {
+            if let Err(fault) = scheduler::run(&launch, index, stacks, &mut own) {
                 next.store(clusters, Relaxed);
                 faults.lock().unwrap_or_else(PoisonError::into_inner).push(fault);
             }
         }
+        footprints.lock().unwrap_or_else(PoisonError::into_inner).append(own);
     };
     if geometry.blocks.saturating_mul(geometry.threads) > INLINE_THREADS
         && let Some(workers) = &*WORKERS
@@ -96,19 +119,16 @@ pub unsafe fn launch(
         work();
     }
     let faults = faults.into_inner().unwrap_or_else(PoisonError::into_inner);
-    faults.into_iter().min_by_key(|fault| fault.block).map_or(Ok(()), Err)
+    let race = || footprints.into_inner().unwrap_or_else(PoisonError::into_inner).race();
+    let first = faults.into_iter().min_by_key(|fault| fault.block);
+    first.or_else(|| race().map(|race| launch.report(race))).map_or(Ok(()), Err)
 }
 
 fn admit(
     entry: &Entry,
     Geometry { blocks, threads, cluster, shared_bytes }: Geometry,
-    arch: Arch,
+    Capabilities { arch, cluster_blocks: max_cluster, shared_bytes: max_shared }: Capabilities,
 ) -> Checked {
-    let (max_shared, max_cluster) = match arch {
-        // The least of any GPU that runs sm_80 code.
-        Arch::Sm80 => (99 << 10, 1),
-        Arch::Sm90 => (227 << 10, MAX_CLUSTER),
-    };
     let max_threads = entry.bounds.threads.min(MAX_THREADS);
     ensure!(
         entry.bounds.arch <= arch,
@@ -124,7 +144,7 @@ fn admit(
     ensure!(
         (1..=max_cluster).contains(&cluster),
         Refused,
-        "a cluster on {arch:?} has 1 to {max_cluster} blocks, not {cluster}"
+        "a cluster on this device has 1 to {max_cluster} blocks, not {cluster}"
     );
     ensure!(
         (1..=MAX_BLOCKS).contains(&blocks) && blocks.is_multiple_of(cluster),
@@ -134,7 +154,7 @@ fn admit(
     ensure!(
         shared_bytes <= max_shared,
         Refused,
-        "a block on {arch:?} has at most {max_shared} bytes of shared memory, not {shared_bytes}"
+        "a block on this device has at most {max_shared} bytes of shared memory, not {shared_bytes}"
     );
     Ok(())
 }

@@ -7,6 +7,7 @@ use super::memory::check_aligned;
 use super::order::{Arrivals, Published, Stamp};
 use super::scheduler::{Cluster, checked, place, suspend};
 use super::shadow::BASE;
+use crate::Arch;
 
 const SIZE: usize = size_of::<u64>();
 /// The most arrivals, and the most outstanding bytes, that a phase can count.
@@ -46,7 +47,7 @@ pub(super) struct Visit {
 impl Cluster<'_> {
     /// The index of the mbarrier at `address` in block `rank`, if the running thread may use it.
     fn mbarrier(&mut self, rank: usize, address: u32) -> Checked<usize> {
-        self.require_sm90("mbarrier")?;
+        self.require_arch(Arch::Sm90, "mbarrier")?;
         let (size, offset) = (self.blocks.len(), i64::from(address) - i64::from(BASE));
         ensure!(rank < size, Misuse, "a cluster of {size} has no block of rank {rank}");
         let (block, warp) = (&mut self.blocks[rank], &self.warps[self.current / LANES]);
@@ -121,7 +122,7 @@ impl Cluster<'_> {
 
 pub(crate) fn mbarrier_init(address: u32, count: u32) {
     checked(|cluster| {
-        cluster.require_sm90("mbarrier")?;
+        cluster.require_arch(Arch::Sm90, "mbarrier")?;
         check_aligned(address.into(), SIZE)?;
         ensure!((1..=MAX_COUNT).contains(&count), Misuse, "an mbarrier cannot count {count} arrivals");
         let init = cluster.order.tick(cluster.current);
@@ -150,7 +151,7 @@ pub(crate) fn mbarrier_init(address: u32, count: u32) {
 /// Lets the next round of the cluster's barrier publish the `init`s so far, even if its arrivals are relaxed.
 pub(crate) fn mbarrier_fence_init() {
     checked(|cluster| {
-        cluster.require_sm90("mbarrier::fence_init")?;
+        cluster.require_arch(Arch::Sm90, "mbarrier::fence_init")?;
         let view = cluster.order.view(cluster.current);
         let round = cluster.warps[cluster.current / LANES].cluster_arrivals + 1;
         for barrier in cluster.blocks[cluster.rank].mbarriers.iter_mut().filter(|it| view.knows(it.init)) {

@@ -6,7 +6,9 @@ use super::fault::{Checked, FaultKind, Violation, ensure, violation};
 use super::order::Stamp;
 use super::scheduler::{Cluster, checked};
 use super::shadow::{BASE, Hazard};
-use crate::Plain;
+use crate::{Arch, Plain};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::{fmt, ptr};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -33,9 +35,24 @@ pub(super) fn check_aligned(address: u64, size: usize) -> Checked {
 }
 
 impl Cluster<'_> {
+    /// The host's pointer to a range that the running thread reads or writes.
+    #[inline]
+    fn global(&mut self, address: u64, len: usize, access: Access) -> Checked<*mut u8> {
+        let (pointer, range) = (self.locate(address, len, access)?, address..address + len as u64);
+        if access == Access::Write || self.launch.may_write(&range) {
+            self.footprint.add(access, range);
+        }
+        Ok(pointer)
+    }
+
     /// The host's pointer to a range that one region holds.
     #[inline]
-    fn global(&self, address: u64, len: usize, access: Access) -> Checked<*mut u8> {
+    fn locate(&self, address: u64, len: usize, access: Access) -> Checked<*mut u8> {
+        ensure!(
+            self.threads[self.current].has_waited,
+            EarlyAccess,
+            "a {len}-byte {access} at {address:#x} comes before the thread's `wait_for_previous_kernel`"
+        );
         let mut read_only = false;
         for region in self.launch.regions {
             let offset = address.wrapping_sub(region.start);
@@ -153,6 +170,37 @@ pub(crate) fn load_global<T: Plain>(address: u64) -> T {
 pub(crate) fn store_global<T: Plain>(address: u64, value: T) {
     // SAFETY: the address is aligned and inside a writable region.
     unsafe { *global_target(address, size_of::<T>()).cast() = value }
+}
+
+/// Checks a range as for a read, and touches nothing.
+pub(crate) fn check_global(address: u64, len: usize) {
+    checked(|cluster| cluster.locate(address, len, Access::Read));
+}
+
+/// The first word is written last, so whoever sees it finds the second.
+pub(crate) fn store_contended(address: u64, pair: [i64; 2]) {
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let size = size_of_val(&pair);
+    let target = checked(|cluster| {
+        check_aligned(address, size).and_then(|()| cluster.locate(address, size, Access::Write))
+    });
+    let _turn = ONE_AT_A_TIME.lock();
+    for word in [1, 0] {
+        // SAFETY: the pair is aligned and inside a writable region, and all who share it use atomics.
+        unsafe { AtomicI64::from_ptr(target.cast::<i64>().add(word)) }.store(pair[word], Ordering::Release);
+    }
+}
+
+pub(crate) fn wait_for_previous_kernel() {
+    checked(|cluster| {
+        ensure!(
+            cluster.launch.entry.bounds.waits_itself,
+            Misuse,
+            "`wait_for_previous_kernel` in an entry whose bounds do not have `waits_itself`"
+        );
+        cluster.threads[cluster.current].has_waited = true;
+        cluster.require_arch(Arch::Sm90, "wait_for_previous_kernel")
+    });
 }
 
 #[inline]

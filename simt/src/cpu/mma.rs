@@ -1,6 +1,7 @@
 //! The models of `ldmatrix`, `stmatrix` and `mma`, with the fragment layouts of the PTX manual.
 
-use super::{load_shared, require_sm90, store_shared, warp_collective};
+use super::{load_shared, require_arch, store_shared, warp_collective};
+use crate::Arch;
 use crate::Plain;
 use crate::float::{Bf16, F16};
 use crate::mma::Format;
@@ -36,7 +37,7 @@ pub(crate) fn load_matrices(row: u32, transpose: bool) -> [u32; 4] {
 
 #[track_caller]
 pub(crate) fn store_matrices(row: u32, words: [u32; 4]) {
-    require_sm90("stmatrix");
+    require_arch(Arch::Sm90, "stmatrix");
     warp_collective("stmatrix", &mut (row, words), |lanes| {
         for (lane, (address, _)) in lanes.iter().enumerate() {
             let (matrix, row) = (lane / 8, lane % 8);

@@ -13,13 +13,14 @@
 //! | write any block's shared memory, completing bytes on its mbarrier | `write_shared_async` |
 //! | read or write a range of global memory | `read_global`, `write_global` |
 //! | find the argument struct, or this thread | `args_address`, `place` |
-//! | refuse | `raise`, `require_sm90`, `require_aligned` |
+//! | refuse | `raise`, `require_arch`, `require_aligned` |
 //!
 //! The hooks on ranges check bounds, and leave alignment to the model.
 
 mod barrier;
 mod collective;
 mod fault;
+mod footprint;
 mod groups;
 mod launch;
 mod mbarrier;
@@ -41,7 +42,7 @@ pub(crate) use collective::*;
 pub(crate) use groups::*;
 pub(crate) use mbarrier::*;
 pub(crate) use memory::*;
-pub(crate) use scheduler::{args_address, place, raise, require_sm90};
+pub(crate) use scheduler::{args_address, place, raise, require_arch};
 
 /// [`WARP_SIZE`](crate::warp::WARP_SIZE), as an index.
 const LANES: usize = crate::warp::WARP_SIZE as usize;

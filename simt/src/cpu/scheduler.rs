@@ -6,6 +6,7 @@ use super::LANES;
 use super::barrier::{ClusterBarrier, NamedBarrier};
 use super::collective::Warp;
 use super::fault::{Checked, Fault, FaultKind, Violation, ensure, violation};
+use super::footprint::{Footprint, Footprints};
 use super::groups::Groups;
 use super::launch::Launch;
 use super::mbarrier::{Phases, Visit};
@@ -38,6 +39,10 @@ pub(crate) struct Place {
 pub(super) struct Thread {
     yielder: Option<ptr::NonNull<Yielder<(), ()>>>,
     pub exited: bool,
+    /// Whether the stream's previous kernel is known to have finished.
+    pub has_waited: bool,
+    /// How many of its block's votes it has taken part in.
+    pub votes: u32,
     pub copies: Groups,
     pub stores: Groups,
 }
@@ -49,6 +54,8 @@ pub(super) struct Block {
     /// The last access by each thread of another block that no exiting thread has waited for.
     pub visits: BTreeMap<usize, Visit>,
     pub live_threads: u32,
+    /// The numbers of the last even and the last odd vote in which some thread said yes.
+    pub carried_votes: [u32; 2],
 }
 
 pub(super) struct Cluster<'a> {
@@ -62,6 +69,7 @@ pub(super) struct Cluster<'a> {
     pub blocks: Vec<Block>,
     pub barrier: ClusterBarrier,
     pub order: Order,
+    pub footprint: Footprint,
     /// Last in, first out, which keeps one warp's stacks in the cache until it reaches a barrier.
     pub ready: Vec<usize>,
     fault: Option<Fault>,
@@ -77,17 +85,20 @@ impl<'a> Cluster<'a> {
             mbarriers: Vec::new(),
             visits: BTreeMap::new(),
             live_threads: geometry.threads,
+            carried_votes: [0; 2],
         };
+        let thread = || Thread { has_waited: !launch.entry.bounds.waits_itself, ..Thread::default() };
         Self {
             launch,
             first_block: index * geometry.cluster,
             current: 0,
             rank: 0,
-            threads: iter::repeat_with(Thread::default).take(threads).collect(),
+            threads: iter::repeat_with(thread).take(threads).collect(),
             warps: iter::repeat_with(Warp::default).take(threads / LANES).collect(),
             blocks: iter::repeat_with(block).take(geometry.cluster as usize).collect(),
             barrier: ClusterBarrier::default(),
             order: Order::new(threads),
+            footprint: Footprint::default(),
             ready: (0..threads).rev().collect(),
             fault: None,
         }
@@ -112,9 +123,9 @@ impl<'a> Cluster<'a> {
     }
 
     /// An entry is compiled for its own target, whatever the device is.
-    pub fn require_sm90(&self, instruction: &str) -> Checked {
+    pub fn require_arch(&self, needed: Arch, instruction: &str) -> Checked {
         let arch = self.launch.entry.bounds.arch;
-        ensure!(arch == Arch::Sm90, NeedsSm90, "`{instruction}` in an entry for {arch:?}");
+        ensure!(needed <= arch, NeedsLaterArch, "`{instruction}` needs {needed:?}, in an entry for {arch:?}");
         Ok(())
     }
 
@@ -135,8 +146,13 @@ impl<'a> Cluster<'a> {
     }
 }
 
-/// Runs cluster `index` of the launch.
-pub(super) fn run(launch: &Launch, index: u32, stacks: &mut Stacks) -> Result<(), Fault> {
+/// Runs cluster `index` of the launch, and adds what it touched to `footprints`.
+pub(super) fn run(
+    launch: &Launch,
+    index: u32,
+    stacks: &mut Stacks,
+    footprints: &mut Footprints,
+) -> Result<(), Fault> {
     let mut cluster = Cluster::new(launch, index);
     let mut coroutines: Vec<_> = cluster.threads.iter().map(|_| None).collect();
     let outer = CLUSTER.replace((&raw mut cluster).cast());
@@ -168,6 +184,12 @@ pub(super) fn run(launch: &Launch, index: u32, stacks: &mut Stacks) -> Result<()
     {
         cluster.blame(thread, stall);
     }
+    // The next kernel waits for this one alone, so this one must outlast the one before.
+    if !cluster.threads.iter().any(|thread| thread.has_waited) {
+        let detail = "no thread of the cluster calls `wait_for_previous_kernel`".to_owned();
+        cluster.blame(0, Violation { kind: FaultKind::EarlyAccess, detail });
+    }
+    footprints.include(cluster.footprint, cluster.first_block);
     cluster.fault.map_or(Ok(()), Err)
 }
 
@@ -228,9 +250,9 @@ pub(crate) fn raise(kind: FaultKind, detail: impl Into<String>) -> ! {
     stop(Violation { kind, detail: detail.into() })
 }
 
-/// Ends the launch unless the entry is for Hopper.
-pub(crate) fn require_sm90(instruction: &str) {
-    checked(|cluster| cluster.require_sm90(instruction));
+/// Ends the launch unless the entry's target has what `needed` has.
+pub(crate) fn require_arch(needed: Arch, instruction: &str) {
+    checked(|cluster| cluster.require_arch(needed, instruction));
 }
 
 /// The running thread's place.

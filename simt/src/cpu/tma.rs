@@ -1,6 +1,7 @@
 //! The model of tensor maps and their copies.
 
-use super::{FaultKind, Queue, raise, require_aligned, require_sm90};
+use super::{FaultKind, Queue, raise, require_aligned, require_arch};
+use crate::Arch;
 use crate::tma::{TensorLayout, TensorMap};
 
 const ROW_BYTES: usize = 128;
@@ -39,7 +40,7 @@ pub(crate) fn encode(layout: &TensorLayout) -> TensorMap {
 }
 
 pub(crate) fn decode(map: &TensorMap) -> TensorLayout {
-    require_sm90("a tensor map");
+    require_arch(Arch::Sm90, "a tensor map");
     let [address, element_bytes, width, height, s0, s1, s2, s3, t1, t2, t3, ..] = map.0;
     if width * element_bytes != ROW_BYTES as u64 {
         raise(FaultKind::Misuse, "a tensor map is blank, or its tile's rows do not fill the swizzle");

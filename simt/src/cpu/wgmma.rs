@@ -4,7 +4,8 @@
 
 use super::mma::{place_of_sum, widen_pair};
 use super::tma::swizzle;
-use super::{FaultKind, LANES, Queue, place, raise, read_shared_async, require_sm90, warp_collective};
+use super::{FaultKind, LANES, Queue, place, raise, read_shared_async, require_arch, warp_collective};
+use crate::Arch;
 use crate::mma::Format;
 use std::ops::Range;
 
@@ -136,7 +137,7 @@ pub(crate) fn multiply(format: Format, sums: &mut [f32], a: Left, b: (u64, bool)
 
 #[track_caller]
 pub(crate) fn fence() {
-    require_sm90("wgmma");
+    require_arch(Arch::Sm90a, "wgmma");
     warp_collective("wgmma.fence", &mut (), |_| ());
 }
 

@@ -2,39 +2,55 @@
 
 use crate::{AMPERE, Args, HOPPER, is, launch, me, run, run_cluster};
 use warpsmith_simt::cpu::FaultKind::*;
-use warpsmith_simt::{Arch, Geometry, cluster, mbarrier, thread};
+use warpsmith_simt::{Arch, Capabilities, Geometry, cluster, mbarrier, thread};
 
 #[test]
 fn the_hardware_limits_are_exact() {
     let shape = |blocks, threads, cluster, shared_bytes| Geometry { blocks, threads, cluster, shared_bytes };
     let first = |args: &Args| _ = is(0, 0).then(|| args.emit(7));
-    for (entry, arch, geometry, words) in [
-        (&HOPPER, Arch::Sm80, shape(1, 32, 1, 0), "needs Sm90"),
-        (&AMPERE, Arch::Sm80, shape(2, 32, 2, 0), "1 to 1 blocks"),
-        (&HOPPER, Arch::Sm90, shape(17, 32, 17, 0), "1 to 16 blocks"),
-        (&HOPPER, Arch::Sm90, shape(1, 32, 0, 0), "not 0"),
-        (&HOPPER, Arch::Sm90, shape(3, 32, 2, 0), "whole clusters"),
-        (&AMPERE, Arch::Sm80, shape(0, 32, 1, 0), "not 0"),
-        (&AMPERE, Arch::Sm80, shape(1 << 31, 32, 1, 0), "not 2147483648"),
-        (&AMPERE, Arch::Sm80, shape(1, 544, 1, 0), "at most 512 threads"),
-        (&AMPERE, Arch::Sm80, shape(1, 48, 1, 0), "whole warps"),
-        (&AMPERE, Arch::Sm80, shape(1, 32, 1, 99 * 1024 + 1), "101376 bytes"),
-        (&HOPPER, Arch::Sm90, shape(1, 32, 1, 227 * 1024 + 1), "232448 bytes"),
+    for (entry, device, geometry, words) in [
+        (&HOPPER, Capabilities::PORTABLE, shape(1, 32, 1, 0), "needs Sm90"),
+        (
+            &HOPPER,
+            Capabilities { arch: Arch::Sm90, ..Capabilities::HOPPER },
+            shape(1, 32, 1, 0),
+            "needs Sm90a",
+        ),
+        (
+            &HOPPER,
+            Capabilities { cluster_blocks: 8, ..Capabilities::HOPPER },
+            shape(16, 32, 16, 0),
+            "1 to 8 blocks",
+        ),
+        (&AMPERE, Capabilities::PORTABLE, shape(2, 32, 2, 0), "1 to 1 blocks"),
+        (&HOPPER, Capabilities::HOPPER, shape(17, 32, 17, 0), "1 to 16 blocks"),
+        (&HOPPER, Capabilities::HOPPER, shape(1, 32, 0, 0), "not 0"),
+        (&HOPPER, Capabilities::HOPPER, shape(3, 32, 2, 0), "whole clusters"),
+        (&AMPERE, Capabilities::PORTABLE, shape(0, 32, 1, 0), "not 0"),
+        (&AMPERE, Capabilities::PORTABLE, shape(1 << 31, 32, 1, 0), "not 2147483648"),
+        (&AMPERE, Capabilities::PORTABLE, shape(1, 544, 1, 0), "at most 512 threads"),
+        (&AMPERE, Capabilities::PORTABLE, shape(1, 48, 1, 0), "whole warps"),
+        (&AMPERE, Capabilities::PORTABLE, shape(1, 32, 1, 99 * 1024 + 1), "101376 bytes"),
+        (&HOPPER, Capabilities::HOPPER, shape(1, 32, 1, 227 * 1024 + 1), "232448 bytes"),
     ] {
-        launch(entry, geometry, arch, first).fails(Refused, (0, 0), words);
+        launch(entry, geometry, device, first).fails(Refused, (0, 0), words);
     }
-    launch(&AMPERE, shape(1, 512, 1, 99 * 1024), Arch::Sm80, first).gives([7]);
-    launch(&HOPPER, shape(16, 32, 16, 227 * 1024), Arch::Sm90, first).gives([7]);
+    launch(&AMPERE, shape(1, 512, 1, 99 * 1024), Capabilities::PORTABLE, first).gives([7]);
+    launch(&HOPPER, shape(16, 32, 16, 227 * 1024), Capabilities::HOPPER, first).gives([7]);
 }
 
 #[test]
 fn an_sm80_entry_has_no_hopper_instructions_on_any_device() {
     let instructions: [fn(); 4] =
         [cluster::sync, mbarrier::fence_init, thread::keep_registers::<40>, || _ = cluster::block_rank()];
-    for arch in [Arch::Sm80, Arch::Sm90] {
+    for device in [Capabilities::PORTABLE, Capabilities::HOPPER] {
         for instruction in instructions {
             let body = |_: &Args| _ = is(1, 32).then(instruction);
-            launch(&AMPERE, Geometry::new(2, 64), arch, body).fails(NeedsSm90, (1, 32), "entry for Sm80");
+            launch(&AMPERE, Geometry::new(2, 64), device, body).fails(
+                NeedsLaterArch,
+                (1, 32),
+                "entry for Sm80",
+            );
         }
     }
 }

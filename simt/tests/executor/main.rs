@@ -1,13 +1,14 @@
 //! The CPU executor passes correct kernels, and names each kind of fault in a kernel that has it planted.
 
 mod clusters;
+mod global;
 mod launches;
 mod memory;
 mod pipelines;
 mod synchronisation;
 
 use warpsmith_simt::cpu::{self, Fault, FaultKind, Region};
-use warpsmith_simt::{Arch, Bounds, Entry, Geometry, Global, Shared, entry, thread};
+use warpsmith_simt::{Arch, Bounds, Capabilities, Entry, Geometry, Global, Shared, entry, thread};
 
 /// Words in each operand.
 const LEN: usize = 1024;
@@ -21,10 +22,12 @@ struct Args<'a> {
 }
 
 static AMPERE: Entry = entry!("ampere", Args, bounds(Arch::Sm80), |args| (args.body)(args));
-static HOPPER: Entry = entry!("hopper", Args, bounds(Arch::Sm90), |args| (args.body)(args));
+static HOPPER: Entry = entry!("hopper", Args, bounds(Arch::Sm90a), |args| (args.body)(args));
+static EARLY: Entry =
+    entry!("early", Args, Bounds { waits_itself: true, ..bounds(Arch::Sm90) }, |args| (args.body)(args));
 
 const fn bounds(arch: Arch) -> Bounds {
-    Bounds { arch, threads: 512, blocks_per_sm: 1 }
+    Bounds::new(arch, 512, 1)
 }
 
 #[repr(align(16))]
@@ -33,7 +36,12 @@ struct Operand([u32; LEN]);
 /// The output, or the fault, and the entry that gave it.
 struct Outcome(Result<Vec<u32>, Fault>, &'static Entry);
 
-fn launch(entry: &'static Entry, geometry: Geometry, arch: Arch, body: impl Fn(&Args) + Sync) -> Outcome {
+fn launch(
+    entry: &'static Entry,
+    geometry: Geometry,
+    device: Capabilities,
+    body: impl Fn(&Args) + Sync,
+) -> Outcome {
     // The gap keeps a stray access to one operand out of the other.
     let mut memory = [0, 1, 2].map(|_| Operand(std::array::from_fn(|i| i as u32)));
     memory[2].0.fill(0);
@@ -42,13 +50,18 @@ fn launch(entry: &'static Entry, geometry: Geometry, arch: Arch, body: impl Fn(&
         [(input, false), (output, true)].map(|(start, writable)| Region { start, len: 4 * LEN, writable });
     let args = Args { input: Global::at(input), output: Global::at(output), body: &body };
     // SAFETY: both entries take an `Args`, and the regions are this function's own arrays.
-    let result = unsafe { cpu::launch(entry, geometry, arch, (&raw const args).cast(), &regions) };
+    let result = unsafe { cpu::launch(entry, geometry, device, (&raw const args).cast(), &regions) };
     Outcome(result.map(|()| memory[2].0.to_vec()), entry)
 }
 
 /// Runs an sm_80 kernel.
 fn run(blocks: u32, threads: u32, body: impl Fn(&Args) + Sync) -> Outcome {
-    launch(&AMPERE, Geometry { blocks, threads, cluster: 1, shared_bytes: SHARED_BYTES }, Arch::Sm80, body)
+    launch(
+        &AMPERE,
+        Geometry { blocks, threads, cluster: 1, shared_bytes: SHARED_BYTES },
+        Capabilities::PORTABLE,
+        body,
+    )
 }
 
 /// Runs a Hopper kernel on one cluster.
@@ -56,7 +69,7 @@ fn run_cluster(blocks: u32, threads: u32, body: impl Fn(&Args) + Sync) -> Outcom
     launch(
         &HOPPER,
         Geometry { blocks, threads, cluster: blocks, shared_bytes: SHARED_BYTES },
-        Arch::Sm90,
+        Capabilities::HOPPER,
         body,
     )
 }

@@ -10,7 +10,7 @@ fn stray_accesses_are_named() {
     let cases: [Case; 12] = [
         (|args| _ = args.input.offset(LEN).load(), OutOfBounds, "offset 4096 from"),
         (|args| args.output.offset(usize::MAX).store(0), OutOfBounds, "offset -4 from"),
-        (|_| _ = Global::<u32>::NULL.load_constant(), OutOfBounds, "read at 0x0"),
+        (|_| _ = Global::<u32>::NULL.load(), OutOfBounds, "read at 0x0"),
         (|_| _ = Global::<u32>::at(u64::MAX - 3).load(), OutOfBounds, "4-byte read"),
         (|args| args.input.store(0), ReadOnly, "4-byte write"),
         (|args| _ = args.input.offset(2).cast::<[u32; 4]>().load(), Misaligned, "16-byte"),

@@ -2,7 +2,7 @@
 
 use crate::{is, me, run, slot};
 use warpsmith_simt::cpu::FaultKind::*;
-use warpsmith_simt::thread::{arrive_group, block_idx_x, sync_group, sync_threads};
+use warpsmith_simt::thread::{arrive_group, block_idx_x, sync_group, sync_threads, sync_threads_or};
 use warpsmith_simt::warp;
 
 #[test]
@@ -116,4 +116,14 @@ fn a_named_barrier_checks_its_operands() {
     run(1, 64, |_| sync_group(me() % 2, 64)).fails(Divergence, (0, 31), "different operands");
     run(1, 96, |_| sync_group(1, 64 + me() / 32 * 32)).fails(Divergence, (0, 63), "for 96 threads");
     run(1, 64, |_| (0..2).for_each(|_| arrive_group(1, 64))).fails(Misuse, (0, 30), "second arrival");
+}
+
+#[test]
+fn a_vote_reaches_its_own_warp_or_block_and_no_later_vote() {
+    let outcome = run(2, 64, |args| {
+        let of_block = [true, false, false, true].map(|vote| sync_threads_or(vote && is(1, 40)));
+        let votes = of_block.into_iter().chain([warp::any(is(1, 40))]);
+        args.emit(votes.fold(0, |bits, vote| bits << 1 | u32::from(vote)));
+    });
+    outcome.gives([0, 0, 0b10010, 0b10011].into_iter().flat_map(|bits| [bits; 32]));
 }

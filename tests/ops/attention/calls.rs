@@ -85,13 +85,14 @@ fn a_length_out_of_range_is_reported_and_counts_as_zero() -> Result<()> {
     for (stream, positions) in streams().iter().flat_map(|stream| [(stream, 4), (stream, 40)]) {
         let x = random(stream, &[1, 1, positions, 8], 1)?;
         let (long, negative) = (stream.upload(&[41u32], [1])?, stream.upload(&[-1i32], [1])?);
-        for (op, id) in
-            [(Attention::new().key_lengths(&long), 41), (Attention::new().query_lengths(&negative), -1)]
-        {
+        for (op, operand, id) in [
+            (Attention::new().key_lengths(&long), "key_lengths", 41),
+            (Attention::new().query_lengths(&negative), "query_lengths", -1),
+        ] {
             let (y, lse) = op.forward_saving(stream, &x, &x, &x)?;
-            assert_out_of_range(stream, "attention", id, positions + 1);
+            assert_out_of_range(stream, ["attention", operand], id, positions + 1);
             let gradients = op.backward(stream, &x, &x, &x, &x, &y, &lse)?;
-            assert_out_of_range(stream, "attention_backward", id, positions + 1);
+            assert_out_of_range(stream, ["attention_backward", operand], id, positions + 1);
             for result in [y, gradients.dq, gradients.dk, gradients.dv] {
                 assert_eq!(stream.download(&result)?, vec![bf16::ZERO; x.len()]);
             }
@@ -144,6 +145,7 @@ fn bad_arguments_are_refused() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn huge_batches_end_in_the_result_of_their_last_sample() {
     huge(|stream| {
         // Past 2^32 elements and 65535 batches, on the kernels for few rows and for many.

@@ -1,5 +1,6 @@
 mod calls;
 mod case;
+mod extremes;
 mod reference;
 
 use crate::support::{Array, Coverage, Placement, cover_on_each_device, seeded, streams};
@@ -168,8 +169,9 @@ fn a_nan_that_is_seen_reaches_its_own_queries_alone() {
 
 /// Sizes at which every multiprocessor of a GPU has several tiles.
 #[test]
+#[ignore = "needs a GPU"]
 fn long_sequences_on_the_gpu() {
-    let Some(gpu) = crate::support::gpu() else { return crate::support::skip("it needs a GPU") };
+    let gpu = crate::support::required_gpu();
     for device in [gpu.portable(), gpu] {
         let stream = device.stream().unwrap();
         let coverage = Coverage::new(&stream);

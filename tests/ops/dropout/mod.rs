@@ -238,6 +238,7 @@ fn a_refused_call_writes_nothing() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn huge_tensor_takes_words_past_2_to_the_32() {
     huge(|stream| {
         let len = (1 << 32) + 4099;

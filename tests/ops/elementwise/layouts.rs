@@ -1,7 +1,7 @@
 //! Shapes, strides and sizes, which every elementwise op handles with the same code.
 
 use super::table::{self, Op};
-use crate::support::{Array, Coverage, Placed, Placement, Tolerance, for_each_float, gpu, streams};
+use crate::support::{Array, Coverage, Placed, Placement, Tolerance, for_each_float, required_gpu, streams};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -106,9 +106,13 @@ fn more_rows_than_a_grid_axis_holds() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn huge_tensors_are_indexed_in_64_bits() -> Result<()> {
-    let Some(gpu) = gpu() else { return Ok(()) };
-    check_rows_alone(&gpu.stream()?, [1_048_641, 4096], &[0, 1 << 19, (1 << 20) - 1, 1 << 20, 1_048_640])
+    check_rows_alone(
+        &required_gpu().stream()?,
+        [1_048_641, 4096],
+        &[0, 1 << 19, (1 << 20) - 1, 1 << 20, 1_048_640],
+    )
 }
 
 /// An input's strides and offset. Its elements may coincide.

@@ -120,16 +120,16 @@ fn an_id_out_of_range_touches_nothing_and_is_reported() {
         let mut table = stream.upload(&[1.0f32, 2.0, 3.0], [3]).unwrap();
 
         let y = embedding(stream, &table, &ids).unwrap();
-        assert_out_of_range(stream, "embedding", bad.into(), 3);
+        assert_out_of_range(stream, ["embedding", "ids"], bad.into(), 3);
         assert_eq!(stream.download(y.slice(0, ..2).unwrap()).unwrap(), [0.0, 3.0]);
 
         let dy = stream.upload(&vec![5.0f32; len], [len]).unwrap();
         let dtable = embedding_backward(stream, &dy, &ids, 3).unwrap();
-        assert_out_of_range(stream, "embedding_backward", bad.into(), 3);
+        assert_out_of_range(stream, ["embedding_backward", "ids"], bad.into(), 3);
         assert_eq!(stream.download(&dtable).unwrap(), [0.0, 0.0, 5.0 * (len - 1) as f32]);
 
         write_rows(stream, &dy, &ids, &mut table).unwrap();
-        assert_out_of_range(stream, "write_rows", bad.into(), 3);
+        assert_out_of_range(stream, ["write_rows", "ids"], bad.into(), 3);
         assert_eq!(stream.download(&table).unwrap(), [1.0, 2.0, 5.0]);
     }
     for stream in streams() {
@@ -151,7 +151,7 @@ fn a_replay_reads_new_ids_and_reports_a_bad_one() {
             stream.upload_into(&[first, 2], &mut ids).unwrap();
             graph.replay(&stream).unwrap();
             if first == 7 {
-                assert_out_of_range(&stream, "embedding", 7, 3);
+                assert_out_of_range(&stream, ["embedding", "ids"], 7, 3);
             }
             assert_eq!(stream.download(&y).unwrap(), [want, 3.0]);
         }
@@ -201,6 +201,7 @@ proptest! {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn huge_tables_and_results_reach_their_last_rows() {
     huge(|stream| {
         let (rows, width) = ((1 << 20) + 65, 4096);

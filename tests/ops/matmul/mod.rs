@@ -1,7 +1,7 @@
 mod case;
 mod sloped;
 
-use crate::support::{Array, Coverage, Placement, for_each_float, is_unpooled, streams};
+use crate::support::{Array, Coverage, Placement, for_each_float, is_unpooled, required_gpu, streams};
 use case::{Addend, Case, LAYOUTS};
 use std::collections::BTreeSet;
 use warpsmith::*;
@@ -219,8 +219,9 @@ fn sums_are_not_kept_in_16_bits() {
 
 /// These are too large for the executor.
 #[test]
+#[ignore = "needs a GPU"]
 fn batches_past_65535_and_offsets_past_32_bits() {
-    for stream in streams().iter().filter(|stream| stream.device().is_gpu()) {
+    for stream in &[required_gpu(), required_gpu().portable()].map(|gpu| gpu.stream().unwrap()) {
         let many = Case { batches: [&[70_000], &[70_000]], ..Case::plain([2, 8, 3]) };
         many.check::<f16, f16>(&Coverage::new(stream));
 

@@ -118,6 +118,7 @@ fn a_flat_weight_spans_several_axes() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn huge_batch_gives_its_last_row_as_that_row_alone() {
     huge(|stream| {
         let row = lone_sample(stream, &[4096]);

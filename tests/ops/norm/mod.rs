@@ -2,6 +2,7 @@
 
 pub mod case;
 mod checker;
+mod extremes;
 mod hard_inputs;
 pub mod reference;
 mod refusals;

@@ -1,5 +1,5 @@
+use super::keep_busy;
 use super::order::with_slow_and_quick;
-use super::{is_pooled_or_skipped, keep_busy};
 use crate::support::{Array, assert_refused, bits, huge, streams};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use warpsmith::*;
@@ -64,9 +64,9 @@ fn a_graph_keeps_its_inputs_and_its_temporaries_to_itself() -> Result<()> {
 }
 
 #[test]
-fn a_graph_says_what_its_own_pool_holds() -> Result<()> {
+fn a_graph_says_how_much_it_has_pooled() -> Result<()> {
     const BYTES: usize = 8 << 20;
-    for stream in streams().into_iter().filter(|_| is_pooled_or_skipped()) {
+    for stream in streams() {
         let (graph, _kept) = stream.capture(|| {
             drop([stream.empty::<u8>([BYTES])?, stream.empty([BYTES])?]);
             stream.empty::<u8>([BYTES])
@@ -79,14 +79,13 @@ fn a_graph_says_what_its_own_pool_holds() -> Result<()> {
 }
 
 #[test]
-fn huge_temporaries_share_their_memory() {
-    if is_pooled_or_skipped() {
-        huge(|stream| {
-            // A terabyte in all, and a gigabyte at a time.
-            let calls = || (0..1000).try_for_each(|_| stream.zeros::<u8>([1 << 30]).map(drop));
-            stream.capture(calls).expect("the temporaries fit");
-        });
-    }
+#[ignore = "needs a GPU"]
+fn huge_temporaries_share_pooled_memory() {
+    huge(|stream| {
+        // A terabyte in all, and a gigabyte at a time.
+        let calls = || (0..1000).try_for_each(|_| stream.zeros::<u8>([1 << 30]).map(drop));
+        stream.capture(calls).expect("the temporaries fit");
+    });
 }
 
 #[test]
@@ -107,6 +106,23 @@ fn graphs_that_share_a_tensor_are_ordered_on_any_streams() -> Result<()> {
         producer.replay(slow)?;
         fill(quick, -1, &mut x)?;
         assert_eq!(quick.download(&shared)?, [2; 100]);
+        Ok(())
+    })
+}
+
+#[test]
+fn replays_take_turns_with_their_temporaries_until_the_graph_is_gone() -> Result<()> {
+    with_slow_and_quick(|slow, quick| {
+        let (mut counts, third) = (quick.zeros::<f32>([100])?, quick.device().stream()?);
+        // These touch nothing but temporaries, which are allocated in the order of `slow`.
+        keep_busy(slow)?;
+        let (private, ()) = slow.capture(|| slow.zeros::<f32>([100]).map(drop))?;
+        [quick, &third].into_iter().try_for_each(|stream| private.replay(stream))?;
+        drop(private);
+
+        let (graph, ()) = slow.capture(|| copy_into(slow, &add_scalar(slow, &counts, 1.0)?, &mut counts))?;
+        [slow, quick, &third].into_iter().try_for_each(|stream| graph.replay(stream))?;
+        assert_eq!(quick.download(&counts)?, [3.0; 100]);
         Ok(())
     })
 }

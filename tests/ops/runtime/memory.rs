@@ -1,14 +1,11 @@
-use super::{is_pooled_or_skipped, keep_busy};
+use super::keep_busy;
 use crate::support::{alone_on_the_gpu, is_unpooled, streams};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use warpsmith::*;
 
 #[test]
-fn freed_memory_is_reused_and_can_be_released() -> Result<()> {
-    if !is_pooled_or_skipped() {
-        return Ok(());
-    }
+fn pooled_memory_is_reused_and_can_be_released() -> Result<()> {
     for stream in streams() {
         let x = stream.zeros::<u8>([1000])?;
         (0..100).try_for_each(|len| stream.zeros::<u8>([len * 10]).map(drop))?;
@@ -84,10 +81,8 @@ fn exhaust(stream: &Stream) -> Vec<Tensor<u8>> {
 }
 
 #[test]
-fn huge_demand_exhausts_the_gpu_which_then_recovers() {
-    if !is_pooled_or_skipped() {
-        return;
-    }
+#[ignore = "needs a GPU"]
+fn huge_pooled_demand_exhausts_the_gpu_which_then_recovers() {
     alone_on_the_gpu(|stream| {
         let portable = stream.device().portable().stream()?;
         let mut y = stream.zeros::<f32>([1 << 14, 1 << 15])?;
@@ -112,4 +107,20 @@ fn huge_demand_exhausts_the_gpu_which_then_recovers() {
         assert!((corner * 16384.0 - 1.0).abs() < 1e-5, "{corner}");
         Ok(())
     });
+}
+
+#[test]
+fn a_pooled_tensor_that_keeps_growing_leaves_little_behind() -> Result<()> {
+    const LAST: usize = 50_000_000;
+    for stream in streams() {
+        let grow = || (1..=50).try_for_each(|step| stream.empty::<u8>([step * LAST / 50]).map(drop));
+        let (graph, ()) = stream.capture(grow)?;
+        assert!(graph.memory_usage().held_bytes < 4 * LAST, "{:?}", graph.memory_usage());
+        grow()?;
+        let usage = stream.memory_usage();
+        assert!(usage.held_bytes < 2 * LAST, "{usage:?}");
+        grow()?;
+        assert_eq!(stream.memory_usage(), usage);
+    }
+    Ok(())
 }

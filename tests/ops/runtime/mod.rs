@@ -1,15 +1,19 @@
 //! All that is not an op: devices, views, transfers, the order of streams, graphs, plans, memory and other libraries.
+//!
+//! A test with `pooled` in its name cannot pass under `WARPSMITH_NO_POOL`, where the bundle's runner leaves it out.
 
 mod devices;
 mod graphs;
 mod interop;
+mod lesser_devices;
 mod memory;
 mod order;
 mod plans;
+mod sizes;
 mod transfers;
 mod views;
 
-use crate::support::{is_unpooled, skip};
+use crate::support::is_unpooled;
 use warpsmith::*;
 
 /// Enqueues tens of milliseconds of work that takes one block at a time. The rest of the GPU stays free, so
@@ -18,12 +22,4 @@ fn keep_busy(stream: &Stream) -> Result<()> {
     let width = if stream.device().is_gpu() && !is_unpooled() { 1 << 22 } else { 1 };
     let mut row = stream.zeros::<f32>([width])?;
     (0..32).try_for_each(|_| softmax_into(stream, InPlace, 0, &mut row))
-}
-
-/// Whether a test that counts on pooled memory can run.
-fn is_pooled_or_skipped() -> bool {
-    if is_unpooled() {
-        skip("WARPSMITH_NO_POOL turns pooling off");
-    }
-    !is_unpooled()
 }

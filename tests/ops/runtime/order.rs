@@ -1,4 +1,4 @@
-//! Streams never race. The executor runs each call at once, so only a GPU could show one that did.
+//! Streams never race. A GPU shows a missing wait by a wrong value, and the executor reports it.
 
 use super::keep_busy;
 use crate::support::streams;
@@ -74,6 +74,53 @@ fn memory_that_another_stream_reads_is_not_reused_early() -> Result<()> {
         assert_eq!([slow.download(&y)?, quick.download(&reused)?], [[1; LEN], [2; LEN]]);
         Ok(())
     })
+}
+
+#[test]
+fn reused_memory_waits_for_its_pool_s_stream_on_any_other() -> Result<()> {
+    with_slow_and_quick(|slow, quick| {
+        let old = slow.upload(&[1; LEN], [LEN])?;
+        keep_busy(slow)?;
+        let y = copy(slow, &old)?;
+        drop(old);
+        let mut reused = slow.empty::<i32>([LEN])?;
+        fill(quick, 2, &mut reused)?;
+        assert_eq!([slow.download(&y)?, quick.download(&reused)?], [[1; LEN], [2; LEN]]);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_write_passes_on_the_order_of_the_uses_before_it() -> Result<()> {
+    with_slow_and_quick(|slow, quick| {
+        let (mut x, others) = (slow.zeros::<i32>([LEN])?, [(); 20].map(|()| slow.device().stream().unwrap()));
+        keep_busy(slow)?;
+        fill(slow, 1, x.view_mut().slice(0, ..LEN / 2)?)?;
+        for other in &others {
+            fill(other, 1, x.view_mut().slice(0, LEN / 2..)?)?;
+        }
+        let copies: Vec<_> = others.iter().map(|other| copy(other, &x)).collect::<Result<_>>()?;
+        fill(quick, 2, &mut x)?;
+        copies.iter().for_each(|copy| assert_eq!(quick.download(copy).unwrap(), [1; LEN]));
+        Ok(())
+    })
+}
+
+/// No memory checker, the executor included, may take a row's neighbour for a part of it.
+#[test]
+fn threads_write_interleaved_rows_of_one_tensor() -> Result<()> {
+    const WIDTH: usize = 16_387;
+    for stream in streams() {
+        let mut x = stream.zeros::<f32>([2, 2, WIDTH])?;
+        let (left, right) = x.view_mut().split_at(1, 1)?;
+        std::thread::scope(|scope| {
+            for (half, own) in [left, right].map(|half| (half, stream.device().stream().unwrap())) {
+                scope.spawn(move || softmax_into(&own, InPlace, 2, half).unwrap());
+            }
+        });
+        assert!(stream.download(&x)?.iter().all(|y| (y * WIDTH as f32 - 1.0).abs() < 1e-5));
+    }
+    Ok(())
 }
 
 #[test]

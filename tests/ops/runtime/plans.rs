@@ -1,4 +1,3 @@
-use super::is_pooled_or_skipped;
 use crate::support::{assert_refused, family_of, streams};
 use warpsmith::*;
 
@@ -64,10 +63,7 @@ fn a_tensor_that_escapes_a_plan_has_no_contents_to_use() -> Result<()> {
 }
 
 #[test]
-fn with_its_scratch_reserved_a_loop_asks_the_driver_for_nothing() -> Result<()> {
-    if !is_pooled_or_skipped() {
-        return Ok(());
-    }
+fn with_its_pooled_scratch_reserved_a_loop_asks_the_driver_for_nothing() -> Result<()> {
     for stream in streams() {
         // The operands come from another pool, and so leave no spare room in this one.
         let owner = stream.device().stream()?;

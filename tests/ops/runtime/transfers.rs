@@ -1,5 +1,5 @@
 use super::keep_busy;
-use crate::support::{alone_on_the_gpu, assert_refused, huge, is_unpooled, skip, streams};
+use crate::support::{alone_on_the_gpu, assert_refused, huge, streams};
 use warpsmith::*;
 
 #[test]
@@ -60,10 +60,8 @@ fn an_upload_behind_a_busy_stream_has_finished_with_its_data() -> Result<()> {
 }
 
 #[test]
-fn no_call_waits_unless_it_returns_data() {
-    if is_unpooled() {
-        return skip("a memory checker makes every launch wait");
-    }
+#[ignore = "needs a GPU"]
+fn no_call_on_pooled_memory_waits_unless_it_returns_data() {
     alone_on_the_gpu(|stream| {
         let (other, data) = (stream.device().stream()?, vec![1.0f32; 1 << 18]);
         let mut reached = Vec::new();
@@ -85,6 +83,7 @@ fn no_call_waits_unless_it_returns_data() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn huge_tensor_is_reached_past_2_to_the_32() {
     huge(|stream| {
         let mut x = stream.zeros::<u8>([5, 1 << 30]).unwrap();

@@ -22,9 +22,9 @@ pub fn bits<'a, T: Element>(stream: &Stream, view: impl Into<View<'a, T>>) -> Ve
 
 /// The next wait reports this id, once.
 #[track_caller]
-pub fn assert_out_of_range(stream: &Stream, op: &str, id: i64, limit: usize) {
+pub fn assert_out_of_range(stream: &Stream, [op, operand]: [&str; 2], id: i64, limit: usize) {
     let error = stream.synchronize().expect_err("the wait should have failed");
     assert!(matches!(error, Error::IdOutOfRange { .. }), "{error:?}");
-    assert_eq!(error.to_string(), format!("{op}: id {id} is out of range: expected 0..{limit}"));
+    assert_eq!(error.to_string(), format!("{op}: id {id} is out of range: expected 0..{limit} in {operand}"));
     stream.synchronize().unwrap();
 }

@@ -20,8 +20,8 @@ pub use widths::{boundary_widths, few_rows, widths_around_powers_of_two, widths_
 use proptest::test_runner::{Config, RngSeed};
 use std::cell::RefCell;
 use std::io::Write;
-use std::sync::{LazyLock, Mutex, PoisonError, RwLock, RwLockReadGuard};
-use warpsmith::{Device, Result, Stream};
+use std::sync::{Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard};
+use warpsmith::{Device, Error, Result, Stream};
 
 /// Calls a generic function once for each float type.
 macro_rules! for_each_float {
@@ -42,15 +42,22 @@ thread_local! {
     static GPU_SHARE: RefCell<Option<RwLockReadGuard<'static, ()>>> = const { RefCell::new(None) };
 }
 
+/// The GPU, for a test that is ignored unless it is asked for, and then needs one.
+pub fn required_gpu() -> Device {
+    gpu().expect("this test needs a GPU")
+}
+
 /// The GPU, or `None` after saying that it was skipped. With `WARPSMITH_REQUIRE_GPU=1`, its absence fails.
 pub fn gpu() -> Option<Device> {
-    static GPU: LazyLock<Option<Device>> =
-        LazyLock::new(|| Device::cuda(0).inspect_err(|error| say_skipped("on the GPU", error)).ok());
-    assert!(GPU.is_some() || !is_set("WARPSMITH_REQUIRE_GPU"), "these tests need a GPU");
+    // Straight to the stream, since the test runner hides what a passing test prints.
+    let say_skipped = |error: &Error| _ = writeln!(std::io::stderr(), "\nSKIPPED on the GPU: {error}");
+    static GPU: OnceLock<Option<Device>> = OnceLock::new();
+    let gpu = GPU.get_or_init(|| Device::cuda(0).inspect_err(say_skipped).ok());
+    assert!(gpu.is_some() || !is_set("WARPSMITH_REQUIRE_GPU"), "these tests need a GPU");
     GPU_SHARE.with_borrow_mut(|share| {
         share.get_or_insert_with(|| GPU_USERS.read().unwrap_or_else(PoisonError::into_inner));
     });
-    GPU.clone()
+    gpu.clone()
 }
 
 /// A new stream on each device: the executor and the GPU, each with all its kernels and with the portable ones.
@@ -66,14 +73,14 @@ pub fn streams() -> Vec<Stream> {
 /// Runs a test that takes gigabytes, on the GPU alone and while no other such test runs.
 pub fn huge(test: impl FnOnce(&Stream)) {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let Some(device) = gpu() else { return skip("it needs a GPU") };
+    let device = required_gpu();
     let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
     test(&device.stream().unwrap());
 }
 
 /// Runs a test on the GPU while no other test uses it, huge or not.
 pub fn alone_on_the_gpu(test: impl FnOnce(&Stream) -> Result<()>) {
-    let Some(device) = gpu() else { return skip("it needs a GPU") };
+    let device = required_gpu();
     GPU_SHARE.take();
     let _alone = GPU_USERS.write().unwrap_or_else(PoisonError::into_inner);
     test(&device.stream().unwrap()).unwrap();
@@ -93,16 +100,6 @@ pub fn is_quick(stream: &Stream) -> bool {
 /// A property test that tries the same `cases` in every run.
 pub fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
-}
-
-/// Says that the running test was skipped.
-pub fn skip(reason: &str) {
-    say_skipped(std::thread::current().name().unwrap_or("a test"), reason);
-}
-
-fn say_skipped(what: &str, reason: impl std::fmt::Display) {
-    // Straight to the stream, since the test runner hides what a passing test prints.
-    _ = writeln!(std::io::stderr(), "\nSKIPPED {what}: {reason}");
 }
 
 fn is_set(variable: &str) -> bool {

@@ -17,17 +17,23 @@ static GPUS: LazyLock<Mutex<Vec<Device>>> = LazyLock::new(|| {
     Mutex::new(gpus)
 });
 
-/// With no GPU this says that it was skipped, or with `WARPSMITH_REQUIRE_GPU=1` fails.
+/// For a test that is ignored unless it is asked for, and then needs a GPU.
 pub fn on_each_gpu(test: impl Fn(&Device) -> Result<()>) {
-    let gpus = GPUS.lock().unwrap_or_else(PoisonError::into_inner);
-    let is_required = std::env::var_os("WARPSMITH_REQUIRE_GPU").is_some_and(|value| value == "1");
-    assert!(!gpus.is_empty() || !is_required, "these tests need a GPU");
-    gpus.iter().for_each(|gpu| run(gpu, &test));
+    assert!(on_any_gpus(test) > 0, "this test needs a GPU");
 }
 
+/// With no GPU this says that it was skipped there, or with `WARPSMITH_REQUIRE_GPU=1` fails.
 pub fn on_each_device(test: impl Fn(&Device) -> Result<()>) {
-    on_each_gpu(&test);
+    let is_required = std::env::var_os("WARPSMITH_REQUIRE_GPU").is_some_and(|value| value == "1");
+    assert!(on_any_gpus(&test) > 0 || !is_required, "these tests need a GPU");
     run(&Device::Cpu, &test);
+}
+
+/// Returns how many there are.
+fn on_any_gpus(test: impl Fn(&Device) -> Result<()>) -> usize {
+    let gpus = GPUS.lock().unwrap_or_else(PoisonError::into_inner);
+    gpus.iter().for_each(|gpu| run(gpu, &test));
+    gpus.len()
 }
 
 fn run(device: &Device, test: &impl Fn(&Device) -> Result<()>) {

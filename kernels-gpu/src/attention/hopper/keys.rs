@@ -4,6 +4,7 @@
 use super::{Consumer, Loads, Mapped, ROWS, Ring, Rings, Stage, run};
 use crate::attention::Half;
 use crate::attention::gradients::{ByQuery, InColumns};
+use crate::attention::headroom::Headroom;
 use crate::attention::operands::{Backward, Rows, Target};
 use crate::attention::order::Piece;
 use crate::tile::strip::{self, Packed, Strip};
@@ -73,14 +74,13 @@ fn consume<T: Half, const P: usize, const N: usize>(
         turns.pass();
         wgmma::wait::<1>();
         wgmma::pin(weights.as_flattened_mut());
-        statistics.weigh(&mut weights, problem.binary_scale);
-        sight.mask_queries(&mut weights, top, sweep.first(problem.group.div_rem(step).0));
+        let first = sweep.first(problem.group.div_rem(step).0);
+        statistics.weigh(&mut weights, problem.binary_scale, sight.hides_queries(top, first), |weights| {
+            sight.mask_queries(weights, top, first)
+        });
         wgmma::pin(weights.as_flattened_mut());
         wgmma::finish(gradients.as_flattened_mut());
-        let mut both =
-            [strip::pack::<T, N>(&weights), statistics.score_gradients::<T, N>(&weights, gradients)];
-        wgmma::pin(both.as_flattened_mut().as_flattened_mut());
-        both
+        (strip::pack::<T, N>(&weights), statistics.score_gradients(&weights, gradients))
     };
     let start_summing = |[dk, dv]: &mut [Strip<P>; 2], [weights, gradients]: &[Packed<N>; 2], stage| {
         let [q, dy] = sheets(stage);
@@ -93,7 +93,7 @@ fn consume<T: Half, const P: usize, const N: usize>(
         ring.release(stage);
     };
 
-    let mut sums = [[[0.0; _]; P]; 2];
+    let (mut sums, mut headroom) = ([[[0.0; _]; P]; 2], Headroom::<T>::new(problem.scale));
     if steps == 0 {
         kept.release(keys);
     } else {
@@ -112,7 +112,9 @@ fn consume<T: Half, const P: usize, const N: usize>(
             if follows {
                 release(swept, stage);
             }
-            (stage, factors) = (next, differentiate(scores, next, step, turns));
+            let (mut weights, unrounded) = differentiate(scores, next, step, turns);
+            wgmma::pin(weights.as_flattened_mut());
+            (stage, factors) = (next, [weights, headroom.round_between_products(unrounded, &mut sums[0])]);
         }
         kept.release(keys);
         start_summing(&mut sums, &factors, stage);
@@ -122,12 +124,12 @@ fn consume<T: Half, const P: usize, const N: usize>(
 
     let rows = Rows::new(piece.batch, piece.head, top, problem.keys, |key| sight.has_key(key));
     let ([.., dk, dv], [dk_sums, dv_sums]) = (tma::in_arguments(maps), &mut sums);
-    let mut store = |target: &Target, tensor, sums: &mut Strip<P>, scale| {
+    let mut store = |target: &Target, tensor, sums: &mut Strip<P>, scales| {
         if target.heads.is_present() {
-            target.complete::<T, P>(sums, scale, &rows, problem.width);
+            target.complete::<T, P>(sums, scales, &rows, problem.width);
             consumer.store(sums, tensor, &piece, top);
         }
     };
-    store(&args.dk, dk, dk_sums, problem.scale);
-    store(&args.dv, dv, dv_sums, 1.0);
+    store(&args.dk, dk, dk_sums, headroom.scales(problem.scale));
+    store(&args.dv, dv, dv_sums, [1.0; 2]);
 }

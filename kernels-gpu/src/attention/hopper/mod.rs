@@ -20,7 +20,7 @@ use warpsmith_simt::wgmma::WARPGROUP_SIZE;
 use warpsmith_simt::{Arch, Bounds, Shared, thread};
 
 /// The launch bounds: the producer's warpgroup, and two consumers.
-pub const BOUNDS: Bounds = Bounds { arch: Arch::Sm90, threads: 3 * WARPGROUP_SIZE, blocks_per_sm: 1 };
+pub const BOUNDS: Bounds = Bounds { waits_itself: true, ..Bounds::new(Arch::Sm90a, 3 * WARPGROUP_SIZE, 1) };
 /// The rows of the tile that a block keeps, and of those that the forward pass sweeps over.
 pub const ROWS: u32 = 128;
 /// Shared memory for a block.

@@ -3,7 +3,8 @@
 
 use super::{Consumer, Loads, Mapped, ROWS, Rings, Stage, run};
 use crate::attention::Half;
-use crate::attention::gradients::{ByQuery, InRows};
+use crate::attention::gradients::{ByQuery, LogSumExps};
+use crate::attention::headroom::Headroom;
 use crate::attention::operands::{Backward, Rows};
 use crate::attention::order::Piece;
 use crate::attention::sight::{Sight, Sweep};
@@ -68,25 +69,25 @@ fn consume<T: Half, const P: usize, const N: usize>(
     let (sweep, top) = (sweep(args, &sight, tile, keys), tile + consumer.top);
     let rows = Rows::new(piece.batch, piece.head, top, problem.queries, |query| sight.sees(query));
 
-    let (statistics, queries) = (InRows::load(args, &rows), kept.wait());
+    let (lse, queries) = (LogSumExps::load(args, &rows), kept.wait());
     let [q, dy, y] = Sheet::<T, P>::several::<3>(queries.start, ROWS).map(|sheet| sheet.strip(consumer.top));
-    let statistics = statistics.with_means::<T, P>(&dy, &y, &rows);
+    let statistics = lse.with_means::<T, P>(&dy, &y, &rows);
     // The rest of a step, once its scores are under way.
     let score_gradients = |mut weights: Strip<N>, stage, step, turns: &Turns| {
         let mut gradients = sheets(stage)[1].start_dot(&dy);
         turns.pass();
         wgmma::wait::<1>();
         wgmma::pin(weights.as_flattened_mut());
-        statistics.weigh(&mut weights, problem.binary_scale);
-        sight.mask_keys(&mut weights, strip::rows(top), top, sweep.first(step), 0.0);
+        let first = sweep.first(step);
+        statistics.weigh(&mut weights, problem.binary_scale, sight.hides_keys::<N>(top, first), |weights| {
+            sight.mask_keys(weights, strip::rows(top), top, first, 0.0)
+        });
         wgmma::pin(weights.as_flattened_mut());
         wgmma::finish(gradients.as_flattened_mut());
-        let mut gradients = statistics.score_gradients::<T, N>(&weights, gradients);
-        wgmma::pin(gradients.as_flattened_mut());
-        gradients
+        statistics.score_gradients(&weights, gradients)
     };
 
-    let mut dq = [[0.0; _]; P];
+    let (mut dq, mut headroom) = ([[0.0; _]; P], Headroom::<T>::new(problem.scale));
     if sweep.steps == 0 {
         kept.release(queries);
     } else {
@@ -105,7 +106,8 @@ fn consume<T: Half, const P: usize, const N: usize>(
             if follows {
                 swept.release(stage);
             }
-            (stage, gradients) = (next, score_gradients(scores, next, step, turns));
+            let unrounded = score_gradients(scores, next, step, turns);
+            (stage, gradients) = (next, headroom.round_between_products(unrounded, &mut dq));
             if !follows {
                 kept.release(queries);
             }
@@ -115,7 +117,7 @@ fn consume<T: Half, const P: usize, const N: usize>(
         swept.release(stage);
     }
     if args.dq.heads.is_present() {
-        args.dq.complete::<T, P>(&mut dq, problem.scale, &rows, problem.width);
+        args.dq.complete::<T, P>(&mut dq, headroom.scales(problem.scale), &rows, problem.width);
         consumer.store(&dq, &tma::in_arguments(maps)[5], &piece, top);
     }
     statistics.store(args, &rows, &sight);

@@ -6,27 +6,12 @@ mod with_cust;
 
 use super::keep_busy;
 use super::order::with_slow_and_quick;
-use crate::support::{assert_refused, gpu, skip, streams};
+use crate::support::{assert_refused, streams};
 use std::ptr::null_mut;
 use std::sync::Arc;
 use warpsmith::*;
 
 const LEN: usize = 1000;
-
-#[cfg(not(feature = "cuda"))]
-#[test]
-fn with_cust() {
-    skip("it needs the feature `cuda`");
-}
-
-/// The GPU, or `None` after saying that the test was skipped.
-fn gpu_or_skipped() -> Option<Device> {
-    let gpu = gpu();
-    if gpu.is_none() {
-        skip("it needs a GPU");
-    }
-    gpu
-}
 
 /// Runs `work` on the lent memory as another library would: on the same stream, unknown to the tensor.
 fn as_a_stranger<R>(
@@ -112,6 +97,44 @@ fn a_loan_is_ordered_as_an_op_is() -> Result<()> {
         assert_eq!([slow.download(&late)?, quick.download(&reused)?], [[2.0; LEN], [3.0; LEN]]);
         Ok(())
     })
+}
+
+#[test]
+fn wrapped_memory_changes_hands_in_the_order_of_its_stream() -> Result<()> {
+    with_slow_and_quick(|slow, quick| {
+        let mut buffer = slow.zeros::<f32>([LEN])?;
+        keep_busy(slow)?;
+        fill(slow, 1.0, &mut buffer)?;
+        let early = as_a_stranger(slow, slow.lend(&buffer)?, |x| copy(quick, &*x))?;
+        let late =
+            as_a_stranger(quick, quick.lend(&buffer)?, |x| keep_busy(slow).and_then(|()| copy(slow, &*x)))?;
+        fill(quick, 2.0, &mut buffer)?;
+        assert_eq!([quick.download(&early)?, quick.download(&late)?], [[1.0; LEN]; 2]);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_replay_is_refused_while_it_would_conflict_with_a_loan() -> Result<()> {
+    for stream in streams() {
+        let (mut x, mut y) = (stream.upload(&[1, 2], [2])?, stream.zeros::<i32>([2, 2])?);
+        let (graph, ()) = stream.capture(|| copy_into(&stream, &x, y.view_mut().select(0, 0)?))?;
+        let other = stream.device().stream()?;
+        for replaying in [&stream, &other] {
+            let refused = |loan: Loan<i32>| {
+                assert_refused(graph.replay(replaying), "replay", "graph");
+                drop(loan);
+            };
+            refused(stream.lend(&y)?);
+            refused(stream.lend_mut(y.view_mut().select(1, 1)?)?);
+            refused(stream.lend_mut(&mut x)?);
+        }
+        assert_eq!(stream.download(&y)?, [0; 4]);
+        let _harmless = (stream.lend(&x)?, stream.lend(y.select(0, 1)?)?);
+        graph.replay(&other)?;
+        assert_eq!(stream.download(&y)?, [1, 2, 0, 0]);
+    }
+    Ok(())
 }
 
 #[test]

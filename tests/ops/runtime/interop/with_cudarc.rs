@@ -1,7 +1,7 @@
 //! With the streams and buffers of `cudarc`.
 
-use super::{LEN, gpu_or_skipped, keep_busy};
-use crate::support::assert_refused;
+use super::{LEN, keep_busy};
+use crate::support::{assert_refused, required_gpu};
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtrMut, result};
 use std::sync::Arc;
 use warpsmith::{Device, InPlace, Stream, Tensor, copy, fill, sqrt_into};
@@ -11,7 +11,7 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 /// Runs `test` on each kind of cudarc's streams, its wrapper, and another stream. It runs twice, since compiling a
 /// kernel may wait for them all.
 fn on_each_kind_of_stream(test: impl Fn(&Arc<CudaStream>, &Stream, &Stream) -> Result<()>) -> Result<()> {
-    let Some(device) = gpu_or_skipped() else { return Ok(()) };
+    let device = required_gpu();
     let context = CudaContext::new(0)?;
     for theirs in [context.new_stream()?, context.default_stream(), context.per_thread_stream()] {
         let (wrapper, other) = (wrap(&device, &theirs)?, device.stream()?);
@@ -34,6 +34,7 @@ unsafe fn borrow(stream: &Stream, theirs: &CudaStream, buffer: &mut CudaSlice<f3
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn their_buffer_changes_hands_in_the_order_of_their_stream() -> Result<()> {
     on_each_kind_of_stream(|theirs, wrapper, other| {
         let (nines, mut buffer) = (theirs.clone_htod(&[9.0f32; LEN])?, theirs.alloc_zeros::<f32>(LEN)?);
@@ -53,6 +54,7 @@ fn their_buffer_changes_hands_in_the_order_of_their_stream() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn their_buffer_is_freed_after_our_last_use() -> Result<()> {
     on_each_kind_of_stream(|theirs, wrapper, other| {
         let mut buffer = theirs.clone_htod(&[1.0f32; LEN])?;
@@ -69,6 +71,7 @@ fn their_buffer_is_freed_after_our_last_use() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn they_read_and_write_what_we_lend() -> Result<()> {
     on_each_kind_of_stream(|theirs, wrapper, other| {
         let (mut x, mut read) = (other.zeros::<f32>([2, LEN])?, [0.0f32; LEN]);
@@ -89,8 +92,9 @@ fn they_read_and_write_what_we_lend() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn a_stream_of_another_context_is_refused() -> Result<()> {
-    let Some(device) = gpu_or_skipped() else { return Ok(()) };
+    let device = required_gpu();
     assert_refused(
         wrap(&device, &CudaContext::new_non_primary(0, 0)?.new_stream()?),
         "wrap_stream",

@@ -1,14 +1,16 @@
 //! With the streams and buffers of `cust`.
 
-use super::{LEN, gpu_or_skipped, keep_busy};
+use super::{LEN, keep_busy};
+use crate::support::required_gpu;
 use cust::memory::{AsyncCopyDestination, CopyDestination, DeviceBuffer, DevicePointer, DeviceSlice};
 use cust::stream::StreamFlags;
 use std::sync::Arc;
 use warpsmith::{mul_scalar, sqrt_into};
 
 #[test]
+#[ignore = "needs a GPU"]
 fn both_libraries_take_turns_on_one_stream() -> Result<(), Box<dyn std::error::Error>> {
-    let Some(device) = gpu_or_skipped() else { return Ok(()) };
+    let device = required_gpu();
     let _context = cust::context::Context::new(cust::device::Device::get_device(0)?)?;
     let theirs = Arc::new(cust::stream::Stream::new(StreamFlags::DEFAULT, None)?);
     // SAFETY: the `Arc` keeps the stream alive.

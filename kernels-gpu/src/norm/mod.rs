@@ -1,6 +1,10 @@
 //! RMSNorm and LayerNorm, which differ only in whether rows are centred, and the steps that other norms
 //! share with them.
 
+mod standardise;
+
+pub use standardise::standardised_again;
+
 use crate::real::{Real, Scalar};
 use crate::row::{
     Budget, ColumnSums, Expression, Form, Fragment, GradientRows, Lookahead, Parameter, Row, Rows, RowsMut,
@@ -23,32 +27,13 @@ pub struct Norm {
     pub rstd: Global<u8>,
     /// Added to the variance.
     pub eps: Scalar,
+    /// Its square root, which f32 holds over twice the range.
+    pub root_eps: Scalar,
     /// Whether the mean is subtracted.
     pub centred: bool,
 }
 
 impl Norm {
-    /// `x` with mean 0 if centred, and mean square 1. Saves the statistics that are asked for.
-    pub fn standardise<S: Share, E: Expression<S>>(
-        &self,
-        row: Row<S>,
-        x: Fragment<S, E>,
-    ) -> Fragment<S, impl Expression<S> + use<S, E>> {
-        // Passes over shared memory take time, where those over registers do not.
-        let in_one_pass = S::CACHED && self.centred;
-        let [mean, spread] = match in_one_pass {
-            true => row.mean_and_spread(x),
-            false => [if self.centred { row.mean(x) } else { S::Real::ZERO }, S::Real::ZERO],
-        };
-        // Centring first keeps a large mean from cancelling the variance's digits.
-        let x = row.hold(x - mean);
-        let spread = if in_one_pass { spread } else { row.dot(x, x) };
-        let rstd = (row.per_column(spread) + self.eps.get()).rsqrt();
-        row.store_scalar(self.mean.cast(), mean);
-        row.store_scalar(self.rstd.cast(), rstd);
-        x * rstd
-    }
-
     /// `standard`, with a weight and a bias for each column.
     pub fn affine<S: Share, E: Expression<S>>(
         &self,
@@ -57,20 +42,20 @@ impl Norm {
         standard.fma(self.weight.or(S::Real::ONE), self.bias.or(-S::Real::ZERO))
     }
 
-    /// Runs `finish` on this norm. The usual forms of weight and bias get a copy of it that has no branches, in
-    /// which their loads overlap.
-    pub fn specialised<S: Share>(&self, finish: impl Fn(&Self)) {
-        let with = |bias| Self {
-            weight: Parameter { form: Form::Narrow, ..self.weight },
-            bias: Parameter { form: bias, ..self.bias },
-            ..*self
+    /// Writes [`affine`](Self::affine) to `y`. The usual forms of weight and bias get a copy of that with no branches,
+    /// in which their loads overlap.
+    pub fn store_affine<S: Share>(&self, row: Row<S>, y: RowsMut, standard: Fragment<S, impl Expression<S>>) {
+        let store_with = |bias| {
+            let (weight, bias) =
+                (Parameter { form: Form::Narrow, ..self.weight }, Parameter { form: bias, ..self.bias });
+            row.loading_first().store(y, Self { weight, bias, ..*self }.affine(standard));
         };
+        // Wider elements leave time for the branches, and a held row no registers for the copies.
+        let has_copies = size_of::<S::Element>() == 2 || S::CACHED;
         match (self.weight.form, self.bias.form) {
-            // Wider elements leave time for the branches, and a held row no registers for the copies.
-            _ if size_of::<S::Element>() > 2 && !S::CACHED => finish(self),
-            (Form::Narrow, Form::Narrow) => finish(&with(Form::Narrow)),
-            (Form::Narrow, Form::Absent) => finish(&with(Form::Absent)),
-            _ => finish(self),
+            (Form::Narrow, Form::Narrow) if has_copies => store_with(Form::Narrow),
+            (Form::Narrow, Form::Absent) if has_copies => store_with(Form::Absent),
+            _ => row.store(y, self.affine(standard)),
         }
     }
 
@@ -103,7 +88,7 @@ fn norm<S: Share>(args: &ForwardArgs) {
     let team = Team::<S>::new(&args.teams);
     let row = team.row();
     let standard = args.norm.standardise(row, row.load(args.x));
-    args.norm.specialised::<S>(|norm| row.store(args.y, norm.affine(standard)));
+    args.norm.store_affine(row, args.y, standard);
 }
 
 /// The arguments of a backward pass.
@@ -148,7 +133,7 @@ impl<'a, S: Share> Backward<'a, S> {
     pub fn step(&mut self, row: Row<S>) -> Fragment<S, impl Expression<S> + use<S>> {
         let ([x, dy], [mean, rstd]) = self.inputs.take(row);
         let row = self.inputs.unmasked(row);
-        let standard = row.hold((x - mean) * rstd);
+        let standard = row.hold(standardised_again(x, mean, rstd));
         self.dweight.add(row, dy, standard);
         self.dbias.add(row, dy, S::Real::ONE);
         let gradient = row.hold(dy * self.inputs.kept(self.norm.weight.or(S::Real::ONE)));

@@ -1,22 +1,26 @@
-//! The CPU executor as a back end. Work runs as it is enqueued, so a queue is always idle.
+//! The CPU executor as a back end. Work runs as it is enqueued, and `order` checks that a GPU could not have run it
+//! in another order.
 
-use super::{Backend, Executable, Launch, MappedWords, Marker, Owner, Properties, Queue, Recorded, downcast};
+mod order;
+
+pub use order::{Claim, History};
+
+use super::{Backend, Executable, Launch, MappedWords, Marker, Owner, Properties, Queue, downcast};
 use crate::{Error, Result};
+use order::{Clock, Order};
 use std::alloc::{self, Layout};
 use std::ffi::c_void;
 use std::sync::atomic::AtomicI64;
 use std::time::{Duration, Instant};
 use warpsmith_simt::tma::{TensorLayout, TensorMap};
-use warpsmith_simt::{Arch, Entry, Geometry};
+use warpsmith_simt::{Capabilities, Entry, Geometry};
 
 /// Few, so that small problems send a persistent kernel round its loop.
 const MULTIPROCESSORS: u32 = 4;
 const ALIGNMENT: usize = 256;
 
 #[derive(Clone, Copy)]
-pub struct Executor {
-    pub arch: Arch,
-}
+pub struct Executor(pub Capabilities);
 
 impl Executor {
     pub fn properties(self) -> Properties {
@@ -24,8 +28,9 @@ impl Executor {
         Properties {
             name,
             ordinal: None,
-            arch: self.arch,
+            capabilities: self.0,
             multiprocessors: MULTIPROCESSORS,
+            cache_bytes: 50 << 20,
             memory_bytes: 1 << 40,
         }
     }
@@ -33,7 +38,7 @@ impl Executor {
 
 impl Backend for Executor {
     fn queue(&self) -> Result<Box<dyn Queue>> {
-        Ok(Box::new(Immediate { arch: self.arch, _owner: None }))
+        Ok(Box::new(Immediate { device: self.0, order: Order::default(), _owner: None }))
     }
 
     unsafe fn foreign_queue(&self, handle: *mut c_void, owner: Owner) -> Result<Box<dyn Queue>> {
@@ -45,7 +50,7 @@ impl Backend for Executor {
                 format!("{handle:p}"),
             ));
         }
-        Ok(Box::new(Immediate { arch: self.arch, _owner: Some(owner) }))
+        Ok(Box::new(Immediate { device: self.0, order: Order::default(), _owner: Some(owner) }))
     }
 
     fn load(&self, _: &'static Entry) -> Result<()> {
@@ -64,13 +69,14 @@ impl Backend for Executor {
         Ok(Box::new(WordPairs((0..count.div_ceil(2)).map(|_| WordPair::default()).collect())))
     }
 
-    fn compile_graph(&self, launches: Vec<Recorded>) -> Result<Box<dyn Executable>> {
+    fn compile_graph(&self, launches: Vec<Launch>) -> Result<Box<dyn Executable>> {
         Ok(Box::new(launches))
     }
 }
 
 struct Immediate {
-    arch: Arch,
+    device: Capabilities,
+    order: Order,
     /// It is kept as long as a GPU would keep it.
     _owner: Option<Owner>,
 }
@@ -100,7 +106,13 @@ impl Queue for Immediate {
     unsafe fn launch(&self, launch: &Launch) -> Result<()> {
         // SAFETY: the caller vouches for the regions, and the executor keeps the kernel inside them.
         unsafe {
-            warpsmith_simt::cpu::launch(launch.entry, launch.geometry, self.arch, launch.args, launch.regions)
+            warpsmith_simt::cpu::launch(
+                launch.entry,
+                launch.geometry,
+                self.device,
+                launch.args(),
+                &launch.regions,
+            )
         }
         .map_err(|fault| Error::KernelFault { message: fault.to_string() })
     }
@@ -114,23 +126,29 @@ impl Queue for Immediate {
     unsafe fn download(&self, from: u64, data: &mut [u8]) -> Result<()> {
         // SAFETY: as in `upload`.
         unsafe { pointer(from).copy_to_nonoverlapping(data.as_mut_ptr(), data.len()) };
-        Ok(())
+        self.synchronize()
     }
 
     fn mark(&self, _: bool) -> Result<Box<dyn Marker>> {
-        Ok(Box::new(Instant::now()))
+        Ok(Box::new(Point { time: Instant::now(), clock: self.order.now() }))
     }
 
-    fn wait_for(&self, _: &dyn Marker) -> Result<()> {
+    fn wait_for(&self, marker: &dyn Marker) -> Result<()> {
+        self.order.follow(&downcast::<Point>(marker).clock);
         Ok(())
     }
 
     fn is_idle(&self) -> bool {
-        true
+        self.synchronize().is_ok()
     }
 
     fn synchronize(&self) -> Result<()> {
+        self.order.now().finish();
         Ok(())
+    }
+
+    fn check_order(&self, claims: &[Claim]) -> Result<()> {
+        self.order.check(claims)
     }
 }
 
@@ -142,17 +160,23 @@ fn pointer(address: u64) -> *mut u8 {
     std::ptr::with_exposed_provenance_mut(address as usize)
 }
 
-impl Marker for Instant {
+struct Point {
+    time: Instant,
+    clock: Clock,
+}
+
+impl Marker for Point {
     fn is_reached(&self) -> Result<bool> {
-        Ok(true)
+        self.synchronize().map(|()| true)
     }
 
     fn synchronize(&self) -> Result<()> {
+        self.clock.finish();
         Ok(())
     }
 
     fn since(&self, earlier: &dyn Marker) -> Result<Duration> {
-        Ok(self.saturating_duration_since(*downcast(earlier)))
+        Ok(self.time.saturating_duration_since(downcast::<Self>(earlier).time))
     }
 }
 
@@ -169,9 +193,9 @@ impl MappedWords for WordPairs {
     }
 }
 
-impl Executable for Vec<Recorded> {
+impl Executable for Vec<Launch> {
     unsafe fn replay(&self, queue: &dyn Queue) -> Result<()> {
         // SAFETY: the caller's promise covers each launch.
-        self.iter().try_for_each(|recorded| unsafe { queue.launch(&recorded.launch()) })
+        self.iter().try_for_each(|launch| unsafe { queue.launch(launch) })
     }
 }
