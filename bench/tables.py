@@ -40,6 +40,18 @@ def ratio(row: Row, baseline: str) -> str:
     return f"**{text}**" if any(verdict["met"] is False for verdict in verdicts) else text
 
 
+def peer(row: Row) -> str:
+    """Whom a row's ratio is against."""
+    timed = {name: seconds for name, seconds in row["seconds"].items() if name in ("eager", "compiled")}
+    if not timed:
+        return ""
+    if op(row).startswith("attention"):
+        return "cuDNN"
+    if op(row).startswith("matmul"):
+        return "cuBLAS and eager ops" if "gelu" in op(row) or "bias" in op(row) else "cuBLAS"
+    return min(timed, key=timed.__getitem__) + (", the faster" if len(timed) > 1 else " alone")
+
+
 def pivot(
     title: str, rows: list[Row], line: Callable[[Row], str], column: Callable[[Row], str], of: str
 ) -> str:
@@ -83,12 +95,14 @@ def tables(report: dict[str, Any]) -> list[str]:
         rest = (row for row in rows if row["method"] in methods and row not in products)
         return [row for row in rest if row not in sweep or "compiled" in row["seconds"]]
 
-    def listing(title: str, chosen: list[Row], baselines: list[str]) -> str:
+    def listing(title: str, chosen: list[Row], baselines: list[str], unit: str = "µs") -> str:
         def line(row: Row) -> list[str]:
             case = f"`{op(row)}` {dtype(row)}, {shape(row)}"
-            return [case, f"{row['seconds']['ours'] * 1e6:.1f}", *(ratio(row, of) for of in baselines)]
+            cells = [case, f"{row['seconds']['ours'] * 1e6:.1f}", *(ratio(row, of) for of in baselines)]
+            return [*cells, peer(row)] if "peer" in baselines else cells
 
-        return table(title, ["", "µs", *(f"of {of}" for of in baselines)], map(line, chosen))
+        header = ["", unit, *(f"of {of}" for of in baselines)]
+        return table(title, [*header, "peer"] if "peer" in baselines else header, map(line, chosen))
 
     return [
         summary(report),
@@ -104,7 +118,8 @@ def tables(report: dict[str, Any]) -> list[str]:
             "Matmul, of cuBLAS", products, shape, lambda row: f"{op(row)[-2:].upper()} {dtype(row)}", "peer"
         ),
         listing("Other products, and attention", others("arithmetic"), ["peer", "plain"]),
-        listing("Small calls", others("latency", "host_time"), ["peer", "launch"]),
+        listing("Small calls in a graph", others("latency"), ["peer"]),
+        listing("The host's time to enqueue a call", others("host_time"), ["launch"], "µs on the host"),
     ]
 
 

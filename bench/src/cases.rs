@@ -265,12 +265,8 @@ impl Cases {
             }
         }
         for size in PLOTTED_CUBES {
-            self.add(Case::new(
-                problem("matmul_nt", "bf16", &[size; 3]),
-                Method::Arithmetic,
-                Peers::Eager,
-                None,
-            ));
+            let cube = problem("matmul_nt", "bf16", &[size; 3]);
+            self.add(Case::new(cube, Method::Arithmetic, Peers::Eager, Some(targets::MATMUL)));
         }
         for (group, target) in OTHER_MATMULS {
             self.add_groups(&[*group], Method::Arithmetic, Peers::Eager, target);
@@ -286,7 +282,7 @@ impl Cases {
                 self.add(case(format!("{op}{pass}"), shape, Some(target)));
             }
             let (op, shape) = ATTENTION[2];
-            self.add(case(format!("{op}{pass}_sm80"), shape, None));
+            self.add(case(format!("{op}{pass}_sm80"), shape, Some(targets::PORTABLE_ATTENTION)));
         }
         self.add_groups(&[DECODING], Method::Bandwidth, Peers::Eager, targets::DECODING);
     }
@@ -302,5 +298,18 @@ impl Cases {
         for problem in problems {
             self.add(Case::new(problem, Method::FirstCall, Peers::None, Some(targets::FIRST_CALL)));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_case_counts_in_the_summary() {
+        let uncounted: Vec<_> =
+            super::all().into_iter().filter(|case| case.targets.is_empty()).map(|case| case.name).collect();
+        // An op from the tests' table has no target until it is given one.
+        let is_listed =
+            |name: &String| super::row_ops::table::all::<f32>().iter().any(|op| name.starts_with(op.name));
+        assert!(uncounted.iter().all(is_listed), "{uncounted:?}");
     }
 }

@@ -57,6 +57,7 @@ targets! {
     FUSED_MATMUL: "Matmul with bias and activation", 1.0 / 1.1, Plain;
     ATTENTION: "Attention", 0.85, Peer;
     ATTENTION_BACKWARD: "Its backward", 0.65, Peer;
+    PORTABLE_ATTENTION: "Attention and its backward, portable kernels", 0.55, Peer;
     DECODING: "Decoding", 0.75, Copy;
     HOST_TIME: "Host time of a small call", 1.0 / 1.5, Launch;
     SMALL: "Small problems in a graph", 1.0, Peer;

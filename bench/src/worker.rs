@@ -120,7 +120,10 @@ impl Drop for Process {
 /// In a bundle, or else in the source tree.
 fn peer_script() -> Result<PathBuf> {
     let bundled = env::current_exe()?.with_file_name("../bench/peer.py");
-    let places = [bundled, Path::new(env!("CARGO_MANIFEST_DIR")).join("peer.py")];
+    // Under cargo, the tree is where it is now: it may have been copied or moved since the build.
+    let source = env::var_os("CARGO_MANIFEST_DIR").unwrap_or(env!("CARGO_MANIFEST_DIR").into());
+    let places =
+        [bundled, Path::new(&source).join("peer.py"), Path::new(env!("CARGO_MANIFEST_DIR")).join("peer.py")];
     places
         .iter()
         .find(|place| place.exists())
