@@ -67,12 +67,10 @@ mod tests {
     fn every_kernel_that_overlaps_another_waits_for_it() {
         for entry in warpsmith_kernels::entries() {
             let ptx = ptx(entry, true);
-            let wait = if entry.bounds.waits_itself {
-                "\ngriddepcontrol.wait;"
-            } else {
-                "\n{\ngriddepcontrol.wait;"
-            };
-            assert!(ptx.contains(wait) && ptx.contains(".target sm_90"), "{}", entry.name);
+            let (before, _) = ptx.split_once("\ngriddepcontrol.wait;").expect(entry.name);
+            let is_prompt = ![".global", "bra", "$L"].iter().any(|word| before.contains(word));
+            assert!(is_prompt || entry.bounds.waits_itself, "{}", entry.name);
+            assert!(ptx.contains(".target sm_90"), "{}", entry.name);
             assert!(!ptx.contains(".nc."), "{}", entry.name);
         }
     }

@@ -23,6 +23,7 @@ fn open(pose: Pose, may_overlap: bool) -> Result<Device> {
 fn wide_softmax(device: &Device) -> Result<Vec<String>> {
     let stream = device.stream()?;
     softmax_into(&stream, InPlace, 1, &mut stream.empty::<bf16>([4, 151_936])?)?;
+    drop(stream);
     Ok(LOG.take())
 }
 
