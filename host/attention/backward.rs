@@ -40,8 +40,8 @@ pub fn run(
             && problem.queries.max(problem.keys) > FEW_ROWS;
         let rows = if on_hopper { hopper::ROWS } else { portable::ROWS };
         let tiles = |positions: usize| positions.div_ceil(rows as usize);
-        let by_queries = problem.order(call, problem.heads, tiles(problem.queries), on_hopper)?;
-        let by_keys = problem.order(call, problem.key_heads, tiles(problem.keys), on_hopper)?;
+        let by_queries = problem.order(call, problem.heads, tiles(problem.queries), k)?;
+        let by_keys = problem.order(call, problem.key_heads, tiles(problem.keys), q)?;
         let places = tiles(problem.queries) * rows as usize;
         let statistics = call.scratch(DType::F32, &[problem.batches, problem.heads, places, 2])?;
 

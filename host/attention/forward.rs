@@ -39,7 +39,7 @@ pub fn run(
             return Ok(());
         }
         let Choice { on_hopper, heads: tiled_heads, tiles, splits } = choose(call, &problem, y);
-        let order = problem.order(call, tiled_heads, tiles * splits, on_hopper)?;
+        let order = problem.order(call, tiled_heads, tiles * splits, k)?;
         let (q, k, v) =
             (readable(call, q, on_hopper)?, readable(call, k, on_hopper)?, readable(call, v, on_hopper)?);
         let (y, rows) = (writable(call, &y, on_hopper)?, y.len() / problem.width);

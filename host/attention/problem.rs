@@ -14,6 +14,8 @@ use warpsmith_simt::tma::TensorMap;
 const WIDEST_HEAD: usize = 128;
 /// With no more rows than this, most of a tile of Hopper's would be padding.
 pub const FEW_ROWS: usize = 32;
+/// What the tiles that run together may sweep over, and still find it in the L2 cache.
+const SECTION_BYTES: usize = 20 << 20;
 
 /// The checked inputs of either pass.
 pub struct Problem {
@@ -61,13 +63,15 @@ impl Problem {
         Ok(Self { inputs, batches, heads, key_heads, queries, keys, width, causal, on_device })
     }
 
-    /// The patches across a head, which is every kernel's variant.
+    /// The patches across a head.
     pub fn patches(&self) -> usize {
         self.width.div_ceil(PATCH_COLUMNS as usize)
     }
 
     pub fn kernel<Args>(&self, family: &Family<Args, usize>) -> Kernel<Args> {
-        family.get(self.inputs[0].dtype.on_device(), self.patches())
+        let slices =
+            family.variants().find(|&&slices| 16 * slices >= self.width).expect("the width has been checked");
+        family.get(self.inputs[0].dtype.on_device(), *slices)
     }
 
     /// Whether Hopper's kernels can run, with these `others` beside the inputs. A tensor map cannot be empty.
@@ -77,11 +81,13 @@ impl Problem {
             && operands.all(|operand| !operand.is_empty() && operand.fits_tensor_map())
     }
 
-    /// The order of so many `tiles` of each of so many `heads`, for either kind of kernel.
-    pub fn order(&self, call: &Call, heads: usize, tiles: usize, on_hopper: bool) -> Result<Order> {
-        let count = call.blocks((self.batches * heads).saturating_mul(tiles))?;
-        let paired = on_hopper && self.causal && count > call.multiprocessors();
-        Ok(Order::new([self.batches, heads, tiles], paired))
+    /// The order of so many `tiles` of each of so many `heads`, all of which sweep over two tensors shaped as `swept`.
+    pub fn order(&self, call: &Call, heads: usize, tiles: usize, swept: &Operand) -> Result<Order> {
+        call.blocks((self.batches * heads).saturating_mul(tiles))?;
+        let head_bytes = 2 * (swept.len() / (self.batches * heads).max(1)) * swept.dtype.size();
+        let differ = self.causal && self.queries > portable::ROWS as usize;
+        let section_heads = if differ { SECTION_BYTES / head_bytes.max(1) } else { 1 };
+        Ok(Order::new([self.batches, heads, tiles], section_heads))
     }
 }
 

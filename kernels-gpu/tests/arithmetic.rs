@@ -5,8 +5,8 @@ use warpsmith_kernels::random::Sampler;
 
 #[test]
 fn every_tile_is_done_once() {
-    for (tiles, paired) in (1..=7).flat_map(|tiles| [(tiles, false), (tiles, true)]) {
-        let (order, mut done) = (Order::new([2, 3, tiles], paired), [[[0; 7]; 3]; 2]);
+    for (tiles, section) in (1..=7).flat_map(|tiles| [1, 2, 4, 9].map(|heads| (tiles, heads))) {
+        let (order, mut done) = (Order::new([2, 3, tiles], section), [[[0; 7]; 3]; 2]);
         for piece in (0..5).flat_map(|worker| order.share(worker, 5)) {
             assert_eq!((piece.rank + piece.rank_from_end) as usize, tiles - 1);
             done[piece.batch as usize][piece.head as usize][piece.rank as usize] += 1;

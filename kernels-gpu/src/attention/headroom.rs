@@ -53,12 +53,12 @@ impl<T: Half> Headroom<T> {
     }
 
     /// [`round`](Self::round), kept after the wait for Hopper's last product and before the start of its next.
-    pub fn round_between_products<const N: usize, const P: usize>(
+    pub fn round_between_products<const N: usize, const P: usize, const S: usize>(
         &mut self,
         gradients: Strip<N>,
         sums: &mut Strip<P>,
     ) -> Packed<N> {
-        let pin = |sums: &mut Strip<P>| _ = Self::IS_NEEDED.then(|| wgmma::pin(sums.as_flattened_mut()));
+        let pin = |sums: &mut Strip<P>| _ = Self::IS_NEEDED.then(|| wgmma::pin(strip::leading::<P, S>(sums)));
         pin(sums);
         let mut rounded = self.round(gradients, sums);
         pin(sums);

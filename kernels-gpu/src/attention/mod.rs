@@ -39,16 +39,21 @@ trait Half: Factor + Float<Real = f32> {}
 
 impl<T: Factor + Float<Real = f32>> Half for T {}
 
-// A variant is the number of patches across a head. A narrower head is padded with zeros as it is loaded.
+/// The patches across a head of so many `slices` of 16 columns.
+pub const fn patches(slices: usize) -> usize {
+    slices.div_ceil(4)
+}
+
+// A variant is the slices that are multiplied. A narrower head is padded with zeros as it is loaded.
 kernels! {
     #![list(FAMILIES)]
 
     /// The forward pass on any GPU, and for a few queries on Hopper too.
     FORWARD = "attention": Family<Forward, usize> {
         types: [f16, bf16],
-        variants: [head64 = 1, head128 = 2],
-        bounds: portable::bounds(if VARIANT == 1 { 3 } else { 2 }),
-        body: portable::forward::<T, VARIANT>,
+        variants: [head32 = 2, head48 = 3, head64 = 4, head80 = 5, head96 = 6, head128 = 8],
+        bounds: portable::bounds(match VARIANT { ..=2 => 4, 3 | 4 => 3, _ => 2 }),
+        body: portable::forward::<T, { patches(VARIANT) }, VARIANT>,
     }
 
     /// The end of a forward pass whose keys were split.
@@ -62,40 +67,40 @@ kernels! {
     /// The first backward pass on any GPU.
     QUERY_GRADIENTS = "attention_dq": Family<Backward, usize> {
         types: [f16, bf16],
-        variants: [head64 = 1, head128 = 2],
-        bounds: portable::bounds(2),
-        body: portable::query_gradients::<T, VARIANT>,
+        variants: [head32 = 2, head48 = 3, head64 = 4, head80 = 5, head96 = 6, head128 = 8],
+        bounds: portable::bounds(if VARIANT <= 2 { 3 } else { 2 }),
+        body: portable::query_gradients::<T, { patches(VARIANT) }, VARIANT>,
     }
 
     /// The second.
     KEY_GRADIENTS = "attention_dkv": Family<Backward, usize> {
         types: [f16, bf16],
-        variants: [head64 = 1, head128 = 2],
-        bounds: portable::bounds(2),
-        body: portable::key_gradients::<T, VARIANT>,
+        variants: [head32 = 2, head48 = 3, head64 = 4, head80 = 5, head96 = 6, head128 = 8],
+        bounds: portable::bounds(if VARIANT <= 2 { 3 } else { 2 }),
+        body: portable::key_gradients::<T, { patches(VARIANT) }, VARIANT>,
     }
 
     /// The forward pass on Hopper. Its maps are of `q`, `k`, `v` and `y`.
     HOPPER_FORWARD = "attention_hopper": Family<Mapped<Forward, 4>, usize> {
         types: [f16, bf16],
-        variants: [head64 = 1, head128 = 2],
+        variants: [head32 = 2, head48 = 3, head64 = 4, head80 = 5, head96 = 6, head128 = 8],
         bounds: specialized::BOUNDS,
-        body: hopper::forward::forward::<T, VARIANT>,
+        body: hopper::forward::forward::<T, { patches(VARIANT) }, VARIANT>,
     }
 
     /// The first backward pass on Hopper. Its maps are of `q`, `dy`, `y`, `k`, `v` and `dq`.
     HOPPER_QUERY_GRADIENTS = "attention_hopper_dq": Family<Mapped<Backward, 6>, usize> {
         types: [f16, bf16],
-        variants: [head64 = 1, head128 = 2],
+        variants: [head32 = 2, head48 = 3, head64 = 4, head80 = 5, head96 = 6, head128 = 8],
         bounds: specialized::BOUNDS,
-        body: hopper::queries::gradients::<T, VARIANT, { hopper::backward_patches(VARIANT) }>,
+        body: hopper::queries::gradients::<T, { patches(VARIANT) }, VARIANT, { hopper::backward_patches(patches(VARIANT)) }>,
     }
 
     /// The second. Its maps are of `k`, `v`, `q`, `dy`, `dk` and `dv`.
     HOPPER_KEY_GRADIENTS = "attention_hopper_dkv": Family<Mapped<Backward, 6>, usize> {
         types: [f16, bf16],
-        variants: [head64 = 1, head128 = 2],
+        variants: [head32 = 2, head48 = 3, head64 = 4, head80 = 5, head96 = 6, head128 = 8],
         bounds: specialized::BOUNDS,
-        body: hopper::keys::gradients::<T, VARIANT, { hopper::backward_patches(VARIANT) }>,
+        body: hopper::keys::gradients::<T, { patches(VARIANT) }, VARIANT, { hopper::backward_patches(patches(VARIANT)) }>,
     }
 }

@@ -3,6 +3,7 @@
 use super::mask::Mask;
 use super::{Half, Order, Statistics};
 use core::f64::consts::LOG2_E;
+use warpsmith_blocks::chunk::Chunk;
 use warpsmith_blocks::divisor::ShortDivisor;
 use warpsmith_blocks::ids::Ids;
 use warpsmith_blocks::tile::strip::{self, Packed, Strip};
@@ -148,44 +149,60 @@ impl Heads {
         (0..3).fold(self.start.cast(), |row, axis| row.offset(at[axis] as usize * self.strides[axis]))
     }
 
-    /// The `rows` that are `wanted`, and zeros for the others.
-    pub(super) fn load<T: Half, const P: usize>(
+    /// The first `16 S` columns of the `rows` that are `wanted`, and zeros for the others.
+    pub(super) fn load<T: Half, const P: usize, const S: usize>(
         &self,
         rows: &Rows,
         wanted: [bool; 2],
         width: u32,
     ) -> Packed<P> {
-        let pair = self.pairs::<T>(rows, wanted, width);
-        from_fn(|patch| {
-            from_fn(|i| {
-                let (at, exists) = pair(16 * patch + i);
-                at.load_if(exists, 0)
+        let (chunk, mut packed) = (self.chunks::<T>(rows, wanted, width), Packed::<P>::ZEROED);
+        let loaded: [[_; 4]; P] = from_fn(|patch| {
+            from_fn(|i| match (4 * patch + i < S.next_multiple_of(2), chunk(4 * patch + i)) {
+                (true, (at, exists)) => at.load_if(exists, [0; 4]),
+                (false, _) => [0; 4],
             })
-        })
+        });
+        for index in 0..S.next_multiple_of(2) {
+            let words = strip::transpose_in_row(loaded.as_flattened()[index]);
+            (0..4).for_each(|matrix| packed.as_flattened_mut()[word(index, matrix)] = words[matrix]);
+        }
+        packed
     }
 
-    pub(super) fn store<T: Half, const P: usize>(&self, rows: &Rows, width: u32, values: &Strip<P>) {
-        let pair = self.pairs::<T>(rows, rows.exist, width);
-        for (i, &word) in strip::pack::<T, P>(values).as_flattened().iter().enumerate() {
-            let (at, exists) = pair(i);
-            at.store_if(exists, word);
+    pub(super) fn store<T: Half, const P: usize, const S: usize>(
+        &self,
+        rows: &Rows,
+        width: u32,
+        values: &Strip<P>,
+    ) {
+        let (chunk, packed) = (self.chunks::<T>(rows, rows.exist, width), strip::pack::<T, P>(values));
+        for index in 0..S.next_multiple_of(2) {
+            let ((at, exists), words) =
+                (chunk(index), from_fn(|matrix| packed.as_flattened()[word(index, matrix)]));
+            at.store_if(exists, strip::transpose_in_row(words));
         }
     }
 
-    /// For each word of a packed strip: its address, and whether to access it.
-    fn pairs<T: Half>(
+    /// For each 32 columns of each of the two rows: the address of this lane's chunk, and whether to access it.
+    fn chunks<T: Half>(
         &self,
         rows: &Rows,
         wanted: [bool; 2],
         width: u32,
-    ) -> impl Fn(usize) -> (Global<u32>, bool) {
-        let starts =
-            [0, 1].map(|row| self.row::<T>(rows.at(row)).offset(strip::first_column() as usize).settled());
-        move |word| {
-            let (row, column) = strip::place(2 * word);
-            (starts[row].offset(column as usize).cast(), wanted[row] && column < width)
+    ) -> impl Fn(usize) -> (Global<Chunk>, bool) {
+        let first = 4 * strip::first_column();
+        let starts = [0, 1].map(|row| self.row::<T>(rows.at(row)).offset(first as usize).settled());
+        move |index| {
+            let (row, column) = (index % 2, index as u32 / 2 * 32);
+            (starts[row].offset(column as usize).cast(), wanted[row] && first + column < width)
         }
     }
+}
+
+/// Where a packed strip has the word of one `matrix` of the chunk with this `index`.
+fn word(index: usize, matrix: usize) -> usize {
+    index / 2 * 8 + 2 * matrix + index % 2
 }
 
 /// Where a gradient goes.
@@ -200,16 +217,17 @@ pub struct Target {
 
 impl Target {
     /// Turns `sums` into what is to be stored.
-    pub(super) fn complete<T: Half, const P: usize>(
+    pub(super) fn complete<T: Half, const P: usize, const S: usize>(
         &self,
         sums: &mut Strip<P>,
         scales: [f32; 2],
         rows: &Rows,
         width: u32,
     ) {
+        strip::trim::<P, S>(sums);
         strip::update(sums, |sum, row, _| if rows.live[row] { sum * scales[row] } else { 0.0 });
         if self.accumulate {
-            let old = strip::unpack::<T, P>(&self.heads.load::<T, P>(rows, rows.exist, width));
+            let old = strip::unpack::<T, P>(&self.heads.load::<T, P, S>(rows, rows.exist, width));
             *sums = from_fn(|patch| from_fn(|i| old[patch][i] + sums[patch][i]));
         }
     }

@@ -2,15 +2,19 @@
 
 use warpsmith_blocks::divisor::ShortDivisor;
 
-/// Head after head, so that the tiles which sweep over the same data find it in the L2 cache.
+/// Section after section of heads, so that the tiles which sweep over the same data find it in the L2 cache.
 ///
-/// Under a causal mask a head's tiles differ in cost, and are ranked from the heaviest down. Blocks that stay for
-/// the whole launch can take them in pairs, a heavy one with a light one, which all cost the same.
+/// Under a causal mask a head's tiles differ in cost, and are ranked from the heaviest down. A section goes through the
+/// ranks with all its heads in step: the last section downwards, the one before it upwards, and so on. So tiles that run
+/// together cost about the same, and the lightest come last.
 #[derive(Clone, Copy, Debug)]
-#[repr(C)]
+#[repr(C, align(8))]
 pub struct Order {
     heads: ShortDivisor,
-    turns_a_head: ShortDivisor,
+    section_turns: ShortDivisor,
+    section_heads: ShortDivisor,
+    last_section_heads: ShortDivisor,
+    last_section: u32,
     tiles: u32,
     turns: u32,
 }
@@ -29,41 +33,44 @@ pub struct Piece {
 }
 
 impl Order {
-    /// For fewer than 2^31 tiles in all.
-    pub fn new([batches, heads, tiles]: [usize; 3], paired: bool) -> Self {
-        let turns_a_head = if paired { tiles.div_ceil(2) } else { tiles };
+    /// For fewer than 2^31 tiles in all, in even sections of at most so many heads.
+    pub fn new([batches, heads, tiles]: [usize; 3], most_section_heads: usize) -> Self {
+        let all = (batches * heads).max(1);
+        let section_heads = all.div_ceil(all.div_ceil(most_section_heads.max(1)));
+        let last_section = (all - 1) / section_heads;
         Self {
             heads: ShortDivisor::of(heads),
-            turns_a_head: ShortDivisor::of(turns_a_head),
+            section_turns: ShortDivisor::of(section_heads * tiles),
+            section_heads: ShortDivisor::of(section_heads),
+            last_section_heads: ShortDivisor::of(all - last_section * section_heads),
+            last_section: last_section as u32,
             tiles: tiles as u32,
-            turns: (batches * heads * turns_a_head) as u32,
+            turns: (batches * heads * tiles) as u32,
         }
     }
 
-    /// How many tiles or pairs there are to hand out.
+    /// How many tiles there are to hand out.
     pub fn turns(&self) -> u32 {
         self.turns
     }
 
-    /// The first or only tile of a turn.
     pub(super) fn piece(&self, turn: u32) -> Piece {
-        let (matrix, rank) = self.turns_a_head.div_rem(turn);
-        let (batch, head) = self.heads.div_rem(matrix);
+        let (section, turn) = self.section_turns.div_rem(turn);
+        let later = self.last_section - section;
+        let (step, member) =
+            if later == 0 { self.last_section_heads.div_rem(turn) } else { self.section_heads.div_rem(turn) };
+        let (batch, head) = self.heads.div_rem(section * self.section_heads.divisor + member);
+        let rank = if later.is_multiple_of(2) { step } else { self.tiles - 1 - step };
         Piece { batch, head, rank, rank_from_end: self.tiles - 1 - rank }
     }
 
-    /// The tiles of one `worker` among so many `workers`.
+    /// The tiles of one `worker` among so many `workers`. Each round is dealt the other way round, which evens them out.
     pub fn share(&self, worker: u32, workers: u32) -> impl Iterator<Item = Piece> {
-        let (mut turn, mut second) = (worker, false);
+        let mut round = 0u32;
         core::iter::from_fn(move || {
-            (turn < self.turns).then(|| {
-                let first = self.piece(turn);
-                let partner = Piece { rank: first.rank_from_end, rank_from_end: first.rank, ..first };
-                let piece = if second { partner } else { first };
-                second = !second && partner.rank >= self.turns_a_head.divisor;
-                turn += if second { 0 } else { workers };
-                piece
-            })
+            let turn = round * workers + if round.is_multiple_of(2) { worker } else { workers - 1 - worker };
+            round += 1;
+            (turn < self.turns).then(|| self.piece(turn))
         })
     }
 }

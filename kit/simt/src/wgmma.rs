@@ -93,7 +93,7 @@ pub fn multiply<T: Factor, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool>(
     }
 }
 
-/// As [`multiply`], for 16-bit factors and 64 or 128 columns, with the warp's rows of `A` in registers as
+/// As [`multiply`], for 16-bit factors and 32, 48, 64, 80, 96 or 128 columns, with the warp's rows of `A` in registers as
 /// [`mma::multiply`](crate::mma::multiply) takes them. The product reads those until it is waited for.
 #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
 pub fn multiply_held<T: Factor, const B_TRANSPOSED: bool>(
@@ -128,13 +128,23 @@ pub fn multiply_held<T: Factor, const B_TRANSPOSED: bool>(
                 };
             }
             match sums.len() {
+                16 => wgmma!(".m64n32"
+                    1 2 3 4 5 6 7 8 9 10 11 12 13 14 15),
+                24 => wgmma!(".m64n48"
+                    1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23),
                 32 => wgmma!(".m64n64"
                     1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31),
+                40 => wgmma!(".m64n80"
+                    1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31 32
+                    33 34 35 36 37 38 39),
+                48 => wgmma!(".m64n96"
+                    1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31 32
+                    33 34 35 36 37 38 39 40 41 42 43 44 45 46 47),
                 64 => wgmma!(".m64n128"
                     1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31 32
                     33 34 35 36 37 38 39 40 41 42 43 44 45 46 47 48 49 50 51 52 53 54 55 56 57 58 59 60 61
                     62 63),
-                _ => panic!("a product of registers is 64 or 128 columns wide"),
+                _ => panic!("a product of registers is 32, 48, 64, 80, 96 or 128 columns wide"),
             }
         },
         cpu: cpu::wgmma::multiply(T::FORMAT, sums, Left::Held(a), (b.0, B_TRANSPOSED), accumulate),

@@ -26,7 +26,7 @@ fn on_each_device(test: impl Fn(&Coverage)) {
 #[test]
 fn every_kernel_matches_the_reference() {
     cover_on_each_device(&Families(FAMILIES), |coverage| {
-        for width in [64, 128] {
+        for width in [32, 40, 64, 72, 96, 128] {
             Case::new(150, 150, width).causal().check::<bf16>(coverage);
             Case::new(70, 140, width).check::<f16>(coverage);
         }

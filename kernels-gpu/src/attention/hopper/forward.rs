@@ -12,27 +12,35 @@ use warpsmith_simt::{tma, wgmma};
 
 type Args = Mapped<Forward, 4>;
 
-pub fn forward<T: Half, const P: usize>(args: &Args) {
+pub fn forward<T: Half, const P: usize, const S: usize>(args: &Args) {
     let loads = Loads { patches: P, kept: 1, stage_bytes: panel_bytes(ROWS, P) };
     run(
         &args.maps,
         &args.args.order,
         loads,
-        |rings, piece| produce::<T, P>(args, rings, piece),
-        |consumer, piece| consume::<T, P>(args, consumer, piece),
+        |rings, piece| produce::<T, P, S>(args, rings, piece),
+        |consumer, piece| consume::<T, P, S>(args, consumer, piece),
     );
 }
 
-fn produce<T: Half, const P: usize>(Mapped { maps, args }: &Args, [kept, swept]: &mut Rings, piece: Piece) {
+fn produce<T: Half, const P: usize, const S: usize>(
+    Mapped { maps, args }: &Args,
+    [kept, swept]: &mut Rings,
+    piece: Piece,
+) {
     let ([q, k, v, _], tile) = (tma::in_arguments(maps), piece.rank_from_end * ROWS);
     let (start, filled) = kept.fill();
-    Panel::<T, P>::new(start, ROWS).load(q, [tile, piece.head, piece.batch], filled);
+    Panel::<T, P, S>::new(start, ROWS).load(q, [tile, piece.head, piece.batch], filled);
 
     let sweep = args.problem.mask(piece.batch, true).keys_seen_by(tile..tile + ROWS, ROWS);
     let head = args.problem.group.div_rem(piece.head).0;
     let mut load = |tensor, step| {
         let (start, filled) = swept.fill();
-        Panel::<T, P>::new(start, ROWS).load(tensor, [sweep.first(step) as u32, head, piece.batch], filled);
+        Panel::<T, P, S>::new(start, ROWS).load(
+            tensor,
+            [sweep.first(step) as u32, head, piece.batch],
+            filled,
+        );
     };
     for step in 0..sweep.steps + 1 {
         if step < sweep.steps {
@@ -44,9 +52,13 @@ fn produce<T: Half, const P: usize>(Mapped { maps, args }: &Args, [kept, swept]:
     }
 }
 
-fn consume<T: Half, const P: usize>(Mapped { maps, args }: &Args, consumer: &mut Consumer, piece: Piece) {
+fn consume<T: Half, const P: usize, const S: usize>(
+    Mapped { maps, args }: &Args,
+    consumer: &mut Consumer,
+    piece: Piece,
+) {
     let (own_row, Consumer { rings: [kept, swept], ping_pong, .. }) = (first_row(consumer), &mut *consumer);
-    let panel = |stage: Stage| Panel::<T, P>::new(stage.buffer(), ROWS);
+    let panel = |stage: Stage| Panel::<T, P, S>::new(stage.buffer(), ROWS);
     let (mask, tile) = (args.problem.mask(piece.batch, false).uniform(), piece.rank_from_end * ROWS);
     let (sweep, top) = (mask.keys_seen_by(tile..tile + ROWS, ROWS), tile + own_row);
     let (mut softmax, mut y) = (Softmax::new(args.problem.binary_scale), [[0.0; _]; P]);
@@ -69,7 +81,7 @@ fn consume<T: Half, const P: usize>(Mapped { maps, args }: &Args, consumer: &mut
         weigh(&mut scores, 0);
         let mut weights = strip::pack::<T, 2>(&scores);
         wgmma::pin(weights.as_flattened_mut());
-        wgmma::pin(y.as_flattened_mut());
+        wgmma::pin(strip::leading::<P, S>(&mut y));
 
         for step in 1..sweep.steps {
             let (k, v) = (swept.wait(), swept.wait());
@@ -87,19 +99,20 @@ fn consume<T: Half, const P: usize>(Mapped { maps, args }: &Args, consumer: &mut
             if P > 1 {
                 swept.look_ahead();
             }
-            wgmma::finish(y.as_flattened_mut());
+            wgmma::finish(strip::leading::<P, S>(&mut y));
             swept.release(v);
             wgmma::pin(scores.as_flattened_mut());
             strip::update(&mut y, |sum, row, _| sum * factors[row]);
             weights = strip::pack::<T, 2>(&scores);
             wgmma::pin(weights.as_flattened_mut());
-            wgmma::pin(y.as_flattened_mut());
+            wgmma::pin(strip::leading::<P, S>(&mut y));
         }
         let v = swept.wait();
         panel(v).start_weighing(&mut y, &weights);
-        wgmma::finish(y.as_flattened_mut());
+        wgmma::finish(strip::leading::<P, S>(&mut y));
         swept.release(v);
     }
+    strip::trim::<P, S>(&mut y);
     let rows = Rows::new(piece.batch, piece.head, top, args.problem.queries, |query| mask.sees(query));
     let lse = softmax.finish(&mut y, &rows);
     store::<T, P>(consumer, &y, &tma::in_arguments(maps)[3], &piece, top);

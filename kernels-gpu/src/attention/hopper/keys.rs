@@ -16,24 +16,24 @@ use warpsmith_simt::{thread, tma, warp, wgmma};
 type Args = Mapped<Backward, 6>;
 
 /// A step has `N` patches of queries, of one head of the group.
-pub fn gradients<T: Half, const P: usize, const N: usize>(args: &Args) {
+pub fn gradients<T: Half, const P: usize, const S: usize, const N: usize>(args: &Args) {
     run(
         &args.maps,
         &args.args.order,
         Loads::backward(P, 2, true),
-        |rings, piece| produce::<T, P, N>(args, rings, piece),
-        |consumer, piece| consume::<T, P, N>(args, consumer, piece),
+        |rings, piece| produce::<T, P, S, N>(args, rings, piece),
+        |consumer, piece| consume::<T, P, S, N>(args, consumer, piece),
     );
 }
 
-fn produce<T: Half, const P: usize, const N: usize>(
+fn produce<T: Half, const P: usize, const S: usize, const N: usize>(
     Mapped { maps, args }: &Args,
     [kept, swept]: &mut Rings,
     piece: Piece,
 ) {
     let (maps, tile, queries) = (tma::in_arguments(maps), piece.rank * ROWS, N as u32 * PATCH_COLUMNS);
     let (start, filled) = kept.fill();
-    for (panel, tensor) in Panel::<T, P>::several::<2>(start, ROWS).iter().zip(maps) {
+    for (panel, tensor) in Panel::<T, P, S>::several::<2>(start, ROWS).iter().zip(maps) {
         panel.load(tensor, [tile, piece.head, piece.batch], filled);
     }
     let (mask, group) = (args.problem.mask(piece.batch, true), &args.problem.group);
@@ -42,7 +42,7 @@ fn produce<T: Half, const P: usize, const N: usize>(
         let (step, member) = group.div_rem(step);
         let (head, first) = (piece.head * group.divisor + member, sweep.first(step));
         let (start, filled) = swept.fill();
-        let panels = Panel::<T, P>::several::<2>(start, queries);
+        let panels = Panel::<T, P, S>::several::<2>(start, queries);
         for (panel, tensor) in panels.iter().zip(&maps[2..]) {
             panel.load(tensor, [first as u32, head, piece.batch], filled);
         }
@@ -51,14 +51,14 @@ fn produce<T: Half, const P: usize, const N: usize>(
     }
 }
 
-fn consume<T: Half, const P: usize, const N: usize>(
+fn consume<T: Half, const P: usize, const S: usize, const N: usize>(
     Mapped { maps, args }: &Args,
     consumer: &mut Consumer,
     piece: Piece,
 ) {
     let (own_row, Consumer { rings: [kept, swept], ping_pong, .. }) = (first_row(consumer), &mut *consumer);
     let (problem, queries) = (&args.problem, N as u32 * PATCH_COLUMNS);
-    let panels = |stage: Stage| Panel::<T, P>::several::<2>(stage.buffer(), queries);
+    let panels = |stage: Stage| Panel::<T, P, S>::several::<2>(stage.buffer(), queries);
     let (mask, tile) = (problem.mask(piece.batch, false).uniform(), piece.rank * ROWS);
     let (sweep, top) = (mask.queries_seeing(tile, queries), tile + own_row);
     let (steps, slab) = (sweep.steps * problem.group.divisor, own_row / SLAB_ROWS * SLAB_ROWS);
@@ -66,7 +66,7 @@ fn consume<T: Half, const P: usize, const N: usize>(
     let keys = kept.wait();
     // Descriptors that were worked out ahead of the loop would take more registers than there are.
     let own = |index: usize| {
-        Panel::<T, P>::several::<2>(keys.buffer().offset(thread::opaque(slab) * ROW_BYTES), ROWS)[index]
+        Panel::<T, P, S>::several::<2>(keys.buffer().offset(thread::opaque(slab) * ROW_BYTES), ROWS)[index]
     };
     // The rest of a step, once its scores are under way. It gives the weights, and the scores' gradients.
     let differentiate = |mut weights: Strip<N>, stage, step, ping_pong: &PingPong| {
@@ -99,7 +99,7 @@ fn consume<T: Half, const P: usize, const N: usize>(
         kept.release(keys);
     } else {
         let (mut stage, mut factors) = (keys, [[[0; _]; N]; 2]);
-        wgmma::pin(sums.as_flattened_mut().as_flattened_mut());
+        sums.iter_mut().for_each(|sums| wgmma::pin(strip::leading::<P, S>(sums)));
         for step in 0..steps {
             // A first step of its own would make the driver take half as long again to compile the kernel.
             let (next, follows) = (swept.wait(), thread::opaque(step) > 0);
@@ -115,11 +115,13 @@ fn consume<T: Half, const P: usize, const N: usize>(
             }
             let (mut weights, unrounded) = differentiate(scores, next, step, ping_pong);
             wgmma::pin(weights.as_flattened_mut());
-            (stage, factors) = (next, [weights, headroom.round_between_products(unrounded, &mut sums[0])]);
+            (stage, factors) =
+                (next, [weights, headroom.round_between_products::<N, P, S>(unrounded, &mut sums[0])]);
         }
         kept.release(keys);
         start_summing(&mut sums, &factors, stage);
-        wgmma::finish(sums.as_flattened_mut().as_flattened_mut());
+        wgmma::wait::<0>();
+        sums.iter_mut().for_each(|sums| wgmma::pin(strip::leading::<P, S>(sums)));
         release(swept, stage);
     }
 
@@ -127,7 +129,7 @@ fn consume<T: Half, const P: usize, const N: usize>(
     let ([.., dk, dv], [dk_sums, dv_sums]) = (tma::in_arguments(maps), &mut sums);
     let mut finish = |target: &Target, tensor, sums: &mut Strip<P>, scales| {
         if target.heads.is_present() {
-            target.complete::<T, P>(sums, scales, &rows, problem.width);
+            target.complete::<T, P, S>(sums, scales, &rows, problem.width);
             store::<T, P>(consumer, sums, tensor, &piece, top);
         }
     };

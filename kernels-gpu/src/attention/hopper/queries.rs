@@ -19,13 +19,13 @@ type Args = Mapped<Backward, 6>;
 const LSE_A_LINE: u32 = 32;
 
 /// A step has `N` patches of keys.
-pub fn gradients<T: Half, const P: usize, const N: usize>(args: &Args) {
+pub fn gradients<T: Half, const P: usize, const S: usize, const N: usize>(args: &Args) {
     run(
         &args.maps,
         &args.args.order,
         Loads::backward(P, 3, false),
-        |rings, piece| produce::<T, P, N>(args, rings, piece),
-        |consumer, piece| consume::<T, P, N>(args, consumer, piece),
+        |rings, piece| produce::<T, P, S, N>(args, rings, piece),
+        |consumer, piece| consume::<T, P, S, N>(args, consumer, piece),
     );
 }
 
@@ -34,14 +34,14 @@ fn sweep(args: &Backward, mask: &Mask, tile: u32, keys: u32) -> Sweep {
     mask.keys_seen_by(tile..tile + ROWS, keys).only_if(args.dq.heads.is_present())
 }
 
-fn produce<T: Half, const P: usize, const N: usize>(
+fn produce<T: Half, const P: usize, const S: usize, const N: usize>(
     Mapped { maps, args }: &Args,
     [kept, swept]: &mut Rings,
     piece: Piece,
 ) {
     let (maps, tile, keys) = (tma::in_arguments(maps), piece.rank_from_end * ROWS, N as u32 * PATCH_COLUMNS);
     let (start, filled) = kept.fill();
-    for (panel, tensor) in Panel::<T, P>::several::<3>(start, ROWS).iter().zip(maps) {
+    for (panel, tensor) in Panel::<T, P, S>::several::<3>(start, ROWS).iter().zip(maps) {
         panel.load(tensor, [tile, piece.head, piece.batch], filled);
     }
     // The consumers load these themselves, and can do little until they arrive.
@@ -52,26 +52,26 @@ fn produce<T: Half, const P: usize, const N: usize>(
     let head = args.problem.group.div_rem(piece.head).0;
     for step in 0..sweep.steps {
         let (start, filled) = swept.fill();
-        for (panel, tensor) in Panel::<T, P>::several::<2>(start, keys).iter().zip(&maps[3..]) {
+        for (panel, tensor) in Panel::<T, P, S>::several::<2>(start, keys).iter().zip(&maps[3..]) {
             panel.load(tensor, [sweep.first(step) as u32, head, piece.batch], filled);
         }
     }
 }
 
-fn consume<T: Half, const P: usize, const N: usize>(
+fn consume<T: Half, const P: usize, const S: usize, const N: usize>(
     Mapped { maps, args }: &Args,
     consumer: &mut Consumer,
     piece: Piece,
 ) {
     let (own_row, Consumer { rings: [kept, swept], ping_pong, .. }) = (first_row(consumer), &mut *consumer);
     let (problem, keys) = (&args.problem, N as u32 * PATCH_COLUMNS);
-    let panels = |stage: Stage| Panel::<T, P>::several::<2>(stage.buffer(), keys);
+    let panels = |stage: Stage| Panel::<T, P, S>::several::<2>(stage.buffer(), keys);
     let (mask, tile) = (problem.mask(piece.batch, false).uniform(), piece.rank_from_end * ROWS);
     let (sweep, top) = (sweep(args, &mask, tile, keys), tile + own_row);
     let rows = Rows::new(piece.batch, piece.head, top, problem.queries, |query| mask.sees(query));
 
     let (lse, queries) = (LogSumExps::load(args, &rows), kept.wait());
-    let [q, dy, y] = Panel::<T, P>::several::<3>(queries.buffer(), ROWS).map(|panel| panel.strip(own_row));
+    let [q, dy, y] = Panel::<T, P, S>::several::<3>(queries.buffer(), ROWS).map(|panel| panel.strip(own_row));
     let statistics = lse.with_means::<T, P>(&dy, &y, &rows);
     // The rest of a step, once its scores are under way.
     let score_gradients = |mut weights: Strip<N>, stage, step, ping_pong: &PingPong| {
@@ -93,7 +93,7 @@ fn consume<T: Half, const P: usize, const N: usize>(
         kept.release(queries);
     } else {
         let (mut stage, mut gradients) = (queries, [[0; _]; N]);
-        wgmma::pin(dq.as_flattened_mut());
+        wgmma::pin(strip::leading::<P, S>(&mut dq));
         for step in 0..sweep.steps {
             // A first step of its own would make the driver take half as long again to compile the kernel.
             let (next, follows) = (swept.wait(), thread::opaque(step) > 0);
@@ -108,17 +108,17 @@ fn consume<T: Half, const P: usize, const N: usize>(
                 swept.release(stage);
             }
             let unrounded = score_gradients(scores, next, step, ping_pong);
-            (stage, gradients) = (next, headroom.round_between_products(unrounded, &mut dq));
+            (stage, gradients) = (next, headroom.round_between_products::<N, P, S>(unrounded, &mut dq));
             if !follows {
                 kept.release(queries);
             }
         }
         panels(stage)[0].start_weighing(&mut dq, &gradients);
-        wgmma::finish(dq.as_flattened_mut());
+        wgmma::finish(strip::leading::<P, S>(&mut dq));
         swept.release(stage);
     }
     if args.dq.heads.is_present() {
-        args.dq.complete::<T, P>(&mut dq, headroom.scales(problem.scale), &rows, problem.width);
+        args.dq.complete::<T, P, S>(&mut dq, headroom.scales(problem.scale), &rows, problem.width);
         store::<T, P>(consumer, &dq, &tma::in_arguments(maps)[5], &piece, top);
     }
     statistics.store(args, &rows, &mask);

@@ -1,6 +1,6 @@
 //! Whole rows of a 16-bit matrix in shared memory, and a [`strip`]'s products with them either way round.
 
-use super::patch::{PATCH_COLUMNS, Patch};
+use super::patch::PATCH_COLUMNS;
 use super::product::load_square;
 use super::strip::{self, Packed, Strip};
 use super::swizzle::{ROW_BYTES, Tile};
@@ -15,14 +15,14 @@ use warpsmith_simt::{Global, Plain, Shared, async_copy, thread};
 const SLICE: u32 = 16;
 const SLICES: usize = (PATCH_COLUMNS / SLICE) as usize;
 
-/// Some rows of `64 P` columns, as a [`Tile`] for each 64 columns.
+/// Some rows of `64 P` columns, as a [`Tile`] for each 64 columns. Products take only the first `16 S` of those.
 #[derive(Clone, Copy)]
-pub struct Panel<T, const P: usize> {
+pub struct Panel<T, const P: usize, const S: usize> {
     start: Shared<T>,
     rows: u32,
 }
 
-impl<T: Factor, const P: usize> Panel<T, P> {
+impl<T: Factor, const P: usize, const S: usize> Panel<T, P, S> {
     /// The panel at `start`, which is aligned as a tile's.
     pub fn new(start: Shared<u8>, rows: u32) -> Self {
         Self { start: start.cast(), rows }
@@ -64,7 +64,8 @@ impl<T: Factor, const P: usize> Panel<T, P> {
 
     /// The 16 rows from `top` on.
     pub fn strip(self, top: u32) -> Packed<P> {
-        from_fn(|panel| from_fn::<_, SLICES, _>(|i| self.slice(top, SLICES * panel + i)).cast())
+        let slice = |index| if index < S { self.slice(top, index) } else { [0; 4] };
+        from_fn(|panel| from_fn::<_, SLICES, _>(|i| slice(SLICES * panel + i)).cast())
     }
 
     /// One [`slice`](strip::slice) of that strip.
@@ -73,27 +74,27 @@ impl<T: Factor, const P: usize> Panel<T, P> {
         load_square(tile.skip(top), [0, k], |n| [n % 2, n / 2])
     }
 
-    /// `A S^T` for a panel `S` of 64 rows, given each slice of `A`. One warp computes it.
+    /// `A B^T` for a panel `B` of 64 rows, given each slice of `A`. One warp computes it.
     pub fn dot(self, a: impl Fn(usize) -> [u32; 4]) -> Strip<1> {
         let mut sums = [0.0; _];
-        for index in 0..SLICES * P {
+        for index in 0..S {
             let (tile, k) = self.columns(index);
             accumulate(&mut sums, a(index), tile, k);
         }
         [sums]
     }
 
-    /// `sums += W S` for a panel `S` of 64 rows. One warp computes it.
+    /// `sums += W B` for a panel `B` of 64 rows. One warp computes it.
     pub fn weigh(self, sums: &mut Strip<P>, weights: &Packed<1>) {
         for index in 0..SLICES {
-            for (panel, sums) in sums.iter_mut().enumerate() {
+            for (panel, sums) in strip::leading::<P, S>(sums).chunks_mut(32).enumerate() {
                 let tile = Tile::<T, true>::new(self.panel(panel));
                 accumulate(sums, strip::slice(weights, index), tile, index as u32 * SLICE);
             }
         }
     }
 
-    /// Starts `A S^T` for a panel of `64 N` rows, as one group of [`wgmma`]s.
+    /// Starts `A B^T` for a panel of `64 N` rows, as one group of [`wgmma`]s.
     pub fn start_dot<const N: usize>(self, a: &Packed<P>) -> Strip<N> {
         Self::start_group(|sums, index| {
             wgmma::multiply_held::<T, false>(sums, strip::slice(a, index), self.descriptor(index), index > 0)
@@ -107,14 +108,14 @@ impl<T: Factor, const P: usize> Panel<T, P> {
         })
     }
 
-    /// Starts `sums += W S` for a panel of `64 N` rows, as one group of [`wgmma`]s.
+    /// Starts `sums += W B` for a panel of `64 N` rows, as one group of [`wgmma`]s.
     pub fn start_weighing<const N: usize>(self, sums: &mut Strip<P>, weights: &Packed<N>) {
         let transposed = Descriptor::new(self.start, self.rows * ROW_BYTES);
         wgmma::begin();
         for index in 0..SLICES * N {
             let rows = transposed.offset(index as u32 * SLICE * ROW_BYTES);
             wgmma::multiply_held::<T, true>(
-                sums.as_flattened_mut(),
+                strip::leading::<P, S>(sums),
                 strip::slice(weights, index),
                 rows,
                 true,
@@ -126,7 +127,7 @@ impl<T: Factor, const P: usize> Panel<T, P> {
     fn start_group<const N: usize>(multiply: impl Fn(&mut [f32], usize)) -> Strip<N> {
         let mut sums = [[0.0; _]; N];
         wgmma::begin();
-        (0..SLICES * P).for_each(|index| multiply(sums.as_flattened_mut(), index));
+        (0..S).for_each(|index| multiply(sums.as_flattened_mut(), index));
         wgmma::commit();
         sums
     }
@@ -151,9 +152,9 @@ impl<T: Factor, const P: usize> Panel<T, P> {
     }
 }
 
-/// Adds the product of the slice `a` and 64 lines of `b`, from `k` on.
+/// Adds the product of the slice `a` and up to 64 lines of `b`, from `k` on.
 fn accumulate<T: Factor, const TRANSPOSED: bool>(
-    sums: &mut Patch<f32>,
+    sums: &mut [f32],
     a: [u32; 4],
     b: Tile<T, TRANSPOSED>,
     k: u32,

@@ -4,6 +4,7 @@
 
 use super::patch::Patch;
 use crate::element::Float;
+use core::hint::select_unpredictable;
 use warpsmith_simt::compact::from_fn;
 use warpsmith_simt::{Plain, warp};
 
@@ -34,6 +35,30 @@ pub fn update<const N: usize>(strip: &mut Strip<N>, f: impl Fn(f32, usize, u32) 
         let (row, column) = place(i);
         *value = f(*value, row, column);
     }
+}
+
+/// This lane's elements in the first `16 S` columns.
+pub fn leading<const N: usize, const S: usize>(strip: &mut Strip<N>) -> &mut [f32] {
+    &mut strip.as_flattened_mut()[..8 * S]
+}
+
+/// Zeroes all other columns. What was worked out for them is then never compiled.
+pub fn trim<const N: usize, const S: usize>(strip: &mut Strip<N>) {
+    strip.as_flattened_mut()[8 * S..].iter_mut().for_each(|value| *value = 0.0);
+}
+
+/// Turns a lane's words from four matrices side by side into 16 adjacent bytes of the row, or back.
+pub fn transpose_in_row(words: [u32; 4]) -> [u32; 4] {
+    (1..3).fold(words, |mut words, bit: u32| {
+        let is_upper = warp::lane_id_x() & bit != 0;
+        for low in (0..2).map(|pair| pair * (3 - bit as usize)) {
+            let (high, pair) = (low + bit as usize, [words[low], words[low + bit as usize]]);
+            let theirs = warp::shuffle_xor(select_unpredictable(is_upper, pair[0], pair[1]), bit);
+            words[low] = select_unpredictable(is_upper, theirs, pair[0]);
+            words[high] = select_unpredictable(is_upper, pair[1], theirs);
+        }
+        words
+    })
 }
 
 /// Combines this lane's part of each row.

@@ -109,7 +109,11 @@ impl Left {
 #[track_caller]
 pub(crate) fn multiply(format: Format, sums: &mut [f32], a: Left, b: (u64, bool), accumulate: bool) {
     let (len, mut operands) = (sums.len(), ((a, b), [0.0; MOST_SUMS]));
-    assert!(matches!(len, 32 | 64 | 96 | MOST_SUMS), "a product is 64, 128, 192 or 256 columns wide");
+    let exists = match a {
+        Left::Shared(..) => matches!(len, 32 | 64 | 96 | MOST_SUMS),
+        Left::Held(_) => matches!(len, 16 | 24 | 32 | 40 | 48 | 64),
+    };
+    assert!(exists, "there is no such product of {} columns", 2 * len);
     warp_collective("wgmma", &mut operands, |lanes| {
         if lanes.iter().any(|((left, right), _)| left.descriptor() != a.descriptor() || *right != b) {
             raise(FaultKind::Misuse, "the lanes give `wgmma` different descriptors");
