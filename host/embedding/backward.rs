@@ -6,9 +6,8 @@ use crate::{DType, Error, Result, Stream};
 use warpsmith_blocks::divisor::Divisor;
 use warpsmith_blocks::output::Output;
 use warpsmith_blocks::row::Rows;
-use warpsmith_blocks::walk::Width;
 use warpsmith_kernels::embedding::BACKWARD;
-use warpsmith_kernels::embedding::backward::{Args, BLOCKS_PER_SM, SLOTS, THREADS, items};
+use warpsmith_kernels::embedding::backward::{Args, LEAD, SLOTS, THREADS, blocks_per_sm, items};
 use warpsmith_runtime::kit::{Dims, Operand, RawGradient, RawView};
 use warpsmith_simt::warp::WARP_SIZE;
 use warpsmith_simt::{Geometry, Global};
@@ -47,7 +46,12 @@ pub fn run(stream: &Stream, dy: RawView, ids: RawView, dtable: RawGradient) -> R
         };
         let top = (1..).take_while(|level| items(len, level - 1) > MOST_ITEMS_AT_THE_TOP).count() as u32;
         let first_row = |level: u32| (1..level).map(|below| items(len, below)).sum::<usize>();
-        let levels = call.scratch(dy.dtype.real(), &[first_row(top + 1), width])?;
+        let (element, lanes) = (dy.dtype.on_device(), dy.dtype.lanes());
+        let skew =
+            [dtable.address() as usize / dtable.dtype.size(), dtable_stride].map(|n| (n % lanes) as u32);
+        let is_ragged = skew != [0; 2] || !dy.is_aligned() || !(width | dy_stride).is_multiple_of(lanes);
+        let accesses = if skew == [0; 2] || width == 0 { width } else { width + lanes - 1 }.div_ceil(lanes);
+        let levels = call.scratch(dy.dtype.real(), &[first_row(top + 1), accesses * lanes])?;
         let by_row = !dtable.accumulate && limit <= len * MOST_ROWS_AN_ID;
         let starts = if by_row { call.scratch(DType::I64, &[limit])?.pointer() } else { Global::NULL };
         let sorted = sort(call, checked, len, starts)?;
@@ -55,27 +59,25 @@ pub fn run(stream: &Stream, dy: RawView, ids: RawView, dtable: RawGradient) -> R
             call.fill(0u8, &dtable)?;
         }
 
-        let element = dy.dtype.on_device();
-        let packs = [width, dy_stride, dtable_stride].iter().all(|n| n.is_multiple_of(element.lanes()));
-        let access =
-            if packs && dy.is_aligned() && dtable.is_aligned() { Width::Packed } else { Width::Single };
-        let accesses = width / access.lanes(element);
-        let resident = (call.multiprocessors() * BLOCKS_PER_SM * THREADS) as usize;
+        let resident = (call.multiprocessors() * blocks_per_sm(is_ragged) * THREADS) as usize;
         for making in (1..=top).chain([0]) {
-            let made = levels.pointer().offset(first_row(making) * width * levels.dtype.size());
+            let made = levels.pointer().offset(first_row(making) * accesses * lanes * levels.dtype.size());
             let (output, output_stride) = match making {
                 0 => (dtable.as_output(), dtable_stride),
-                _ => (Output { base: made, ..levels.as_output() }, width),
+                _ => (Output { base: made, ..levels.as_output() }, accesses * lanes),
             };
             let count = if making == 0 && by_row { limit } else { items(len, making) };
-            // A level's items are slow where they have work, and most have none: spread them, but over one wave.
-            let threads = if making > 0 && count * accesses <= resident { accesses } else { team(accesses) };
+            // A level's items are slow where they have work. Unless runs are long most have none, so they get one wave.
+            let is_spread = count * accesses <= resident || len >= LEAD * limit;
+            let threads = if making > 0 && is_spread { accesses } else { team(accesses) };
             let args = Args {
                 sorted,
                 len,
                 starts,
                 limit,
                 dy: Rows { base: dy.pointer(), stride: dy_stride },
+                width,
+                skew,
                 accesses,
                 threads: Divisor::new(threads),
                 levels: levels.pointer(),
@@ -89,7 +91,7 @@ pub fn run(stream: &Stream, dy: RawView, ids: RawView, dtable: RawGradient) -> R
             let blocks = call.blocks((count * threads).div_ceil(THREADS as usize))?;
             // SAFETY: the rows have these strides and alignment, each level is made before it is read, and each
             // row of the table has at most one item.
-            unsafe { call.launch(BACKWARD.get(element, access), Geometry::new(blocks, THREADS), &args)? };
+            unsafe { call.launch(BACKWARD.get(element, is_ragged), Geometry::new(blocks, THREADS), &args)? };
         }
         Ok(())
     })

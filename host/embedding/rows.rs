@@ -3,12 +3,13 @@
 use super::sort::sort;
 use super::{expect_rows, first_row};
 use crate::{Result, Stream};
+use warpsmith_blocks::chunk::InTransit;
 use warpsmith_blocks::divisor::Divisor;
 use warpsmith_blocks::element::{PACK_BYTES, Type};
 use warpsmith_blocks::ids::Ids;
 use warpsmith_blocks::kernel::Family;
 use warpsmith_blocks::nest::Nest;
-use warpsmith_kernels::embedding::rows::{Args, SLOTS};
+use warpsmith_kernels::embedding::rows::{Access, Args, SLOTS};
 use warpsmith_kernels::embedding::sort::Sorted;
 use warpsmith_kernels::embedding::{READ, THREADS, WRITE};
 use warpsmith_runtime::kit::{Call, Operand, RawView, paired_axes};
@@ -18,6 +19,8 @@ use warpsmith_simt::{Geometry, Global};
 const MOST_UNSORTED: usize = 64;
 /// So many neighbouring threads fill a cache line with the widest accesses.
 const NEIGHBOURS: usize = 8;
+/// A shorter row is mostly edges, which go one by one anyway.
+const FEWEST_RAGGED_BYTES: usize = 4 * PACK_BYTES;
 
 pub fn read(stream: &Stream, table: RawView, ids: RawView, y: RawView) -> Result<()> {
     stream.call("embedding", |call| {
@@ -75,7 +78,7 @@ struct Move {
 }
 
 impl Move {
-    fn launch(self, call: &mut Call, family: &Family<Args, usize>) -> Result<()> {
+    fn launch(self, call: &mut Call, family: &Family<Args, Access>) -> Result<()> {
         let Self { ids, len, sorted, from, to } = self;
         let size = to.first.dtype.size();
         let (bases, strides) =
@@ -93,13 +96,29 @@ impl Move {
         let row =
             Nest::new((adjacent > unit).then_some((adjacent / unit, [unit; 2])).into_iter().chain(axes));
 
-        let accesses = to.first.len() * size / unit;
+        let row_bytes = to.first.len() * size;
+        let (access, accesses) = match unit {
+            2 | 4 if adjacent == row_bytes && row_bytes >= FEWEST_RAGGED_BYTES => {
+                (Access::Ragged, InTransit::chunks(row_bytes, unit))
+            }
+            _ => (Access::Bytes(unit), row_bytes / unit),
+        };
         // An empty row still has a thread, to check its id.
         let threads = accesses.div_ceil(SLOTS).next_multiple_of(NEIGHBOURS).min(accesses).max(1);
         let geometry = Geometry::new(call.blocks((len * threads).div_ceil(THREADS as usize))?, THREADS);
-        let args = Args { ids, len, sorted, bases, strides, row, accesses, threads: Divisor::new(threads) };
+        let args = Args {
+            ids,
+            len,
+            sorted,
+            bases,
+            strides,
+            row,
+            accesses,
+            row_bytes,
+            threads: Divisor::new(threads),
+        };
         // SAFETY: both sides have rows of one shape, the kernel checks each id against the table, and no two
         // rows that it writes are the same.
-        unsafe { call.launch(family.get(Type::U8, unit), geometry, &args) }
+        unsafe { call.launch(family.get(Type::U8, access), geometry, &args) }
     }
 }

@@ -1,50 +1,22 @@
-//! Which kernel computes a product, and how its work is cut up: whatever a small model says is fastest.
-//!
-//! Times are in cycles of a Hopper multiprocessor. They are estimates, and only their ratios matter.
+//! Which kernel computes a product, and how its work is cut up: whatever the [model](super::cost) says is fastest.
 
+use super::cost::{HOPPER_STEPS, PORTABLE_STEPS};
 use warpsmith_blocks::element::Type;
-use warpsmith_blocks::gemm::Tiling;
 use warpsmith_blocks::gemm::hopper::Shape;
-use warpsmith_blocks::gemm::portable::{self, Variant};
+use warpsmith_blocks::gemm::{Tiling, portable};
 use warpsmith_blocks::tile::{PATCH_ROWS, depth, specialized};
 use warpsmith_simt::Capabilities;
 
-/// Hopper's tiles, each with the time of one step along k: alone, and in a cluster of two that share their loads.
-const HOPPER_STEPS: [(Shape, [f64; 2]); 6] = [
-    (Shape::WIDE, [1110.0, 1060.0]),
-    (Shape::MEDIUM, [860.0, 815.0]),
-    (Shape::SQUARE, [630.0, 610.0]),
-    (Shape::SMALL, [440.0, f64::INFINITY]),
-    (Shape::TINY, [340.0, f64::INFINITY]),
-    (Shape::THIN, [280.0, f64::INFINITY]),
-];
-const CLUSTER_START: f64 = 600.0;
-
-/// For each size of element: the time of a step of the portable square tile, and of the thin one.
-const PORTABLE_STEPS: [(usize, [f64; 2]); 3] =
-    [(2, [900.0, 330.0]), (4, [5400.0, 900.0]), (8, [2500.0, 480.0])];
-/// How much longer a step takes if its block has the multiprocessor to itself.
-const PORTABLE_LATENCY: f64 = 500.0;
-
-/// The time that four warps take over each sum, for each kind of [`Finish`].
-const FINISH_TIMES: [f64; 6] = [0.06, 0.11, 0.18, 0.15, 0.35, 0.5];
-/// How much sooner eight warps are done.
-const TWO_CONSUMERS: f64 = 0.7;
-
-const FOLD_START: f64 = 4000.0;
-const FEWEST_STEPS_A_SPLIT: usize = 4;
-/// Bytes in a cycle, for each multiprocessor.
-const MEMORY_RATE: f64 = 13.0;
 /// The rows of the result in a band of tiles. 132 wide tiles then cover a square.
 const BAND_ROWS: usize = 2048;
 /// A `B` of up to this size stays in Hopper's L2 cache, whatever the order of the tiles.
 const CACHED_BYTES: usize = 16 << 20;
-/// The elements of `B` from which Hopper's thin tile gains more than copying a transposed `A` takes.
-const THIN_COPY_FROM: usize = 1 << 25;
-/// Beyond so many steps along k, square tiles lose more than a pass over the result takes.
-const MOST_DACT_STEPS: usize = 80;
 /// Below it, no coordinate of a tile is too large for TMA.
 const TMA_LIMIT: usize = (1 << 31) - 512;
+/// The shared memory that the driver keeps for each block.
+const RESERVED_BYTES: u32 = 1 << 10;
+/// The multiplications of a block from which it gains little by setting up beside the last launch's.
+const LONG_BLOCK: usize = 1 << 21;
 
 /// How much work the epilogue is.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -54,13 +26,15 @@ pub enum Finish {
     DirectBiased,
     /// Direct, with an activation that takes an exponential.
     DirectActivated,
+    /// Direct, times an activation's derivative.
+    Derivative,
     Packed,
     /// Packed, with such an activation.
     Activated,
     Unpacked,
 }
 
-/// All that the choice depends on.
+/// All that the choice depends on. Pairs give `A`, then `B`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Task {
     pub element: Type,
@@ -69,93 +43,89 @@ pub struct Task {
     pub m: usize,
     pub n: usize,
     pub k: usize,
-    pub a_transposed: bool,
+    pub transposed: [bool; 2],
+    /// Whether it can be read as it lies, but some rows start in the middle of a sector.
+    pub misaligned: [bool; 2],
     pub finish: Finish,
     pub fits_tensor_maps: bool,
     pub device: Capabilities,
     pub multiprocessors: usize,
+    pub multiprocessor_shared_bytes: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Tile {
     /// With the blocks in a cluster.
     Hopper(Shape, u32),
-    Square,
-    Thin,
+    Portable(portable::Shape),
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Choice {
     pub tile: Tile,
     pub tiling: Tiling,
+    /// The factors that are copied although the type's kernels could read them.
+    pub copies: [bool; 2],
 }
 
 impl Tile {
     /// The rows and columns of one piece of work.
-    fn size(self) -> [usize; 2] {
+    pub fn size(self) -> [usize; 2] {
         let size = match self {
             Self::Hopper(shape, cluster) => [shape.rows * cluster, shape.columns],
-            Self::Square => [portable::COLUMNS; 2],
-            Self::Thin => [PATCH_ROWS, portable::COLUMNS],
+            Self::Portable(shape) => [shape.rows, shape.columns],
         };
         size.map(|size| size as usize)
+    }
+
+    pub fn takes_a_transposed(self) -> bool {
+        self.size()[0] > PATCH_ROWS as usize
     }
 }
 
 impl Task {
     pub fn choose(&self) -> Choice {
-        let hopper = HOPPER_STEPS.into_iter().flat_map(|(shape, [alone, paired])| {
-            [(Tile::Hopper(shape, 1), alone), (Tile::Hopper(shape, 2), paired)]
-        });
-        let portable = PORTABLE_STEPS.into_iter().filter(|(size, _)| *size == self.element.size());
-        let portable = portable.flat_map(|(_, [square, thin])| [(Tile::Square, square), (Tile::Thin, thin)]);
-        let mut best = (f64::INFINITY, self.cut(Tile::Square, 1));
-        for (tile, step) in hopper.chain(portable).filter(|(tile, _)| self.allows(*tile)) {
-            let whole = self.cut(tile, 1);
-            // The only split worth a second launch is the one that fills the device.
-            let splits =
-                (self.room(tile) / whole.tiling.count()).min(whole.tiling.steps / FEWEST_STEPS_A_SPLIT);
-            for choice in [whole].into_iter().chain((splits > 1).then(|| self.cut(tile, splits))) {
-                let time = self.time(&choice, step);
-                if time < best.0 {
-                    best = (time, choice);
+        let options =
+            |i: usize| [false, true].into_iter().filter(move |&copies| !copies || self.misaligned[i]);
+        let mut best = (f64::INFINITY, self.cut(Tile::Portable(portable::Shape::SQUARE), 1));
+        for (tile, step) in self.tiles() {
+            let whole = self.cut(tile, 1).tiling;
+            // A split pays by filling the device, or half of it, or the last of a few waves.
+            let fills =
+                [self.room(tile), self.multiprocessors, self.room(tile) / 2].map(|room| room / whole.count());
+            let few = (2..=4).filter(|splits| splits * whole.count() <= 4 * self.room(tile));
+            for splits in
+                (1..2).chain(fills.into_iter().chain(few).filter(|&splits| splits > 1 && whole.steps > 1))
+            {
+                for [a, b] in options(0).flat_map(|a| options(1).map(move |b| [a, b])) {
+                    let copies = [a || self.transposed[0] && !tile.takes_a_transposed(), b];
+                    let choice = Choice { copies, ..self.cut(tile, splits) };
+                    let time = self.time(&choice, step);
+                    if time < best.0 {
+                        best = (time, choice);
+                    }
                 }
             }
         }
         best.1
     }
 
-    /// What replaces the `usual` choice if the kernel can also multiply by a derivative. Only the square tile can.
-    pub fn dact(&self, usual: &Choice) -> Option<Choice> {
-        let Tile::Hopper(shape, cluster) = usual.tile else { return None };
-        (shape.rows == Shape::SQUARE.rows
-            && usual.tiling.splits() == 1
-            && usual.tiling.steps <= MOST_DACT_STEPS)
-            .then(|| self.cut(Tile::Hopper(Shape::SQUARE, cluster), 1))
-    }
-
-    fn allows(&self, tile: Tile) -> bool {
+    /// The tiles that the device has for it, each with the time of a step.
+    fn tiles(&self) -> impl Iterator<Item = (Tile, f64)> {
         let suits_hopper = self.device.admit(specialized::BOUNDS, specialized::SHARED_BYTES)
             && self.fits_tensor_maps
             && (self.element.size() == 2 || self.element == Type::F32 && self.tf32)
             && [self.m, self.n, self.k].iter().all(|size| (1..TMA_LIMIT).contains(size));
-        match tile {
-            Tile::Hopper(Shape::THIN, cluster) => {
-                let is_worth_a_copy = self.n.saturating_mul(self.k) >= THIN_COPY_FROM;
-                suits_hopper
-                    && cluster == 1
-                    && self.m <= PATCH_ROWS as usize
-                    && (!self.a_transposed || is_worth_a_copy)
-            }
-            Tile::Hopper(shape, cluster) => {
-                suits_hopper
-                    && cluster <= self.device.cluster_blocks
-                    && (cluster == 1 || self.m > shape.rows as usize)
-            }
-            Tile::Square => !suits_hopper,
-            // It needs a transposed `A` copied, which is cheap only for a few rows.
-            Tile::Thin => !suits_hopper && (!self.a_transposed || self.m <= PATCH_ROWS as usize),
-        }
+        let hopper = HOPPER_STEPS.into_iter().filter(move |&(shape, cluster, _)| {
+            suits_hopper
+                && cluster <= self.device.cluster_blocks
+                && (cluster == 1 || self.m > shape.rows as usize)
+        });
+        let portable = PORTABLE_STEPS
+            .into_iter()
+            .filter(move |&(size, ..)| !suits_hopper && size == self.element.size());
+        let portable = portable.map(|(_, shape, step)| (Tile::Portable(shape), step));
+        hopper.map(|(shape, cluster, step)| (Tile::Hopper(shape, cluster), step)).chain(portable)
     }
 
     /// The work of `tile`, with k in at most so many `splits`.
@@ -171,44 +141,40 @@ impl Task {
             steps_a_split: steps.div_ceil(splits),
             band: if goes_by_rows { 1 } else { BAND_ROWS / rows },
         };
-        Choice { tile, tiling }
+        Choice { tile, tiling, copies: [false; 2] }
     }
 
     /// The pieces of work that the device runs at once.
-    fn room(&self, tile: Tile) -> usize {
-        let resident = |variant: Variant| self.multiprocessors * variant.blocks_per_sm(self.element) as usize;
+    pub fn room(&self, tile: Tile) -> usize {
         match tile {
             Tile::Hopper(_, cluster) => (self.multiprocessors / cluster as usize).max(1),
-            Tile::Square => resident(Variant::square(false, false)),
-            Tile::Thin => resident(Variant::thin(false)),
+            Tile::Portable(shape) => self.multiprocessors * self.resident(shape, self.stages(shape)) as usize,
         }
     }
 
-    fn time(&self, Choice { tile, tiling }: &Choice, step: f64) -> f64 {
-        let is_split = tiling.splits() > 1;
-        let finish_time = FINISH_TIMES[if is_split { Finish::Packed } else { self.finish } as usize];
-        let (steps, waves) = (tiling.steps_a_split as f64, tiling.count().div_ceil(self.room(*tile)) as f64);
-        let computing = if let Tile::Hopper(shape, cluster) = *tile {
-            let (product, finish) = (steps * step, f64::from(shape.rows * shape.columns) * finish_time);
-            let start = f64::from(cluster - 1) * CLUSTER_START;
-            match shape.is_ping_pong() {
-                true => start + (waves - 1.0) * product.max((product + finish) / 2.0) + product + finish,
-                false => start + waves * (product + finish * TWO_CONSUMERS),
-            }
-        } else {
-            let piece = steps * step + tile.size().iter().product::<usize>() as f64 * finish_time;
-            let busy = tiling.count().div_ceil(self.multiprocessors) as f64 * piece;
-            busy.max(waves * (piece + steps * PORTABLE_LATENCY))
-        };
+    /// Two keep up with the products of wider elements. Otherwise they are as many as cost no resident block.
+    pub fn stages(&self, shape: portable::Shape) -> u32 {
+        let [fewest, most] = portable::Shape::STAGES;
+        let is_free = |&stages: &u32| self.resident(shape, stages) == self.resident(shape, fewest);
+        (fewest..=most).rev().find(is_free).filter(|_| self.element.size() == 2).unwrap_or(fewest)
+    }
 
-        let [m, n, k, matrices] =
-            [self.m, self.n, self.k, self.batch[0] * self.batch[1]].map(|size| size as f64);
-        let moving = |values: f64, element: Type| {
-            matrices * values * element.size() as f64 / (MEMORY_RATE * self.multiprocessors as f64)
-        };
-        let folding = FOLD_START + moving(m * n * tiling.splits() as f64, self.element.real());
-        // Computing and reading overlap, though not fully.
-        computing.hypot(moving((m + n) * k, self.element)) + if is_split { folding } else { 0.0 }
+    /// The shared memory to ask for. Blocks that start while the last launch is ending go wherever there is room, so
+    /// they take enough that no multiprocessor gets more than its share of a wave.
+    pub fn shared_bytes(&self, shape: portable::Shape, tiling: &Tiling) -> u32 {
+        let waves = tiling.count().div_ceil(self.room(Tile::Portable(shape)));
+        let share = tiling.count().div_ceil(waves * self.multiprocessors) as u32;
+        let is_long =
+            (shape.rows * shape.columns * depth(self.element)) as usize * tiling.steps_a_split >= LONG_BLOCK;
+        let crowding = self.multiprocessor_shared_bytes / (share.max(if is_long { 1 } else { 2 }) + 1);
+        crowding.min(self.device.shared_bytes).max(shape.shared_bytes(self.element, self.stages(shape)))
+    }
+
+    /// The blocks that a multiprocessor holds.
+    fn resident(&self, shape: portable::Shape, stages: u32) -> u32 {
+        let bytes = shape.shared_bytes(self.element, stages);
+        let fitting = self.multiprocessor_shared_bytes / (bytes + RESERVED_BYTES);
+        if bytes <= self.device.shared_bytes { fitting.min(shape.blocks_per_sm(self.element)) } else { 0 }
     }
 }
 
@@ -225,16 +191,18 @@ mod tests {
             m,
             n,
             k,
-            a_transposed: false,
+            transposed: [false; 2],
+            misaligned: [false; 2],
             finish,
             fits_tensor_maps: true,
             device,
             multiprocessors,
+            multiprocessor_shared_bytes: 228 << 10,
         }
     }
 
     fn on_h100(element: Type, size: [usize; 3], finish: Finish) -> (Tile, usize) {
-        let Choice { tile, tiling } = h100_task(element, size, finish).choose();
+        let Choice { tile, tiling, .. } = h100_task(element, size, finish).choose();
         (tile, tiling.splits())
     }
 
@@ -242,7 +210,10 @@ mod tests {
     fn large_products_take_the_largest_tile_whole() {
         for size in [2048, 4096, 8192] {
             assert_eq!(on_h100(Type::Bf16, [size; 3], Finish::Direct), (Tile::Hopper(Shape::WIDE, 2), 1));
-            assert_eq!(on_h100(Type::F32, [size; 3], Finish::Packed), (Tile::Square, 1));
+            assert_eq!(
+                on_h100(Type::F32, [size; 3], Finish::Packed),
+                (Tile::Portable(portable::Shape::SQUARE), 1)
+            );
         }
     }
 
@@ -256,7 +227,10 @@ mod tests {
 
     #[test]
     fn the_tile_suits_the_rows_and_fills_the_last_wave() {
-        assert_eq!(on_h100(Type::Bf16, [16, 14336, 4096], Finish::Direct), (Tile::Hopper(Shape::THIN, 1), 1));
+        assert_eq!(
+            on_h100(Type::Bf16, [16, 14336, 4096], Finish::Direct),
+            (Tile::Hopper(Shape::SMALL, 1), 1)
+        );
         assert_eq!(on_h100(Type::Bf16, [3072; 3], Finish::Direct), (Tile::Hopper(Shape::MEDIUM, 2), 1));
     }
 
@@ -264,7 +238,30 @@ mod tests {
     fn a_small_result_of_long_sums_is_split() {
         assert!(on_h100(Type::Bf16, [768, 768, 16384], Finish::Direct).1 > 1);
         let (tile, splits) = on_h100(Type::F32, [1, 4096, 4096], Finish::Packed);
-        assert!(tile == Tile::Thin && splits > 1, "{tile:?} in {splits}");
+        assert!(tile == Tile::Portable(portable::Shape::THIN) && splits > 1, "{tile:?} in {splits}");
+    }
+
+    #[test]
+    fn a_misaligned_factor_is_copied_only_if_it_is_read_often() {
+        let copies = |size| {
+            Task { misaligned: [false, true], ..h100_task(Type::Bf16, size, Finish::Direct) }.choose().copies
+        };
+        assert_eq!([copies([16384, 1024, 4104]), copies([64, 1024, 4104])], [[false, true], [false; 2]]);
+    }
+
+    #[test]
+    fn the_largest_portable_tile_has_the_stages_that_a_gpu_has_room_for() {
+        for (kibibytes, stages) in [(99, 2), (163, 3)] {
+            let device = Capabilities { shared_bytes: kibibytes << 10, ..Capabilities::PORTABLE };
+            let multiprocessor_shared_bytes = (kibibytes + 1) << 10;
+            let task = Task {
+                device,
+                multiprocessor_shared_bytes,
+                ..h100_task(Type::Bf16, [8192; 3], Finish::Packed)
+            };
+            assert_eq!(task.choose().tile, Tile::Portable(portable::Shape::WIDE));
+            assert_eq!(task.stages(portable::Shape::WIDE), stages);
+        }
     }
 
     #[test]

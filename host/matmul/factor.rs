@@ -4,7 +4,12 @@ use warpsmith_blocks::gemm::{hopper, portable};
 use warpsmith_blocks::tile::depth;
 use warpsmith_runtime::Result;
 use warpsmith_runtime::kit::{Call, Layout, Operand};
-use warpsmith_simt::tma::TensorLayout;
+use warpsmith_simt::async_copy::SECTOR_BYTES;
+use warpsmith_simt::tma::TensorMap;
+
+/// The multiplications that are slowed by as much as copying one element takes, and starting a launch.
+const USES_FOR_A_COPY: usize = 800;
+const USES_FOR_A_LAUNCH: usize = 500_000_000;
 
 pub struct Factor {
     /// Two batch axes, then the rows and columns as they lie in memory.
@@ -21,18 +26,34 @@ impl Factor {
             && (is_readable(&operand.with(operand.layout.t())) || strides[2] == 1 && strides[3] > 1)
     }
 
-    /// `operand`, or if its rows cannot be read, a copy with padded ones.
-    pub fn new(call: &mut Call, operand: &Operand, transposed: bool) -> Result<Self> {
-        let rows = if transposed { operand.with(operand.layout.t()) } else { *operand };
-        // memcheck would take the copy of a last, partial pack for a read past the storage.
-        if is_readable(&rows) && rows.last_pack_is_in_storage() {
-            return Ok(Self { rows, transposed });
-        }
+    /// Whether a portable kernel reads `operand` element by element in less time than a padded copy takes, when it
+    /// multiplies each element so many times.
+    pub fn goes_by_elements(operand: &Operand, uses: usize) -> bool {
+        let copy = USES_FOR_A_COPY.saturating_mul(operand.len()).saturating_add(USES_FOR_A_LAUNCH);
+        operand.dtype.size() >= 4 && uses.saturating_mul(operand.len()) < copy
+    }
+
+    /// Whether its rows can be read, but some start in the middle of a sector.
+    pub fn is_misaligned(operand: &Operand) -> bool {
+        let rows = rows_of(operand, Self::lies_transposed(operand));
+        is_readable(&rows)
+            && !(rows.layout.strides[2] * rows.dtype.size()).is_multiple_of(SECTOR_BYTES as usize)
+    }
+
+    /// `operand`, if its rows can be read. `by_elements`, they need not be aligned.
+    pub fn in_place(operand: &Operand, transposed: bool, by_elements: bool) -> Option<Self> {
+        let rows = rows_of(operand, transposed);
+        (is_readable(&rows) || by_elements && is_in_rows(&rows)).then_some(Self { rows, transposed })
+    }
+
+    /// A copy of `operand`, whose rows are padded to whole sectors.
+    pub fn copy_of(call: &mut Call, operand: &Operand, transposed: bool) -> Result<Self> {
+        let rows = rows_of(operand, transposed);
         // A matrix that is repeated is copied once.
         let mut distinct = rows.layout;
         (0..2).filter(|&axis| rows.layout.strides[axis] == 0).for_each(|axis| distinct.shape[axis] = 1);
         let mut padded = distinct.shape;
-        padded[3] = padded[3].next_multiple_of(operand.dtype.lanes());
+        padded[3] = padded[3].next_multiple_of(SECTOR_BYTES as usize / operand.dtype.size());
         let mut copy = call.scratch(operand.dtype, &padded)?;
         call.prefill_for_initcheck(&copy)?;
         copy.layout.shape = distinct.shape;
@@ -47,23 +68,41 @@ impl Factor {
         portable::Dense { start: self.rows.pointer(), strides: [strides[0], strides[1], strides[2]], lines }
     }
 
-    /// For tiles of which each block loads so many `lines`.
-    pub fn for_hopper(&self, lines: u32, streams: bool) -> (TensorLayout, hopper::Dense) {
-        let batch_steps = [0, 1].map(|axis| u32::from(self.rows.layout.strides[axis] != 0));
+    /// For tiles of which each block loads so many `lines`: the loader, and its two maps.
+    pub fn for_hopper(
+        &self,
+        call: &Call,
+        lines: u32,
+        streams: bool,
+    ) -> Result<(hopper::Dense, [TensorMap; 2])> {
+        let (Layout { shape, strides, .. }, transposed) = (&self.rows.layout, self.transposed);
+        let (batch_steps, size) =
+            ([0, 1].map(|axis| u32::from(strides[axis] != 0)), shape[2 + usize::from(transposed)] as u32);
         // A transposed tile comes panel by panel.
-        let lines = if self.transposed { depth(self.rows.dtype.on_device()) } else { lines };
-        (
-            self.rows.tensor_layout(lines),
-            hopper::Dense { lines, batch_steps, transposed: self.transposed, streams },
-        )
+        let lines = if transposed { depth(self.rows.dtype.on_device()) } else { lines };
+        let map = |lines| call.tensor_map(&self.rows.tensor_layout(lines));
+        let maps = match size % lines {
+            last if transposed || last == 0 => [map(lines)?; 2],
+            last if last == size => [map(last)?; 2],
+            last => [map(lines)?, map(last)?],
+        };
+        Ok((hopper::Dense { size, lines, batch_steps, transposed, streams }, maps))
     }
 }
 
-fn is_readable(rows: &Operand) -> bool {
+fn rows_of(operand: &Operand, transposed: bool) -> Operand {
+    if transposed { operand.with(operand.layout.t()) } else { *operand }
+}
+
+fn is_in_rows(rows: &Operand) -> bool {
     let Layout { shape, strides, .. } = &rows.layout;
-    let is_in_rows = (shape[3] == 1 || strides[3] == 1) && (shape[2] == 1 || strides[2] >= shape[3]);
+    (shape[3] == 1 || strides[3] == 1) && (shape[2] == 1 || strides[2] >= shape[3])
+}
+
+fn is_readable(rows: &Operand) -> bool {
+    let strides = &rows.layout.strides;
     // One test does for the three strides, since the lanes are a power of two.
-    is_in_rows
+    is_in_rows(rows)
         && rows.is_aligned()
         && (strides[0] | strides[1] | strides[2]).is_multiple_of(rows.dtype.lanes())
         || rows.is_empty()

@@ -6,15 +6,16 @@ use super::problem::{Formula, Problem};
 use crate::{DType, Result};
 use warpsmith_blocks::activation::Activation;
 use warpsmith_blocks::divisor::Divisor;
+use warpsmith_blocks::element::Type;
 use warpsmith_blocks::formula::{Kind, elementwise};
 use warpsmith_blocks::gemm::epilogue::PACK;
 use warpsmith_blocks::gemm::hopper::{self, Shape};
-use warpsmith_blocks::gemm::portable::{self, Variant};
-use warpsmith_blocks::gemm::{Tiled, Tiling, fold};
+use warpsmith_blocks::gemm::{Tiled, Tiling, fold, portable};
 use warpsmith_blocks::tile::{PATCH_ROWS, specialized};
 use warpsmith_kernels::matmul::linear::ADDEND;
 use warpsmith_kernels::matmul::{
-    FOLD, HOPPER, HOPPER_DACT, HOPPER_DIRECT, HOPPER_F64, HOPPER_RESIDUAL, HOPPER_TF32, PORTABLE, dact,
+    FOLD, HOPPER, HOPPER_DIRECT, HOPPER_F64, HOPPER_RESIDUAL, HOPPER_TF32, PORTABLE, PORTABLE_F32,
+    PORTABLE_F64, dact,
 };
 use warpsmith_runtime::kit::{Call, Operand, Operands, Order, Recent};
 use warpsmith_simt::tma::TensorMap;
@@ -31,20 +32,27 @@ thread_local! {
 
 pub fn run(call: &mut Call, problem: &Problem, tf32: bool) -> Result<()> {
     let task = describe(call, problem, tf32);
-    let choice = Recent::get(&CHOICES, task, || Ok(task.choose()))?;
+    run_as(call, problem, &task, &choose(task)?)
+}
+
+fn choose(task: Task) -> Result<Choice> {
+    Recent::get(&CHOICES, task, || Ok(task.choose()))
+}
+
+fn run_as(call: &mut Call, problem: &Problem, task: &Task, choice: &Choice) -> Result<()> {
     call.blocks(choice.tiling.count().max(choice.tiling.steps))?;
     let splits = choice.tiling.splits();
     let is_fused = !matches!(problem.formula, Formula::Own(_)) || task.element.size() == 2;
     if splits == 1 && is_fused {
-        return multiply(call, problem, &choice);
+        return multiply(call, problem, task, choice);
     }
     let partials =
         call.scratch(problem.a.dtype.real(), &[task.batch[0], task.batch[1] * splits, task.m, task.n])?;
-    multiply(call, &problem.bare(partials), &choice)?;
+    multiply(call, &problem.bare(partials), task, choice)?;
     fold(call, problem, &partials, splits)
 }
 
-/// [`run`], and then the derivative of `activation` at `x`: in one launch if that is possible, and pays.
+/// [`run`], and then the derivative of `activation` at `x`: in one launch if that is possible.
 pub fn run_dact(
     call: &mut Call,
     product: &Problem,
@@ -52,21 +60,27 @@ pub fn run_dact(
     activation: crate::Activation,
     x: &Operand,
 ) -> Result<()> {
-    let mut problem = Problem { activation: activation.on_device(), formula: Formula::Dact, ..*product };
+    let (kernels, pass) = match activation {
+        crate::Activation::Relu => (&dact::TIMES_DRELU, &dact::DRELU),
+        crate::Activation::Gelu => (&dact::TIMES_DGELU, &dact::DGELU),
+        crate::Activation::GeluTanh => (&dact::TIMES_DGELU_TANH, &dact::DGELU_TANH),
+        crate::Activation::Silu => (&dact::TIMES_DSILU, &dact::DSILU),
+    };
+    let mut problem =
+        Problem { activation: activation.on_device(), formula: Formula::Dact(kernels), ..*product };
     problem.inputs[0] = Some((Kind::Rows, *x));
-    let task = Task { fits_tensor_maps: problem.fits_tensor_maps(), ..describe(call, product, tf32) };
-    let usual = Recent::get(&CHOICES, task, || Ok(task.choose()))?;
-    if let Some(choice) = task.dact(&usual).filter(|_| product.is_plain() && problem.is_direct()) {
-        call.blocks(choice.tiling.count())?;
-        return multiply(call, &problem, &choice);
+    if product.is_plain() && problem.is_direct() {
+        let task = Task { finish: Finish::Derivative, ..describe(call, &problem, tf32) };
+        let (usual, choice) = (choose(describe(call, product, tf32))?, choose(task)?);
+        // Hopper's tiles all give the bits of the product alone, if they split it alike.
+        let is_alike = matches!(choice.tile, Tile::Hopper(..))
+            && choice.tiling.steps_a_split == usual.tiling.steps_a_split;
+        let choice = if is_alike { choice } else { usual };
+        if matches!(choice.tile, Tile::Hopper(..)) && task.fits_tensor_maps || choice.tiling.splits() > 1 {
+            return run_as(call, &problem, &task, &choice);
+        }
     }
     run(call, product, tf32)?;
-    let pass = match activation {
-        crate::Activation::Relu => &dact::DRELU,
-        crate::Activation::Gelu => &dact::DGELU,
-        crate::Activation::GeluTanh => &dact::DGELU_TANH,
-        crate::Activation::Silu => &dact::DSILU,
-    };
     let (out, args) = (&problem.out, |walk| elementwise::Args { walk, scalars: Default::default() });
     let operands = Operands { inputs: [out, x], outputs: [Some(out)], order: Order::Fastest };
     // SAFETY: both operands have the kernel's type.
@@ -92,29 +106,35 @@ fn describe(call: &Call, problem: &Problem, tf32: bool) -> Task {
         m: shape[2],
         n: shape[3],
         k: problem.a.shape()[3],
-        a_transposed: Factor::lies_transposed(&problem.a),
+        transposed: [&problem.a, &problem.b].map(Factor::lies_transposed),
+        misaligned: [&problem.a, &problem.b].map(Factor::is_misaligned),
         finish,
         fits_tensor_maps: problem.fits_tensor_maps(),
         device: call.capabilities(),
         multiprocessors: call.multiprocessors() as usize,
+        multiprocessor_shared_bytes: call.multiprocessor_shared_bytes(),
     }
 }
 
-fn multiply(call: &mut Call, problem: &Problem, Choice { tile, tiling }: &Choice) -> Result<()> {
-    let can_transpose = match tile {
-        Tile::Hopper(..) if problem.a.dtype == DType::F32 => [false, false],
-        Tile::Hopper(shape, _) => [*shape != Shape::THIN, true],
-        Tile::Square => [true, true],
-        Tile::Thin => [false, true],
+fn multiply(
+    call: &mut Call,
+    problem: &Problem,
+    task: &Task,
+    Choice { tile, tiling, copies }: &Choice,
+) -> Result<()> {
+    let is_tf32 = matches!(tile, Tile::Hopper(..)) && task.element == Type::F32;
+    let mut factor = |index: usize, operand: &Operand, uses: usize| {
+        let transposed = task.transposed[index] && !is_tf32 && (index == 1 || tile.takes_a_transposed());
+        let by_elements = matches!(tile, Tile::Portable(_)) && Factor::goes_by_elements(operand, uses);
+        match Factor::in_place(operand, transposed, by_elements).filter(|_| !copies[index]) {
+            Some(factor) => Ok(factor),
+            None => Factor::copy_of(call, operand, transposed),
+        }
     };
-    let a = Factor::new(call, &problem.a, can_transpose[0] && Factor::lies_transposed(&problem.a))?;
-    let b = Factor::new(call, &problem.b, can_transpose[1] && Factor::lies_transposed(&problem.b))?;
+    let (a, b) = (factor(0, &problem.a, task.n)?, factor(1, &problem.b, task.m)?);
     match *tile {
         Tile::Hopper(shape, cluster) => on_hopper(call, problem, [&a, &b], tiling, shape, cluster),
-        Tile::Square => {
-            portably(call, problem, Variant::square(a.transposed, b.transposed), [&a, &b], tiling)
-        }
-        Tile::Thin => portably(call, problem, Variant::thin(b.transposed), [&a, &b], tiling),
+        Tile::Portable(shape) => portably(call, problem, [&a, &b], tiling, shape, task),
     }
 }
 
@@ -131,7 +151,7 @@ fn on_hopper(
     let kernel = match problem.formula {
         Formula::Own(kernels) if direct => kernels.direct.get(element, shape),
         Formula::Own(kernels) => kernels.staged.get(element, shape),
-        Formula::Dact => HOPPER_DACT.get(element, problem.activation),
+        Formula::Dact(kernels) => kernels.direct.get(element, shape),
         Formula::Linear if dtype == DType::F32 => HOPPER_TF32.get(element, shape),
         Formula::Linear if !direct => HOPPER.get(element, shape),
         Formula::Linear if problem.inputs[ADDEND].is_some() => HOPPER_RESIDUAL.get(element, shape),
@@ -144,8 +164,8 @@ fn on_hopper(
     // In one wave, all blocks that need a tile read it at about one time.
     let streams_factors = tiling.count() <= clusters as usize
         && bytes(&problem.a) + bytes(&problem.b) + bytes(&problem.out) > STREAMED_PROBLEM_BYTES;
-    let (a_layout, a) = a.for_hopper(shape.rows, streams_factors);
-    let (b_layout, b) = b.for_hopper(shape.columns / cluster, streams_factors);
+    let (a, a_maps) = a.for_hopper(call, shape.rows, streams_factors)?;
+    let (b, b_maps) = b.for_hopper(call, shape.columns / cluster, streams_factors)?;
     let mut result = |operand: Option<&Operand>| match operand {
         Some(operand) if direct => {
             if problem.inputs_of(Kind::Rows).all(|input| input.address() != operand.address()) {
@@ -157,7 +177,7 @@ fn on_hopper(
     };
     let (out, saved) = (result(Some(&problem.out))?, result(problem.saved.as_ref())?);
     let args = hopper::Args {
-        maps: [call.tensor_map(&a_layout)?, call.tensor_map(&b_layout)?, out, saved],
+        maps: [a_maps[0], a_maps[1], b_maps[0], b_maps[1], out, saved],
         a,
         b,
         schedule: Tiled::new(tiling),
@@ -171,30 +191,35 @@ fn on_hopper(
 fn portably(
     call: &mut Call,
     problem: &Problem,
-    variant: Variant,
     [a, b]: [&Factor; 2],
     tiling: &Tiling,
+    shape: portable::Shape,
+    task: &Task,
 ) -> Result<()> {
     let (dtype, element) = (problem.a.dtype, problem.a.dtype.on_device());
-    let has_hopper_build =
-        dtype == DType::F64 && call.capabilities().arch >= Arch::Sm90 && variant.rows == portable::COLUMNS;
-    let family = match problem.formula {
-        Formula::Own(kernels) => &kernels.portable,
-        _ if has_hopper_build => &HOPPER_F64,
+    let family = match (problem.formula, dtype) {
+        (Formula::Own(kernels), _) => &kernels.portable,
+        (_, DType::F32) => &PORTABLE_F32,
+        (_, DType::F64) if call.capabilities().arch >= Arch::Sm90 && shape == portable::Shape::SQUARE => {
+            &HOPPER_F64
+        }
+        (_, DType::F64) => &PORTABLE_F64,
         _ => &PORTABLE,
     };
-    let geometry = Geometry::new(tiling.count() as u32, variant.threads(element));
+    let kernel = family.get(element, (shape, a.transposed, b.transposed));
     let args = portable::Args {
         a: a.for_portable(),
         b: b.for_portable(),
         k: problem.a.shape()[3],
+        stages: task.stages(shape),
         schedule: Tiled::new(tiling),
         epilogue: problem.epilogue(),
     };
+    let geometry = shape
+        .geometry(element, tiling.count() as u32, args.stages)
+        .with_shared_bytes(task.shared_bytes(shape, tiling));
     // SAFETY: copies and the epilogue stop at the problem's sizes, and each element of a result is in one block.
-    unsafe {
-        call.launch(family.get(element, variant), geometry.with_shared_bytes(variant.shared_bytes()), &args)
-    }
+    unsafe { call.launch(kernel, geometry, &args) }
 }
 
 fn fold(call: &mut Call, problem: &Problem, partials: &Operand, splits: usize) -> Result<()> {
@@ -210,7 +235,11 @@ fn fold(call: &mut Call, problem: &Problem, partials: &Operand, splits: usize) -
     };
     let threads = fold::BOUNDS.threads;
     let geometry = Geometry::new(call.blocks(args.groups.div_ceil(threads as usize))?, threads);
-    let family = if let Formula::Own(kernels) = problem.formula { &kernels.fold } else { &FOLD };
+    let family = match problem.formula {
+        Formula::Own(kernels) => &kernels.fold,
+        Formula::Dact(kernels) => &kernels.fold,
+        Formula::Linear => &FOLD,
+    };
     // SAFETY: `partials` has so many splits of each result, and each thread has a group of its own.
     unsafe { call.launch(family.get(problem.a.dtype.on_device(), ()), geometry, &args) }
 }

@@ -1,6 +1,7 @@
 //! Products of matrices: the builder, which checks a call and hands it to the other modules in turn.
 
 mod choice;
+mod cost;
 mod factor;
 mod formula;
 mod launch;

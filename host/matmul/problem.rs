@@ -5,6 +5,7 @@ use warpsmith_blocks::activation::Activation;
 use warpsmith_blocks::formula::product::Kernels;
 use warpsmith_blocks::formula::{Kind, SCALARS};
 use warpsmith_blocks::gemm::epilogue::{self, INPUTS, Matrix, PACK};
+use warpsmith_kernels::matmul::dact;
 use warpsmith_runtime::Result;
 use warpsmith_runtime::kit::{Call, Dims, Layout, Operand};
 
@@ -12,7 +13,7 @@ use warpsmith_runtime::kit::{Call, Dims, Layout, Operand};
 #[derive(Clone, Copy)]
 pub enum Formula<'a> {
     Linear,
-    Dact,
+    Dact(&'a dact::Kernels),
     Own(&'a Kernels),
 }
 

@@ -5,6 +5,7 @@ mod fold;
 mod problem;
 mod residual;
 mod results;
+mod split;
 
 pub use embedding::EmbeddingNorm;
 pub use residual::{ResidualNorm, ResidualNormOutput};
@@ -91,7 +92,27 @@ impl LayerNorm<'_> {
 impl GroupNorm<'_> {
     /// With no weight and no bias. `groups` divides the channels, and `eps` is finite and not negative.
     pub fn new(groups: usize, eps: f64) -> Self {
-        Self(Spec::new(Kind::Group { groups }, eps))
+        Self(Spec::new(Kind::Group { groups, channels_last: false }, eps))
+    }
+
+    /// Takes tensors of shape `[N, ..., C]`, and sums them in the order in which they lie.
+    ///
+    /// A permuted view of such a tensor works without this too. But a view must give the bits of its dense copy, so it
+    /// is transposed on its way in and out, which takes about twice as long.
+    ///
+    /// ```
+    /// # use warpsmith::*;
+    /// let stream = Device::cpu().stream()?;
+    /// let x = stream.upload(&[1.0f32, 50.0, 3.0, 10.0], [1, 2, 2])?; // one sample of two pixels
+    /// let y = GroupNorm::new(2, 0.0).channels_last().forward(&stream, &x)?;
+    /// assert_eq!(stream.download(&y)?, [-1.0, 1.0, 1.0, -1.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn channels_last(mut self) -> Self {
+        if let Kind::Group { channels_last, .. } = &mut self.0.kind {
+            *channels_last = true;
+        }
+        self
     }
 }
 

@@ -2,6 +2,7 @@
 
 use super::fold::PartialSums;
 use super::results::{RawGradients, RawStatistics};
+use super::split::Launcher;
 use crate::{Error, Result, Stream};
 use warpsmith_blocks::divisor::Divisor;
 use warpsmith_blocks::real::Scalar;
@@ -11,22 +12,27 @@ use warpsmith_kernels::norm::{self, BackwardArgs, ForwardArgs, Norm};
 use warpsmith_runtime::kit::{Call, Dims, Operand, RawView, RowShape};
 use warpsmith_simt::Global;
 
+/// Up to this width, the later passes over a streamed row find it in the L2 cache.
+const WIDEST_STREAMED: usize = 1 << 16;
+/// A cluster that caches a larger row leaves its multiprocessors too few warps to wait for a weight in each column.
+const MOST_CACHED_BYTES: usize = 1400 << 10;
+
 #[derive(Clone, Copy, Debug)]
 pub enum Kind {
     Rms { axes: usize },
     Layer { axes: usize },
-    Group { groups: usize },
+    Group { groups: usize, channels_last: bool },
 }
 
 /// How a shape divides into rows.
-pub struct Split {
+pub struct Sizes {
     /// The shape that has an element for each row.
     pub statistics: Dims,
     /// The shape of a weight.
-    parameter: Dims,
+    pub parameter: Dims,
     width: usize,
     /// Elements in a row that share an element of the weight.
-    channel_len: usize,
+    pub channel_len: usize,
 }
 
 impl Kind {
@@ -50,7 +56,7 @@ impl Kind {
         !matches!(self, Self::Rms { .. })
     }
 
-    pub fn split(self, op: &'static str, shape: &[usize]) -> Result<Split> {
+    pub fn sizes(self, op: &'static str, shape: &[usize]) -> Result<Sizes> {
         match (self, shape) {
             (Self::Rms { axes } | Self::Layer { axes }, _) => {
                 if !(1..=shape.len()).contains(&axes) {
@@ -63,9 +69,10 @@ impl Kind {
                 }
                 let (outer, inner) = shape.split_at(shape.len() - axes);
                 let width = inner.iter().product();
-                Ok(Split { statistics: outer.into(), parameter: inner.into(), width, channel_len: 1 })
+                Ok(Sizes { statistics: outer.into(), parameter: inner.into(), width, channel_len: 1 })
             }
-            (Self::Group { groups }, &[samples, channels, ref rest @ ..]) => {
+            (Self::Group { groups, channels_last: false }, &[samples, channels, ref rest @ ..])
+            | (Self::Group { groups, channels_last: true }, &[samples, ref rest @ .., channels]) => {
                 if groups == 0 || groups > channels.max(1) || !channels.is_multiple_of(groups) {
                     return Err(Error::invalid(
                         op,
@@ -76,9 +83,12 @@ impl Kind {
                 }
                 let channel_len = rest.iter().product();
                 let (statistics, parameter) = ([samples, groups][..].into(), [channels][..].into());
-                Ok(Split { statistics, parameter, width: channels / groups * channel_len, channel_len })
+                Ok(Sizes { statistics, parameter, width: channels / groups * channel_len, channel_len })
             }
-            _ => Err(Error::invalid(op, "x", "a shape [N, C, ...]", Dims::from(shape))),
+            (Self::Group { channels_last, .. }, _) => {
+                let expected = if channels_last { "a shape [N, ..., C]" } else { "a shape [N, C, ...]" };
+                Err(Error::invalid(op, "x", expected, Dims::from(shape)))
+            }
         }
     }
 }
@@ -96,8 +106,8 @@ pub struct Spec<'a> {
 pub struct Problem {
     pub shape: RowShape,
     pub norm: Norm,
-    kind: Kind,
-    split: Split,
+    pub kind: Kind,
+    pub sizes: Sizes,
 }
 
 impl Spec<'_> {
@@ -109,14 +119,14 @@ impl Spec<'_> {
         if !(self.eps >= 0.0 && self.eps.is_finite()) {
             return Err(call.invalid("eps", "a finite number that is not negative", self.eps));
         }
-        let split = self.kind.split(call.op(), &x.shape())?;
-        let mut shape = RowShape::new(x.dtype, split.statistics.product(), split.width);
+        let sizes = self.kind.sizes(call.op(), &x.shape())?;
+        let mut shape = RowShape::new(x.dtype, sizes.statistics.product(), sizes.width);
         if matches!(self.kind, Kind::Group { .. }) {
-            shape.packed = split.channel_len.is_multiple_of(x.dtype.lanes());
+            shape.packed = sizes.channel_len.is_multiple_of(x.dtype.lanes());
         }
         let mut parameter = |name, view| {
             let operand = call.optional_input(name, view)?;
-            operand.iter().try_for_each(|operand| split.expect_parameter(call, operand, &shape))?;
+            operand.iter().try_for_each(|operand| sizes.expect_parameter(call, operand, &shape))?;
             shape.parameter(call, operand.as_ref())
         };
         let (weight, bias) = (parameter("weight", self.weight)?, parameter("bias", self.bias)?);
@@ -129,7 +139,7 @@ impl Spec<'_> {
             root_eps: Scalar::new(self.eps.sqrt()),
             centred: self.kind.is_centred(),
         };
-        Ok(Problem { shape, norm, kind: self.kind, split })
+        Ok(Problem { shape, norm, kind: self.kind, sizes })
     }
 
     pub fn forward(
@@ -145,6 +155,18 @@ impl Spec<'_> {
             call.expect_shape(&y, &x.shape())?;
             let mut problem = self.check(call, &x)?;
             problem.save(call, statistics)?;
+            let (x, y, shape) = (problem.as_read(&x)?, problem.as_read(&y)?, problem.shape);
+            let is_too_wide = match self.kind {
+                _ if shape.width <= WIDEST_STREAMED => false,
+                Kind::Group { .. } => !shape.is_resident(call, &group::FORWARD),
+                _ => {
+                    shape.width * shape.dtype.size() > MOST_CACHED_BYTES
+                        || !shape.is_resident(call, &norm::FORWARD)
+                }
+            };
+            if !x.is_empty() && (is_too_wide || problem.has_channels_in_packs()) {
+                return Launcher::new(&problem).forward(call, &x, &y);
+            }
             if let Kind::Group { .. } = self.kind {
                 let grid = problem.shape.grid(call, &group::FORWARD)?;
                 let args = problem.by_channel(problem.forward_args(call, grid.teams, &x, &y)?);
@@ -172,8 +194,22 @@ impl Spec<'_> {
             }
             let x = call.input("x", x)?;
             let backward = Backward::check(call, self, dy, x, statistics, &gradients)?;
+            if backward.x.is_empty() {
+                let Problem { shape, ref sizes, .. } = backward.problem;
+                return PartialSums::new(
+                    call,
+                    shape.dtype,
+                    0,
+                    sizes.parameter.product(),
+                    backward.parameters,
+                )?
+                .fold(call);
+            }
             if let Kind::Group { .. } = self.kind {
                 return backward.by_channel(call);
+            }
+            if !backward.problem.shape.is_resident(call, &norm::BACKWARD) {
+                return Launcher::new(&backward.problem).backward_by_column(call, &backward);
             }
             let grid = backward.problem.shape.grid(call, &norm::BACKWARD)?;
             let (args, sums) = backward.args(call, grid.teams, grid.groups)?;
@@ -184,7 +220,7 @@ impl Spec<'_> {
     }
 }
 
-impl Split {
+impl Sizes {
     fn expect_parameter(&self, call: &Call, parameter: &Operand, shape: &RowShape) -> Result<()> {
         call.expect_type_or_wider(parameter, shape.dtype)?;
         if *parameter.shape() == [self.parameter.product()] {
@@ -196,6 +232,22 @@ impl Split {
 }
 
 impl Problem {
+    /// Whether the kernels for channels last can take it.
+    pub fn has_channels_in_packs(&self) -> bool {
+        matches!(self.kind, Kind::Group { channels_last: true, .. })
+            && self.sizes.parameter[0].is_multiple_of(self.shape.dtype.lanes())
+            && self.sizes.channel_len > 1
+    }
+
+    /// `operand`, with its channels second if they are last and those kernels cannot take it.
+    fn as_read(&self, operand: &Operand) -> Result<Operand> {
+        if !matches!(self.kind, Kind::Group { channels_last: true, .. }) || self.has_channels_in_packs() {
+            return Ok(*operand);
+        }
+        let last = operand.rank() - 1;
+        Ok(operand.with(operand.layout.permute(&Dims::from_iter([0, last].into_iter().chain(1..last)))?))
+    }
+
     /// Adds statistics, if there are any, as outputs. No kernel runs on rows of nothing, whose statistics are NaN.
     pub fn save(&mut self, call: &mut Call, statistics: Option<RawStatistics>) -> Result<()> {
         let is_empty = self.shape.width == 0;
@@ -221,7 +273,7 @@ impl Problem {
         let mut pointer = |name, view| {
             // A tensor is dense.
             let operand = register(call, name, view)?;
-            call.expect_shape(&operand, &self.split.statistics).map(|()| operand.pointer())
+            call.expect_shape(&operand, &self.sizes.statistics).map(|()| operand.pointer())
         };
         self.norm.rstd = pointer("rstd", rstd)?;
         self.norm.mean = mean.map_or(Ok(Global::NULL), |mean| pointer("mean", mean))?;
@@ -244,9 +296,9 @@ impl Problem {
     }
 
     fn by_channel<Rows>(&self, rows: Rows) -> group::Args<Rows> {
-        let Kind::Group { groups } = self.kind else { unreachable!("only GroupNorm has channels") };
+        let Kind::Group { groups, .. } = self.kind else { unreachable!("only GroupNorm has channels") };
         let [groups, channels, channel_len] =
-            [groups, self.split.parameter[0] / groups, self.split.channel_len].map(Divisor::new);
+            [groups, self.sizes.parameter[0] / groups, self.sizes.channel_len].map(Divisor::new);
         group::Args { rows, groups, channels, channel_len }
     }
 }
@@ -254,10 +306,10 @@ impl Problem {
 /// A backward pass whose operands have been checked.
 pub struct Backward {
     pub problem: Problem,
-    x: Operand,
-    dy: Operand,
-    dx: Option<Operand>,
-    parameters: [Option<Operand>; 2],
+    pub x: Operand,
+    pub dy: Operand,
+    pub dx: Option<Operand>,
+    pub parameters: [Option<Operand>; 2],
 }
 
 impl Backward {
@@ -281,7 +333,9 @@ impl Backward {
         parameters
             .iter()
             .flatten()
-            .try_for_each(|gradient| problem.split.expect_parameter(call, gradient, &problem.shape))?;
+            .try_for_each(|gradient| problem.sizes.expect_parameter(call, gradient, &problem.shape))?;
+        let (x, dy, dx) =
+            (problem.as_read(&x)?, problem.as_read(&dy)?, dx.map(|dx| problem.as_read(&dx)).transpose()?);
         Ok(Self { problem, x, dy, dx, parameters })
     }
 
@@ -292,35 +346,34 @@ impl Backward {
         teams: Teams,
         partial_rows: usize,
     ) -> Result<(BackwardArgs, PartialSums)> {
-        let Problem { shape, norm, ref split, .. } = self.problem;
+        let Problem { shape, norm, ref sizes, .. } = self.problem;
         let sums =
-            PartialSums::new(call, shape.dtype, partial_rows, split.parameter.product(), self.parameters)?;
+            PartialSums::new(call, shape.dtype, partial_rows, sizes.parameter.product(), self.parameters)?;
         let (x, dy) = (shape.input(call, &self.x)?, shape.input(call, &self.dy)?);
         let dx = shape.gradient(call, self.dx.as_ref())?;
-        Ok((BackwardArgs { teams, norm, x, dy, dx, partials: sums.pointers() }, sums))
+        Ok((BackwardArgs { teams, norm, x, dy, dx, partials: sums.rows() }, sums))
     }
 
-    fn by_channel(&self, call: &mut Call) -> Result<()> {
-        let Problem { shape, ref split, .. } = self.problem;
-        let samples = if self.x.is_empty() { 0 } else { split.statistics[0] };
+    fn by_channel(mut self, call: &mut Call) -> Result<()> {
+        let (shape, launcher) = (self.problem.shape, Launcher::new(&self.problem));
+        if self.dx.is_none()
+            || self.problem.has_channels_in_packs()
+            || !shape.is_resident(call, &group::BACKWARD)
+        {
+            return launcher.backward_by_channel(call, &self, true);
+        }
         let grid = shape.grid(call, &group::BACKWARD)?;
-        let in_one_pass =
-            self.dx.is_some() && samples > 0 && grid.mapping.sums_segments(shape.dtype.on_device());
-        let pieces = if in_one_pass { grid.teams.pieces(split.channel_len / shape.dtype.lanes()) } else { 1 };
-        let (args, sums) = self.args(call, grid.teams, samples * pieces)?;
         // The sums come first, since `dx` may overwrite `dy`.
-        if !in_one_pass && self.parameters.iter().any(Option::is_some) {
-            let channels = RowShape { rows: samples * split.parameter[0], width: split.channel_len, ..shape };
-            let channel_grid = channels.grid(call, &group::CHANNEL_SUMS)?;
-            let (x, dy) = (channels.input(call, &self.x)?, channels.input(call, &self.dy)?);
-            let args = self.problem.by_channel(BackwardArgs { teams: channel_grid.teams, x, dy, ..args });
-            // SAFETY: the inputs are rows of channels, and the partial sums have an element for each.
-            unsafe { channel_grid.launch(call, &args)? };
+        if !grid.mapping.sums_segments(shape.dtype.on_device()) && self.parameters.iter().any(Option::is_some)
+        {
+            launcher.backward_by_channel(call, &self, false)?;
+            self.parameters = [None; 2];
         }
-        if self.dx.is_some() {
-            // SAFETY: every operand has been checked against the shape, and each piece has a row of partial sums.
-            unsafe { grid.launch(call, &self.problem.by_channel(args))? };
-        }
+        let Sizes { statistics, channel_len, .. } = self.problem.sizes;
+        let pieces = grid.teams.pieces(channel_len.div_ceil(shape.dtype.lanes()));
+        let (args, sums) = self.args(call, grid.teams, statistics[0] * pieces)?;
+        // SAFETY: every operand has been checked against the shape, and each piece has a row of partial sums.
+        unsafe { grid.launch(call, &self.problem.by_channel(args))? };
         sums.fold(call)
     }
 }

@@ -30,7 +30,7 @@ impl<T: Float> NormStatistics<T> {
     }
 
     pub(super) fn allocate(stream: &Stream, op: &'static str, kind: Kind, x: &[usize]) -> Result<Self> {
-        let shape = kind.split(op, x)?.statistics;
+        let shape = kind.sizes(op, x)?.statistics;
         let mean = kind.is_centred().then(|| stream.allocate(op, &shape)).transpose()?;
         Ok(Self { mean, rstd: stream.allocate(op, &shape)? })
     }

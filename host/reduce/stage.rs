@@ -88,7 +88,13 @@ impl Stage {
         let ([outer, len, inner], element) = (self.sizes, self.x.dtype.on_device());
         let (lanes, slots) = (self.width().lanes(element), slots(self.width(), element));
         match inner {
-            1 => Work { outer, inner_items: 1, accesses: len / lanes, slots },
+            1 => {
+                // A sum reads a copy if its input is not aligned.
+                let starts_aligned = (self.kind.is_sum() || self.x.is_aligned())
+                    && (outer == 1 || self.strides[0].is_multiple_of(lanes));
+                let accesses = if starts_aligned || len == 0 { len } else { len + lanes - 1 }.div_ceil(lanes);
+                Work { outer, inner_items: 1, accesses, slots }
+            }
             _ => Work { outer, inner_items: inner / lanes, accesses: len, slots },
         }
     }

@@ -12,6 +12,8 @@ const BLOCKS_TO_FILL: usize = 16;
 const TRIPS_IN_A_LAUNCH: usize = 4;
 /// After this many trips, merging a team's results costs next to nothing.
 const TRIPS_IN_A_PART: usize = 8;
+/// So many threads read a line of a row.
+const ROW_NEIGHBOURS: usize = 8;
 /// Bounds the chain of additions in a thread.
 const MOST_TRIPS: usize = 16;
 
@@ -35,8 +37,9 @@ impl Work {
         // Narrow tiles leave more of a block to share the axis, which is what a small problem needs.
         let widest = if trips_wanted == 1 && slots < WARP / 4 { WARP / 4 } else { WARP };
         let across = inner_items.next_power_of_two().min(widest);
-        // A warp reads adjacent memory if it can, and at least whole sectors of two accesses.
-        let fewest = trips.next_power_of_two().max(accesses.min(2) / across).min(WARP / across);
+        // A warp reads adjacent memory if it can. Many short rows do better with a few threads each, and more trips.
+        let neighbours = if across == 1 && trips_wanted == TRIPS_IN_A_PART { ROW_NEIGHBOURS } else { WARP };
+        let fewest = trips.next_power_of_two().min(neighbours / across);
         let down = trips.div_ceil(trips_wanted).next_power_of_two().clamp(fewest, BLOCK / across);
 
         let (tiles, trips) = (items.div_ceil(across), trips.div_ceil(down));

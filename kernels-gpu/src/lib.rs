@@ -40,6 +40,7 @@ pub static ALL: &[&dyn warpsmith_blocks::kernel::Listed] = &[
     &norm::fold::FAMILIES,
     &norm::group::FAMILIES,
     &norm::residual::FAMILIES,
+    &norm::split::FAMILIES,
     &random::FAMILIES,
     &reduce::FAMILIES,
     &rope::FAMILIES,

@@ -32,7 +32,7 @@ fn every_kernel_moves_the_bits() {
             for_each_size!(check(&coverage, &[3, 13, 16], from, to));
         }
         // More than a tile each way, and not a whole number of them.
-        for shape in [[136, 264], [67, 131]] {
+        for shape in [[136, 264], [67, 131], [3, 2100]] {
             for_each_size!(check(&coverage, &shape, Transposed, Padded));
             for_each_size!(check(&coverage, &shape, Dense, Transposed));
         }
@@ -47,12 +47,15 @@ fn tiles_are_used_where_they_pay() {
     for stream in streams() {
         for (shape, to, kernel) in [
             ([7, 73], Dense, "copy_u16_single"),
+            ([7, 72], Shifted, "copy_u16_single"),
+            ([73, 7], Transposed, "copy_u16_single"),
             ([16, 32], Dense, "transpose_u16_single"),
             ([56, 72], Dense, "transpose_u16_single"),
+            ([2000, 7], Dense, "transpose_u16_single"),
             ([64, 64], Dense, "transpose_u16_packed"),
-            ([64, 64], Shifted, "transpose_u16_single"),
-            ([64, 68], Dense, "transpose_u16_single"),
-            ([68, 64], Dense, "transpose_u16_single"),
+            ([64, 64], Shifted, "transpose_u16_ragged"),
+            ([64, 68], Dense, "transpose_u16_ragged"),
+            ([68, 64], Dense, "transpose_u16_ragged"),
             ([64, 64], Transposed, "copy_u16_packed"),
         ] {
             assert_eq!(
@@ -70,6 +73,25 @@ fn thin_matrices() {
         for shape in [[2, 2100], [3, 1500], [8, 2056], [9, 300], [24, 600]] {
             for_each_size!(check(&Coverage::new(&stream), &shape, Transposed, Dense));
             for_each_size!(check(&Coverage::new(&stream), &shape, Dense, Transposed));
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(60))]
+
+    #[test]
+    fn sixteen_bit_rows_start_and_end_anywhere(
+        (batch, short, long) in (1usize..3, 4usize..40, 130usize..300),
+        is_tall in any::<bool>(),
+        (from, to) in (any_placement(), any_placement()),
+    ) {
+        let long = long.max(4096 / short);
+        let shape = if is_tall { [batch, long, short] } else { [batch, short, long] };
+        for stream in streams() {
+            for (from, to) in [(from, to), (Transposed, Dense), (Dense, Transposed), (Shifted, Padded)] {
+                check::<f16>(&Coverage::new(&stream), &shape, from, to);
+            }
         }
     }
 }

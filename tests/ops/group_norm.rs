@@ -7,7 +7,7 @@ use crate::support::{
 };
 use warpsmith::*;
 
-pub const FAMILIES: &[&str] = &["group_norm", "group_norm_backward", "group_norm_channel_sums"];
+pub const FAMILIES: &[&str] = &["group_norm", "group_norm_backward"];
 
 fn case(groups: usize, shape: &[usize]) -> Case {
     Case::new(Kind::Group { groups }, shape)

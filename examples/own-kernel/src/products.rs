@@ -3,11 +3,13 @@
 use crate::kernels::products::{Bytes, GATED_LINEAR, PACK, QUANTIZED_LINEAR, QuantizedArgs, TILE};
 use warpsmith::kit::Operand;
 use warpsmith::kit::blocks::element::Type;
-use warpsmith::kit::blocks::gemm::portable::{COLUMNS, Dense};
+use warpsmith::kit::blocks::gemm::portable::Dense;
 use warpsmith::kit::blocks::gemm::{Tiled, Tiling, epilogue};
 use warpsmith::kit::blocks::tile::depth;
-use warpsmith::kit::simt::Geometry;
 use warpsmith::{Float, Result, Stream, Tensor, View, ViewMut, bf16, matmul_map};
+
+/// Three fit the shared memory of every GPU.
+const STAGES: u32 = 3;
 
 /// `(x @ weight.t() + bias) * silu(gate)`, in one launch.
 pub fn gated_linear<T: Float>(
@@ -47,21 +49,22 @@ pub fn quantized_linear(
         let (x, weight) = (in_packs(x)?, in_packs(weight)?);
 
         let (tiles, steps) = (
-            [m.div_ceil(TILE.rows as usize), n.div_ceil(COLUMNS as usize)],
+            [m.div_ceil(TILE.rows as usize), n.div_ceil(TILE.columns as usize)],
             k.div_ceil(depth(Type::Bf16) as usize),
         );
         let tiling = Tiling { batch: [1, 1], tiles, steps, steps_a_split: steps, band: 16 };
-        let geometry = Geometry::new(call.blocks(tiling.count())?, TILE.threads(Type::Bf16));
+        let geometry = TILE.geometry(Type::Bf16, call.blocks(tiling.count())?, STAGES);
         let mut epilogue = epilogue::Args::new(y.matrix(x.dtype), [m, n]);
         epilogue.inputs[0] = scales.matrix(x.dtype);
         let args = QuantizedArgs {
             a: Dense { start: x.pointer(), strides: [0, 0, k], lines: m },
             b: Bytes { start: weight.pointer(), lines: n, k },
             k,
+            stages: STAGES,
             schedule: Tiled::new(&tiling),
             epilogue,
         };
         // SAFETY: the loaders and the epilogue stop at these sizes, and each element of `y` is in one tile.
-        unsafe { call.launch(QUANTIZED_LINEAR, geometry.with_shared_bytes(TILE.shared_bytes()), &args) }
+        unsafe { call.launch(QUANTIZED_LINEAR, geometry, &args) }
     })
 }

@@ -9,7 +9,7 @@ use targets::{CountArgs, Targets};
 use warpsmith_blocks::activation::{softmax_weight, weight_unit};
 use warpsmith_blocks::element::{Element, Float};
 use warpsmith_blocks::kernels;
-use warpsmith_blocks::real::{Real, Scalar};
+use warpsmith_blocks::real::{Real, Scalar, select};
 use warpsmith_blocks::row::{Budget, GradientRows, Mapping, Residence, Rows, Share, ShareOf, Team, Teams};
 use warpsmith_simt::{Arch, Bounds, Global, Plain};
 
@@ -144,12 +144,12 @@ fn narrow<S: Share>(Args { teams, problem }: &Args) {
     if !problem.dlogits.rows.is_present() {
         return;
     }
-    if target.is_none() {
-        return row.store(problem.dlogits, S::Real::ZERO);
+    let (scale, counts) = (problem.gradient_scale(label), target.is_some());
+    let gradient = weights * (scale * total.recip());
+    row.store(problem.dlogits, gradient.map(|value| select(counts, value, S::Real::ZERO)));
+    if counts {
+        column.write_gradient(column.gradient(softmax, scale));
     }
-    let scale = problem.gradient_scale(label);
-    row.store(problem.dlogits, weights * (scale * total.recip()));
-    column.write_gradient(column.gradient(softmax, scale));
 }
 
 const fn mapping(packed: bool, residence: Residence) -> Mapping {
@@ -165,8 +165,7 @@ kernels! {
         types: [f16, bf16, f32, f64],
         variants: [
             packed = mapping(true, Residence::Block),
-            spread = mapping(false, Residence::Block),
-            spread_streamed = mapping(false, Residence::Streamed),
+            ragged = mapping(false, Residence::Block),
         ],
         bounds: VARIANT.bounds(),
         body: narrow::<ShareOf<T, { T::TYPE.lanes() }, { VARIANT.held_slots(T::TYPE) }, { VARIANT.packed }, false>>,

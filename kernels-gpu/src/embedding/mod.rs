@@ -4,11 +4,10 @@ pub mod backward;
 pub mod rows;
 pub mod sort;
 
-use rows::{Access, Bytes};
+use rows::Access::{self, Bytes, Ragged};
 use sort::Step;
 use warpsmith_blocks::element::Element;
 use warpsmith_blocks::kernels;
-use warpsmith_blocks::walk::Width;
 use warpsmith_simt::{Arch, Bounds, thread};
 
 /// Threads in a block.
@@ -22,20 +21,20 @@ fn thread_in_grid(threads: u32) -> usize {
 kernels! {
     #![list(FAMILIES)]
 
-    /// `rows[i] = table[ids[i]]`. A variant is the bytes in an access.
-    READ = "embedding": Family<rows::Args, usize> {
+    /// `rows[i] = table[ids[i]]`.
+    READ = "embedding": Family<rows::Args, Access> {
         types: [u8],
-        variants: [by1 = 1, by2 = 2, by4 = 4, by8 = 8, by16 = 16],
+        variants: [by1 = Bytes(1), by2 = Bytes(2), by4 = Bytes(4), by8 = Bytes(8), by16 = Bytes(16), ragged = Ragged],
         bounds: BOUNDS,
-        body: rows::read::< <Bytes<VARIANT> as Access>::Value>,
+        body: |args| rows::read(args, VARIANT),
     }
 
     /// `table[ids[i]] = rows[i]`, for the last `i` of each id.
-    WRITE = "write_rows": Family<rows::Args, usize> {
+    WRITE = "write_rows": Family<rows::Args, Access> {
         types: [u8],
-        variants: [by1 = 1, by2 = 2, by4 = 4, by8 = 8, by16 = 16],
+        variants: [by1 = Bytes(1), by2 = Bytes(2), by4 = Bytes(4), by8 = Bytes(8), by16 = Bytes(16), ragged = Ragged],
         bounds: BOUNDS,
-        body: rows::write::< <Bytes<VARIANT> as Access>::Value>,
+        body: |args| rows::write(args, VARIANT),
     }
 
     /// Half of a pass that sorts ids by one digit.
@@ -54,11 +53,11 @@ kernels! {
         body: sort::find_starts,
     }
 
-    /// Sums the rows of `dy` that have the same id.
-    BACKWARD = "embedding_backward": Family<backward::Args, Width> {
+    /// Sums the rows of `dy` that have the same id. A variant says whether rows are ragged.
+    BACKWARD = "embedding_backward": Family<backward::Args, bool> {
         types: [f16, bf16, f32, f64],
-        variants: [packed = Width::Packed, single = Width::Single],
-        bounds: Bounds { threads: backward::THREADS, blocks_per_sm: backward::BLOCKS_PER_SM, ..BOUNDS },
-        body: backward::sum_runs::<T, { VARIANT.lanes(T::TYPE) }>,
+        variants: [packed = false, ragged = true],
+        bounds: Bounds { threads: backward::THREADS, blocks_per_sm: backward::blocks_per_sm(VARIANT), ..BOUNDS },
+        body: backward::sum_runs::<T, { T::TYPE.lanes() }, VARIANT>,
     }
 }

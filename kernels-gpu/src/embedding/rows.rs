@@ -2,6 +2,7 @@
 
 use super::sort::Sorted;
 use super::{THREADS, thread_in_grid};
+use warpsmith_blocks::chunk::InTransit;
 use warpsmith_blocks::divisor::Divisor;
 use warpsmith_blocks::ids::Ids;
 use warpsmith_blocks::nest::Nest;
@@ -28,39 +29,34 @@ pub struct Args {
     pub row: Nest<2>,
     /// Their number.
     pub accesses: usize,
+    /// The bytes that they move.
+    pub row_bytes: usize,
     /// Threads that share a row.
     pub threads: Divisor,
 }
 
-pub(super) struct Bytes<const N: usize>;
-
-/// The value that an access of some [`Bytes`] moves. Words stay whole, where an array of bytes would be unpacked.
-pub(super) trait Access {
-    type Value: Plain;
+/// How an access moves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// So many aligned bytes.
+    Bytes(usize),
+    /// A chunk of the destination. A row is adjacent bytes, at any even address.
+    Ragged,
 }
 
-macro_rules! accesses {
-    ($($type:ty),*) => {$(
-        impl Access for Bytes<{ size_of::<$type>() }> {
-            type Value = $type;
-        }
-    )*};
-}
-accesses!(u8, u16, u32, [u32; 2], [u32; 4]);
-
-pub(super) fn read<X: Plain>(args: &Args) {
+pub(super) fn read(args: &Args, access: Access) {
     let (index, member) = args.threads.div_rem(thread_in_grid(THREADS));
     if index < args.len {
-        move_row::<X>(args, member, args.ids.get(index, member == 0), index);
+        move_row(args, access, member, args.ids.get(index, member == 0), index);
     }
 }
 
-pub(super) fn write<X: Plain>(args: &Args) {
+pub(super) fn write(args: &Args, access: Access) {
     let (index, member) = args.threads.div_rem(thread_in_grid(THREADS));
     if index < args.len
         && let Some((from, id)) = last_of_its_id(args, index, member == 0)
     {
-        move_row::<X>(args, member, Some(from), id);
+        move_row(args, access, member, Some(from), id);
     }
 }
 
@@ -77,9 +73,28 @@ fn last_of_its_id(args: &Args, index: usize, report: bool) -> Option<(usize, usi
 }
 
 /// This thread's part of copying row `from`, or else zeros, to row `to`.
-fn move_row<X: Plain>(args: &Args, member: usize, from: Option<usize>, to: usize) {
-    let source = args.bases[0].offset(from.unwrap_or(0) * args.strides[0]);
+fn move_row(args: &Args, access: Access, member: usize, from: Option<usize>, to: usize) {
+    let source = from.map(|from| args.bases[0].offset(from * args.strides[0]));
     let destination = args.bases[1].offset(to * args.strides[1]);
+    // Words stay whole, where an array of bytes would be unpacked.
+    match access {
+        Access::Bytes(1) => move_values::<u8>(args, member, source, destination),
+        Access::Bytes(2) => move_values::<u16>(args, member, source, destination),
+        Access::Bytes(4) => move_values::<u32>(args, member, source, destination),
+        Access::Bytes(8) => move_values::<[u32; 2]>(args, member, source, destination),
+        Access::Bytes(_) => move_values::<[u32; 4]>(args, member, source, destination),
+        Access::Ragged => {
+            let load = |slot| {
+                InTransit::load(source, destination, args.row_bytes, member + slot * args.threads.get())
+            };
+            let chunks: [_; SLOTS] = from_fn(load);
+            (0..SLOTS).for_each(|slot| chunks[slot].store());
+        }
+    }
+}
+
+fn move_values<X: Plain>(args: &Args, member: usize, from: Option<Global<u8>>, destination: Global<u8>) {
+    let source = from.unwrap_or(args.bases[0]);
     let access = |slot: usize| member + slot * args.threads.get();
     let offsets: [_; SLOTS] = from_fn(|slot| args.row.offsets(access(slot)));
     let values: [X; SLOTS] = from_fn(|slot| match from.is_some() & (access(slot) < args.accesses) {

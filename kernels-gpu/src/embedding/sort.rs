@@ -112,6 +112,7 @@ pub(super) fn pass(args: &Args, step: Step) {
     let mut entries = load_tile(args, first, end, step);
     let mut next = if step == Step::Place { first_place(args) } else { 0 };
     while first < end {
+        let later = if first + TILE < end { load_tile(args, first + TILE, end, step) } else { entries };
         (0..STRIPS).for_each(|strip| counter(strip, thread).store(0));
         let present = indices(first).map(|index| index < end);
         let digits = entries.map(|[id, _]| (id >> args.shift) as u32 % THREADS);
@@ -145,10 +146,7 @@ pub(super) fn pass(args: &Args, step: Step) {
             thread::sync_threads();
         }
         next += counts.iter().sum::<u32>() as usize;
-        first += TILE;
-        if first < end {
-            entries = load_tile(args, first, end, step);
-        }
+        (first, entries) = (first + TILE, later);
     }
     if step == Step::Count {
         args.counts.offset(thread_in_grid(THREADS)).store(next as u32);

@@ -1,15 +1,18 @@
 //! The epilogue of a backward pass: `out = alpha sums * activation'(x)`.
 //!
-//! A problem that its kernel does not take gets one of the [`PASSES`] after its product.
+//! A problem that its [`Kernels`] do not take gets one of the [`PASSES`] after its product.
 
 use warpsmith_blocks::activation::{
     Activation, gelu_derivative, gelu_tanh_derivative, relu_backward, silu_derivative,
 };
 use warpsmith_blocks::element::Float;
 use warpsmith_blocks::formula::Kind;
-use warpsmith_blocks::formulas;
 use warpsmith_blocks::gemm::epilogue::{Args, Epilogue, Lane};
+use warpsmith_blocks::gemm::fold;
+use warpsmith_blocks::gemm::hopper::{self, Direct, Shape};
+use warpsmith_blocks::kernel::{Family, Listed};
 use warpsmith_blocks::real::Real;
+use warpsmith_blocks::{formulas, gemm_family};
 use warpsmith_simt::compact::from_fn;
 
 const GELU: u32 = Activation::Gelu as u32;
@@ -24,9 +27,37 @@ formulas! {
     DSILU = "dsilu": |dy, x| [dy * silu_derivative(x)];
 }
 
+/// The kernels of one activation's derivative, for 16-bit factors and aligned results.
+pub struct Kernels {
+    /// On Hopper.
+    pub direct: Family<hopper::Args, Shape>,
+    /// The end of a split-K product.
+    pub fold: Family<fold::Args>,
+}
+
+macro_rules! dact_kernels {
+    ($($kernels:ident = $name:literal: $activation:ident),*) => {
+        $(
+            #[doc = concat!("Those of [`Activation::", stringify!($activation), "`].")]
+            pub static $kernels: Kernels = Kernels {
+                direct: gemm_family!(hopper($name, [f16, bf16], Direct<Dact<{ Activation::$activation as u32 }>>)),
+                fold: gemm_family!(fold(concat!($name, "_fold"), [f16, bf16], Dact<{ Activation::$activation as u32 }>)),
+            };
+        )*
+        /// All of those.
+        pub static FAMILIES: &[&dyn Listed] = &[$(&$kernels.direct, &$kernels.fold),*];
+    };
+}
+dact_kernels!(
+    TIMES_DRELU = "matmul_drelu": Relu,
+    TIMES_DGELU = "matmul_dgelu": Gelu,
+    TIMES_DGELU_TANH = "matmul_dgelu_tanh": GeluTanh,
+    TIMES_DSILU = "matmul_dsilu": Silu
+);
+
 /// The input is `x`, and the scalar `alpha`. If a kernel had all activations, what they have in common would be hoisted
 /// above the choice, and spill.
-pub(super) struct Dact<const ACTIVATION: u32>;
+struct Dact<const ACTIVATION: u32>;
 
 impl<const ACTIVATION: u32> Epilogue for Dact<ACTIVATION> {
     const INPUTS: &'static [Kind] = &[Kind::Rows];

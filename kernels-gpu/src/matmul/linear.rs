@@ -31,7 +31,9 @@ impl<const ADDS: bool> Epilogue for Linear<ADDS> {
     }
 
     fn only_scales(args: &Args) -> bool {
-        !(ADDS || args.inputs[BIAS].is_present() || args.saved.is_present())
+        !(ADDS && args.inputs[ADDEND].is_present()
+            || args.inputs[BIAS].is_present()
+            || args.saved.is_present())
             && args.activation == Activation::Identity
     }
 }

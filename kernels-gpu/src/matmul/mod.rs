@@ -4,20 +4,26 @@
 pub mod dact;
 pub mod linear;
 
-use dact::Dact;
 use linear::Linear;
-use warpsmith_blocks::activation::Activation;
 use warpsmith_blocks::gemm::fold;
 use warpsmith_blocks::gemm::hopper::{self, Direct, Shape, Staged};
 use warpsmith_blocks::gemm::portable::{self, Variant};
+use warpsmith_blocks::gemm_family;
 use warpsmith_blocks::kernel::{Family, Listed};
-use warpsmith_blocks::tile::specialized;
-use warpsmith_blocks::{gemm_family, kernels};
-use warpsmith_simt::Arch;
 
 /// This module's kernels.
-pub static FAMILIES: &[&dyn Listed] =
-    &[&HOPPER_DIRECT, &HOPPER_RESIDUAL, &HOPPER_DACT, &HOPPER, &HOPPER_TF32, &PORTABLE, &HOPPER_F64, &FOLD];
+pub static FAMILIES: &[&dyn Listed] = &[
+    &HOPPER_DIRECT,
+    &HOPPER_RESIDUAL,
+    &HOPPER,
+    &HOPPER_TF32,
+    &PORTABLE,
+    &PORTABLE_F32,
+    &PORTABLE_F64,
+    &HOPPER_F64,
+    &FOLD,
+    &dact::FAMILIES,
+];
 
 /// On Hopper, for aligned 16-bit results with no addend.
 pub static HOPPER_DIRECT: Family<hopper::Args, Shape> =
@@ -35,39 +41,21 @@ pub static HOPPER: Family<hopper::Args, Shape> =
 pub static HOPPER_TF32: Family<hopper::Args, Shape> =
     gemm_family!(hopper("matmul_tf32", [f32], Staged<Linear<true>>));
 
-/// On any GPU.
+/// On any GPU, for 16-bit factors.
 pub static PORTABLE: Family<portable::Args, Variant> =
-    gemm_family!(portable("matmul", [f16, bf16, f32, f64], Linear<true>));
+    gemm_family!(portable("matmul", [f16, bf16], Linear<true>));
+
+/// For f32.
+pub static PORTABLE_F32: Family<portable::Args, Variant> =
+    gemm_family!(portable("matmul_single", [f32], Linear<true>));
+
+/// For f64.
+pub static PORTABLE_F64: Family<portable::Args, Variant> =
+    gemm_family!(portable("matmul_double", [f64], Linear<true>));
+
+/// The same source, compiled for Hopper's larger f64 instruction.
+pub static HOPPER_F64: Family<portable::Args, Variant> =
+    gemm_family!(@portable "matmul_hopper", [f64], Linear<true>, Sm90; SQUARE: nt nn tt tn);
 
 /// The end of a split-K product.
 pub static FOLD: Family<fold::Args> = gemm_family!(fold("matmul_fold", [f16, bf16, f32, f64], Linear<true>));
-
-kernels! {
-    /// On Hopper, in square tiles, times an activation's derivative.
-    HOPPER_DACT = "matmul_dact": Family<hopper::Args, Activation> {
-        types: [f16, bf16],
-        variants: [
-            relu = Activation::Relu,
-            gelu = Activation::Gelu,
-            gelu_tanh = Activation::GeluTanh,
-            silu = Activation::Silu,
-        ],
-        bounds: specialized::BOUNDS,
-        body: |args| hopper::product::<T, Direct<Dact<{ VARIANT as u32 }>>>(args, Shape::SQUARE),
-    }
-
-    /// The portable source, compiled for Hopper's larger f64 instruction.
-    HOPPER_F64 = "matmul_hopper": Family<portable::Args, Variant> {
-        types: [f64],
-        variants: [
-            nt = Variant::square(false, false),
-            nn = Variant::square(false, true),
-            tt = Variant::square(true, false),
-            tn = Variant::square(true, true),
-        ],
-        bounds: VARIANT.bounds::<T>(Arch::Sm90),
-        body: |args| {
-            portable::product::<T, Linear<true>, { VARIANT.patches::<T>() }, { VARIANT.a }, { VARIANT.b }>(args, VARIANT.rows)
-        },
-    }
-}

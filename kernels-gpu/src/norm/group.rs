@@ -64,30 +64,17 @@ fn group_norm_backward<S: Share>(args: &Args<BackwardArgs>) {
         let ((sample, group), channels) = (args.groups.div_rem(row.index()), args.channels.get());
         let first =
             (sample * teams.pieces(args.channel_len.get() / S::LANES) * args.groups.get() + group) * channels;
-        let starts = partials.map(|sums| sums.cast().offset(first).settled());
+        let starts = partials.map(|sums| sums.base.cast().offset(first).settled());
         let write = |channel: u32, piece: u32, sums: [S::Real; 2], wanted: bool| {
             let at = piece as usize * (args.groups.get() * channels) + channel as usize;
-            (0..2).for_each(|i| starts[i].offset(at).store_if(wanted & !partials[i].is_null(), sums[i]));
+            (0..2).for_each(|i| starts[i].offset(at).store_if(wanted & partials[i].is_present(), sums[i]));
         };
-        let write = partials.iter().any(|sums| !sums.is_null()).then_some(write);
+        let write = partials.iter().any(|sums| sums.is_present()).then_some(write);
         row.dot_and_sum_by_segment((dy, weight), standard, args.channel_len, write)
     } else {
         row.dot_and_sum(dy * weight, standard, || ())
     };
     row.store(*dx, norm.input_gradient(row, (standard, rstd), (dy * weight, sums)));
-}
-
-/// Here a row is one sample's channel, and each sample gives a row of partial sums.
-fn group_norm_channel_sums<S: Share>(args: &Args<BackwardArgs>) {
-    let BackwardArgs { teams, norm, x, dy, partials, .. } = &args.rows;
-    let team = Team::<S>::new(teams);
-    let row = team.row();
-    let (x, dy) = (row.load(*x), row.load(*dy));
-    let group = if row.exists() { args.channels.div_rem(row.index()).0 } else { 0 };
-    let [mean, rstd] = [norm.mean, norm.rstd].map(|saved| saved.cast::<S::Real>().offset(group).load());
-    let [weight, bias] = row.dot_and_sum(dy, standardised_again(x, mean, rstd), || ());
-    row.store_scalar(partials[0].cast(), weight);
-    row.store_scalar(partials[1].cast(), bias);
 }
 
 row_kernels! {
@@ -96,7 +83,5 @@ row_kernels! {
     /// `y = (x - mean) * rstd * weight[channel] + bias[channel]`.
     FORWARD = "group_norm": group_norm(Args<ForwardArgs>) within Budget::ONE_ROW,
     /// The gradient of `x` and, where its mapping sums segments, partial sums of the others.
-    BACKWARD = "group_norm_backward": group_norm_backward(Args<BackwardArgs>) within Budget::TWO_LONG_ROWS,
-    /// Those partial sums alone.
-    CHANNEL_SUMS = "group_norm_channel_sums": group_norm_channel_sums(Args<BackwardArgs>) within Budget::TWO_ROWS,
+    BACKWARD = "group_norm_backward": group_norm_backward(Args<BackwardArgs>) in registers within Budget::TWO_LONG_ROWS,
 }

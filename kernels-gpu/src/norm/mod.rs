@@ -5,9 +5,10 @@ pub mod embedding;
 pub mod fold;
 pub mod group;
 pub mod residual;
+pub mod split;
 mod standardise;
 
-pub use standardise::standardised_again;
+pub use standardise::{standardised_again, standardised_value};
 
 use warpsmith_blocks::real::{Real, Scalar};
 use warpsmith_blocks::row::{
@@ -67,15 +68,33 @@ impl Norm {
     pub fn input_gradient<S: Share, X: Expression<S>, G: Expression<S>>(
         &self,
         row: Row<S>,
-        (standard, rstd): (Fragment<S, X>, S::Real),
-        (gradient, [along, total]): (Fragment<S, G>, [S::Real; 2]),
+        standard: (Fragment<S, X>, S::Real),
+        (gradient, sums): (Fragment<S, G>, [S::Real; 2]),
     ) -> Fragment<S, impl Expression<S> + use<S, X, G>> {
-        let shift = if self.centred { row.per_column(total) } else { S::Real::ZERO };
-        standard.fma(-row.per_column(along), gradient - shift) * rstd
+        Self::less_means(standard, gradient, self.means(row, sums))
+    }
+
+    /// What those sums take from each element's gradient.
+    fn means<S: Share>(&self, row: Row<S>, [along, total]: [S::Real; 2]) -> [S::Real; 2] {
+        [row.per_column(along), if self.centred { row.per_column(total) } else { S::Real::ZERO }]
+    }
+
+    fn less_means<S: Share, X: Expression<S>, G: Expression<S>>(
+        (standard, rstd): (Fragment<S, X>, S::Real),
+        gradient: Fragment<S, G>,
+        [along, shift]: [S::Real; 2],
+    ) -> Fragment<S, impl Expression<S> + use<S, X, G>> {
+        standard.fma(-along, gradient - shift) * rstd
+    }
+
+    /// The saved mean and `rstd` of the row with this `index`.
+    fn saved<R: Real>(&self, index: usize) -> [R; 2] {
+        [self.mean, self.rstd].map(|saved| saved.cast().offset(index).load_if(!saved.is_null(), R::ZERO))
     }
 }
 
 /// The arguments of a forward pass.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct ForwardArgs {
     /// The rows.
@@ -96,6 +115,7 @@ fn norm<S: Share>(args: &ForwardArgs) {
 }
 
 /// The arguments of a backward pass.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct BackwardArgs {
     /// The rows.
@@ -108,8 +128,8 @@ pub struct BackwardArgs {
     pub dy: Rows,
     /// The input's gradient, which may be absent.
     pub dx: GradientRows,
-    /// Partial sums of the weight's gradient and of the bias's. Either may be null.
-    pub partials: [Global<u8>; 2],
+    /// Partial sums of the weight's gradient and of the bias's. Either may be absent.
+    pub partials: [Rows; 2],
 }
 
 /// The backward pass of a norm with a weight and a bias for each column, over the rows of a persistent team.
@@ -135,14 +155,23 @@ impl<'a, S: Share> Backward<'a, S> {
 
     /// Adds a row to the sums, and returns the gradient of its `x`.
     pub fn step(&mut self, row: Row<S>) -> Fragment<S, impl Expression<S> + use<S>> {
+        let ((standard, gradient), row) = (self.add(row), self.inputs.unmasked(row));
+        let sums = row.dot_and_sum(gradient, standard.0, || self.inputs.while_reducing(row));
+        self.norm.input_gradient(row, standard, (gradient, sums))
+    }
+
+    /// Adds a row to the sums. It returns its standardised `x` with its `rstd`, and the gradient of the former.
+    #[expect(clippy::type_complexity)]
+    fn add(
+        &mut self,
+        row: Row<S>,
+    ) -> ((Fragment<S, impl Expression<S> + use<S>>, S::Real), Fragment<S, impl Expression<S> + use<S>>) {
         let ([x, dy], [mean, rstd]) = self.inputs.take(row);
         let row = self.inputs.unmasked(row);
         let standard = row.hold(standardised_again(x, mean, rstd));
         self.dweight.add(row, dy, standard);
         self.dbias.add(row, dy, S::Real::ONE);
-        let gradient = row.hold(dy * self.inputs.kept(self.norm.weight.or(S::Real::ONE)));
-        let sums = row.dot_and_sum(gradient, standard, || self.inputs.while_reducing(row));
-        self.norm.input_gradient(row, (standard, rstd), (gradient, sums))
+        ((standard, rstd), row.hold(dy * self.inputs.kept(self.norm.weight.or(S::Real::ONE))))
     }
 
     /// Writes the partial sums.
@@ -170,7 +199,7 @@ row_kernels! {
     #![list(FAMILIES)]
 
     /// `y = (x - mean) * rstd * weight + bias`.
-    FORWARD = "norm": norm(ForwardArgs) within Budget::ONE_ROW,
+    FORWARD = "norm": norm(ForwardArgs) in all_sizes within Budget::ONE_ROW,
     /// The gradient of `x`, and partial sums of those of the weight and the bias.
-    BACKWARD = "norm_backward": norm_backward(BackwardArgs) within Budget::COLUMN_SUMS,
+    BACKWARD = "norm_backward": norm_backward(BackwardArgs) in registers within Budget::COLUMN_SUMS,
 }

@@ -26,6 +26,10 @@ fn least_variance<R: Real>(mean: R) -> R {
     deviation * deviation
 }
 
+fn can_centre<R: Real>(mean: R) -> bool {
+    least_variance(mean) < R::INFINITY
+}
+
 impl Norm {
     /// `values` with mean 0 if centred, and mean square 1. Saves the statistics that are asked for.
     pub fn standardise<S: Share, E: Expression<S>>(
@@ -41,8 +45,32 @@ impl Norm {
     /// `values`, centred if they should be, and the factor that then standardises them.
     fn measure<S: Share, E: Expression<S>>(&self, row: Row<S>, values: E) -> (Shifted<S, E>, S::Real) {
         let mut x = Shifted::new(row, values);
-        let [mean, variance] =
-            self.centre(row, values, &mut x, |mean| least_variance(mean) < S::Real::INFINITY);
+        let moments = self.centre(row, values, &mut x, can_centre);
+        let factor = self.settle(row, &mut x, moments);
+        (x, factor)
+    }
+
+    /// For `values` whose mean and variance have been summed elsewhere: the `[scale, shift, factor]` with which
+    /// `(values * scale - shift) * factor` is standard. Saves the statistics that are asked for.
+    pub fn steps<S: Share>(
+        &self,
+        row: Row<S>,
+        values: impl Expression<S>,
+        moments: [S::Real; 2],
+    ) -> [S::Real; 3] {
+        let mut x = Shifted::new(row, values);
+        x.subtract(row, select(can_centre(moments[0]), moments[0], S::Real::ZERO));
+        let factor = self.settle(row, &mut x, moments);
+        [x.scale, x.shift, factor]
+    }
+
+    /// The factor that standardises `x`, which plain sums have centred and measured. It does both again if they failed.
+    fn settle<S: Share, E: Expression<S>>(
+        &self,
+        row: Row<S>,
+        x: &mut Shifted<S, E>,
+        [mean, variance]: [S::Real; 2],
+    ) -> S::Real {
         let total = variance + self.eps.get();
         let mut statistics = Statistics { mean, rstd: total.rsqrt(), factor: total.rsqrt() };
 
@@ -50,14 +78,14 @@ impl Norm {
         let is_doubtful = row.exists() & !(in_range & (variance >= least_variance(mean)));
         if row.any_in_company(is_doubtful) {
             core::hint::cold_path();
-            let again = self.measure_again(row, &mut x, is_doubtful);
+            let again = self.measure_again(row, x, is_doubtful);
             if is_doubtful {
                 statistics = again;
             }
         }
         row.store_scalar(self.mean.cast(), statistics.mean);
         row.store_scalar(self.rstd.cast(), statistics.rstd);
-        (x, statistics.factor)
+        statistics.factor
     }
 
     /// The mean and the variance of `values`, which are `x` as it is. The mean is subtracted from `x` if it
@@ -107,11 +135,17 @@ impl Norm {
 
 /// `(x - mean) * rstd`, from saved statistics. Halving costs nothing, and keeps the difference from overflowing.
 #[inline]
+pub fn standardised_value<R: Real>(x: R, [mean, rstd]: [R; 2]) -> R {
+    let half = R::of(0.5);
+    x.fma(half, -mean * half) * (rstd + rstd)
+}
+
+/// The same, of a row.
+#[inline]
 pub fn standardised_again<S: Share, E: Expression<S>>(
     x: Fragment<S, E>,
     mean: S::Real,
     rstd: S::Real,
 ) -> Fragment<S, impl Expression<S> + use<S, E>> {
-    let half = S::Real::of(0.5);
-    x.fma(half, -mean * half) * (rstd + rstd)
+    x.map(move |x| standardised_value(x, [mean, rstd]))
 }

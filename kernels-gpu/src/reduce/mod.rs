@@ -9,6 +9,7 @@ mod partial;
 pub use partial::Kind;
 
 use partial::Partial;
+use warpsmith_blocks::chunk::{self, Chunk};
 use warpsmith_blocks::divisor::Divisor;
 use warpsmith_blocks::element::{Element, Float, Type};
 use warpsmith_blocks::kernels;
@@ -118,20 +119,21 @@ impl<'a> Worker<'a> {
     }
 
     /// Shows `visit` this thread's packs in ascending order, each with its place in the part. The whole axis
-    /// has `packs` of them, `stride` elements apart from `start` on.
-    fn read<T: Float, const V: usize, const SLOTS: usize>(
+    /// has `packs` of them, `stride` elements apart from `start` on. `load` reads one if it is wanted.
+    fn read<T: Plain, X: Plain, const SLOTS: usize>(
         &self,
         (start, stride, packs): (Global<T>, usize, usize),
-        mut visit: impl FnMut(u32, [T::Real; V]),
+        load: impl Fn(u32, Global<T>, bool) -> X,
+        mut visit: impl FnMut(u32, X),
     ) {
         let first = self.part * self.args.teams.part_len;
         let end =
             if self.exists { packs.saturating_sub(first).min(self.args.teams.part_len) as u32 } else { 0 };
         let place = |next: u32, slot: usize| next + slot as u32 * self.members;
-        let load = |next: u32| -> [[T; V]; SLOTS] {
+        let load = |next: u32| -> [X; SLOTS] {
             let mut at = start.offset((first + next as usize) * stride);
             from_fn(|slot| {
-                let pack = if place(next, slot) < end { at.cast().load() } else { Plain::ZEROED };
+                let pack = load(place(next, slot), at, place(next, slot) < end);
                 at = at.offset(self.members as usize * stride);
                 pack
             })
@@ -141,7 +143,7 @@ impl<'a> Worker<'a> {
         while next < end {
             for (slot, &pack) in loaded.iter().enumerate() {
                 if place(next, slot) < end {
-                    visit(place(next, slot), T::widen(pack));
+                    visit(place(next, slot), pack);
                 }
             }
             next = place(next, SLOTS);
@@ -149,36 +151,35 @@ impl<'a> Worker<'a> {
         }
     }
 
-    /// Folds this thread's elements of a row: `packs` of them, and `single` ones. Each comes with its position, which
-    /// counts from the `origin` that is returned.
+    /// Folds this thread's packs of a row, each with its position, which counts from the `origin` that is returned.
     ///
-    /// A row is aligned packs between a ragged head, which joins the first part, and a tail, which joins the last.
+    /// The packs are the aligned ones that hold the row. What the first and the last have of other rows becomes `neutral`.
     fn fold_row<T: Float, const V: usize, const SLOTS: usize, Total: Copy>(
         &self,
-        identity: Total,
-        single: impl Fn(Total, u32, [T::Real; 1]) -> Total,
-        pack: impl Fn(Total, u32, [T::Real; V]) -> Total,
-    ) -> (Total, usize) {
-        let (args, row) = (self.args, self.start::<T>());
-        let head = (row.address().wrapping_neg() as usize / size_of::<T>() % V).min(args.len);
-        let packs = (args.len - head) / V;
-        let body = head + self.part * args.teams.part_len * V;
-        let origin = if self.part == 0 { 0 } else { body };
-
-        let ragged = |mut total, part: usize, columns: core::ops::Range<usize>| {
-            let mut column = columns.start + self.member as usize;
-            while self.exists && self.part == part && column < columns.end {
-                total =
-                    single(total, column.wrapping_sub(origin) as u32, T::widen([row.offset(column).load()]));
-                column += self.members as usize;
-            }
-            total
+        (mut total, neutral): (Total, T::Real),
+        fold: impl Fn(Total, u32, [T::Real; V]) -> Total,
+    ) -> (Total, isize) {
+        let (args, (chunks, shift)) = (self.args, chunk::locate(self.start::<T>().cast()));
+        let before = shift as usize / size_of::<T>();
+        let origin = (self.part * args.teams.part_len * V) as isize - before as isize;
+        let [start, end] = [0, args.len].map(|column| (column as isize - origin).clamp(0, 1 << 24) as i32);
+        let inside = |place: u32| [start, end].map(|position| position - (place * V as u32) as i32);
+        let load = |place, at: Global<T>, wanted| {
+            let [start, end] = inside(place).map(|lane| lane * size_of::<T>() as i32);
+            at.cast::<Chunk>().load_part_if(wanted, start..end)
         };
-        let mut total = ragged(identity, 0, 0..head);
-        self.read::<T, V, SLOTS>((row.offset(head), V, packs), |place, values| {
-            total = pack(total, (body - origin) as u32 + place * V as u32, values);
+        let packs = if args.len == 0 { 0 } else { (before + args.len).div_ceil(V) };
+        self.read::<T, Chunk, SLOTS>((chunks.cast(), V, packs), load, |place, pack| {
+            let (mut values, [start, end]) = (T::widen::<V>(pack.cast()), inside(place));
+            if (start > 0) | (end < V as i32) {
+                core::hint::cold_path();
+                values = from_fn(
+                    |lane| if (start..end).contains(&(lane as i32)) { values[lane] } else { neutral },
+                );
+            }
+            total = fold(total, place * V as u32, values);
         });
-        (ragged(total, args.teams.parts - 1, head + packs * V..args.len), origin)
+        (total, origin)
     }
 
     /// The results of the team, which its first member gets.
@@ -188,7 +189,7 @@ impl<'a> Worker<'a> {
     }
 
     /// Writes the team's results. Their positions count from `origin`.
-    fn finish<T: Float, const V: usize>(&self, totals: [Partial<T::Real>; V], origin: usize) {
+    fn finish<T: Float, const V: usize>(&self, totals: [Partial<T::Real>; V], origin: isize) {
         let args = self.args;
         if !self.exists || self.member > 0 {
             return;
@@ -201,10 +202,11 @@ impl<'a> Worker<'a> {
             args.values.store(at, totals.map(|total| total.value / T::Real::of(args.divisor)));
         }
         if self.kind == Kind::Argmax {
-            let indices: [u64; V] = from_fn(|lane| match origin + totals[lane].position as usize {
-                index if args.chosen.is_null() => index as u64,
-                index => args.chosen.offset(dense(args.len, index) + lane).load(),
-            });
+            let indices: [u64; V] =
+                from_fn(|lane| match (origin + totals[lane].position as isize).max(0) as usize {
+                    index if args.chosen.is_null() => index as u64,
+                    index => args.chosen.offset(dense(args.len, index) + lane).load(),
+                });
             match args.wide_indices {
                 true => store_pack(args.indices.cast().offset(at), indices),
                 false => store_pack(args.indices.cast().offset(at), indices.map(|index| index as u32)),
@@ -219,8 +221,7 @@ fn rows<T: Float, const V: usize, const SLOTS: usize>(args: &Args, kind: Kind) {
         return norm::of_row::<T, V, SLOTS>(&worker);
     }
     let (total, origin) = worker.fold_row::<T, V, SLOTS, _>(
-        kind.identity(),
-        |total, position, [value]| kind.append(total, worker.partial(value, position)),
+        (kind.identity(), worker.partial(kind.identity().value, 0).value),
         |total, position, pack| {
             let element = |lane: usize| worker.partial(pack[lane], lane as u32);
             let best = (1..V).fold(element(0), |best, lane| kind.append(best, element(lane)));
@@ -234,10 +235,12 @@ fn columns<T: Float, const V: usize, const SLOTS: usize>(args: &Args, kind: Kind
     let worker = Worker::new(args, kind);
     let top = worker.start::<T>().offset(worker.inner_item * V);
     let mut totals = [kind.identity(); V];
-    worker.read::<T, V, SLOTS>((top, args.stride, args.len), |place, pack| {
+    let load = |_, at: Global<T>, wanted| if wanted { at.cast().load() } else { Plain::ZEROED };
+    worker.read::<T, [T; V], SLOTS>((top, args.stride, args.len), load, |place, pack| {
+        let pack = T::widen(pack);
         totals = from_fn(|lane| kind.append(totals[lane], worker.partial(pack[lane], place)));
     });
-    worker.finish::<T, V>(worker.merge(totals), worker.part * args.teams.part_len);
+    worker.finish::<T, V>(worker.merge(totals), (worker.part * args.teams.part_len) as isize);
 }
 
 kernels! {

@@ -27,7 +27,7 @@ fn with_squares<R: Real, const N: usize>(sums: [R; SUMS], _: u32, values: [R; N]
 }
 
 pub(super) fn of_row<T: Float, const V: usize, const SLOTS: usize>(worker: &Worker) {
-    let (own, _) = worker.fold_row::<T, V, SLOTS, _>([T::Real::ZERO; SUMS], with_squares, with_squares);
+    let (own, _) = worker.fold_row::<T, V, SLOTS, _>(([T::Real::ZERO; SUMS], T::Real::ZERO), with_squares);
     let [plain, shrunk, grown] = worker.merge(own.map(|sum| worker.partial(sum, 0))).map(|sum| sum.value);
     let [_, small, large] = scales::<T::Real>();
     let usual = select(plain < small, grown.sqrt() * small, plain.sqrt());

@@ -69,9 +69,9 @@ row_kernels! {
     #![list(FAMILIES)]
 
     /// `y = exp(x) / sum(exp(x))`.
-    FORWARD = "softmax": softmax(ForwardArgs) within Budget::ONE_ROW,
+    FORWARD = "softmax": softmax(ForwardArgs) in all_sizes within Budget::ONE_ROW,
     /// `y = x - log(sum(exp(x)))`.
-    LOG_FORWARD = "log_softmax": log_softmax(ForwardArgs) within Budget::ONE_ROW,
+    LOG_FORWARD = "log_softmax": log_softmax(ForwardArgs) in all_sizes within Budget::ONE_ROW,
     /// `dx = y * (dy - sum(dy * y))`.
     BACKWARD = "softmax_backward": softmax_backward(BackwardArgs) within Budget::TWO_ROWS,
     /// `dx = dy - exp(y) * sum(dy)`.

@@ -81,16 +81,21 @@ impl Device {
     pub fn portable(&self) -> Self {
         match self.0.properties.capabilities.arch {
             Arch::Sm80 => self.clone(),
-            _ => self.limited_to(Capabilities::PORTABLE),
+            _ => self.with(Capabilities::PORTABLE, self.0.properties.multiprocessor_shared_bytes),
         }
     }
 
     /// This device, posing as one that can do no more than `limits`. It is for the project's tests, and not promised.
     #[doc(hidden)]
     pub fn limited_to(&self, limits: Capabilities) -> Self {
+        self.with(limits, self.0.properties.multiprocessor_shared_bytes.min(limits.shared_bytes + (1 << 10)))
+    }
+
+    fn with(&self, limits: Capabilities, multiprocessor_shared_bytes: u32) -> Self {
         let limits = limits.intersection(self.0.properties.capabilities);
         match self.0.properties.ordinal {
-            Some(ordinal) => Self::gpu(ordinal, Some(limits)).expect("the GPU is already open"),
+            Some(ordinal) => Self::gpu(ordinal, Some((limits, multiprocessor_shared_bytes)))
+                .expect("the GPU is already open"),
             None => Self::executor(limits),
         }
     }
@@ -147,23 +152,24 @@ impl Device {
     }
 
     #[cfg(feature = "gpu")]
-    fn gpu(ordinal: usize, limits: Option<Capabilities>) -> Result<Self> {
+    fn gpu(ordinal: usize, limits: Option<(Capabilities, u32)>) -> Result<Self> {
         let gpu = crate::backend::cuda::Gpu::open(ordinal)?;
         let properties = gpu.properties().clone();
-        Ok(Self::intern(
-            gpu,
-            Properties { capabilities: limits.unwrap_or(properties.capabilities), ..properties },
-        ))
+        let (capabilities, multiprocessor_shared_bytes) =
+            limits.unwrap_or((properties.capabilities, properties.multiprocessor_shared_bytes));
+        Ok(Self::intern(gpu, Properties { capabilities, multiprocessor_shared_bytes, ..properties }))
     }
 
     #[cfg(not(feature = "gpu"))]
-    fn gpu(_: usize, _: Option<Capabilities>) -> Result<Self> {
+    fn gpu(_: usize, _: Option<(Capabilities, u32)>) -> Result<Self> {
         Err(crate::Error::CudaNotBuilt)
     }
 
     pub(crate) fn intern(backend: impl Backend + 'static, properties: Properties) -> Self {
         static OPEN: Mutex<Vec<&'static Shared>> = Mutex::new(Vec::new());
-        let identity = |properties: &Properties| (properties.ordinal, properties.capabilities);
+        let identity = |properties: &Properties| {
+            (properties.ordinal, properties.capabilities, properties.multiprocessor_shared_bytes)
+        };
         let mut open = lock(&OPEN);
         if let Some(shared) = open.iter().find(|shared| identity(&shared.properties) == identity(&properties))
         {

@@ -30,7 +30,7 @@ pub fn copy<T: Plain>(to: Shared<T>, from: Global<T>, valid_bytes: u32) {
                 in(reg32) to, in(reg64) from, const size_of::<T>(), in(reg32) valid_bytes, options(nostack),
             )
         },
-        cpu: cpu::copy_async(to, from, size_of::<T>(), 0..valid_bytes),
+        cpu: cpu::copy_async(to, from, size_of::<T>(), 0..valid_bytes, 0),
     }
 }
 
@@ -48,8 +48,41 @@ pub fn copy_if(condition: bool, to: Shared<[u32; 4]>, from: Global<[u32; 4]>, va
     }
 }
 
-/// [`copy_if`], where the first `stray_bytes` are another's, who may be writing them. They exist, and the kernel makes
-/// no use of what lands in their place.
+/// If `condition` holds, starts copying a value of 4, 8 or 16 bytes that `exists`, or else zeros: one instruction in
+/// place of [`copy`]'s several. Only its first `_needed_bytes` need be in an operand, and the others are unspecified.
+pub fn copy_or_zero_if<T: Plain>(
+    condition: bool,
+    to: Shared<T>,
+    from: Global<T>,
+    exists: bool,
+    _needed_bytes: u32,
+) {
+    const { assert!(matches!(size_of::<T>(), 4 | 8 | 16)) };
+    let (to, from) = (to.address(), from.address());
+    forms! {
+        ptx: {
+            macro_rules! copy {
+                ($cache:literal) => {
+                    asm!(
+                        "{{ .reg .pred p, q; setp.ne.u32 p, {}, 0; setp.eq.u32 q, {}, 0;",
+                        concat!("@p cp.async", $cache, ".shared.global [{}], [{}], {}, q; }}"),
+                        in(reg32) u32::from(condition), in(reg32) u32::from(exists), in(reg32) to, in(reg64) from,
+                        const size_of::<T>(), options(nostack),
+                    )
+                };
+            }
+            if size_of::<T>() == 16 { copy!(".cg") } else { copy!(".ca") }
+        },
+        cpu: match (condition, exists) {
+            (true, true) => cpu::copy_async(to, from, size_of::<T>(), 0.._needed_bytes, u8::MAX),
+            (true, false) => cpu::copy_async(to, from, size_of::<T>(), 0..0, 0),
+            (false, _) => {}
+        },
+    }
+}
+
+/// [`copy_if`], where the first `stray_bytes` may be another's, or outside every operand. They share a sector with
+/// bytes that exist, and the kernel makes no use of what lands in their place.
 pub fn copy_tail_if(
     condition: bool,
     to: Shared<[u32; 4]>,
@@ -60,7 +93,7 @@ pub fn copy_tail_if(
     forms! {
         ptx: copy_if(condition, to, from, valid_bytes),
         cpu: if condition {
-            cpu::copy_async(to.address(), from.address(), 16, _stray_bytes..valid_bytes)
+            cpu::copy_async(to.address(), from.address(), 16, _stray_bytes..valid_bytes, 0)
         },
     }
 }

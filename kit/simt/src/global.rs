@@ -4,6 +4,7 @@ use crate::Plain;
 #[cfg(not(target_arch = "nvptx64"))]
 use crate::cpu;
 use core::marker::PhantomData;
+use core::ops::Range;
 
 /// The address of a `T` in device memory.
 ///
@@ -118,6 +119,17 @@ impl<T: Plain> Global<T> {
                 at = in(reg64) self.address, condition = in(reg32) u32::from(condition), options(nostack),
             ),
             cpu: if condition { cpu::check_global(self.address, 1) },
+        }
+    }
+}
+
+impl Global<[u32; 4]> {
+    /// Reads an aligned chunk if `condition` holds, or gives zeros. It needs only the `wanted` bytes, which are at least
+    /// one. The others are unspecified: they may be another's, or outside every operand, as memory is mapped in pages.
+    pub fn load_part_if(self, condition: bool, _wanted: Range<i32>) -> [u32; 4] {
+        forms! {
+            ptx: self.load_if(condition, [0; 4]),
+            cpu: if condition { cpu::load_part(self.address, _wanted) } else { [0; 4] },
         }
     }
 }

@@ -18,8 +18,10 @@ pub fn boundary_widths<T: Float, R>(stream: &Stream, calls: impl Fn(usize) -> Re
     let (whole, ragged) = (|n: usize| (n + 1) * lanes, |n: usize| n + n / (lanes - 1) + 1);
     let mut widths = Vec::new();
     for nth in [&whole as &dyn Fn(usize) -> usize, &ragged] {
-        let mut spans: Vec<_> =
-            (0..WIDEST.ilog2()).map(|power| ((1 << power) - 1, (2 << power) - 1)).collect();
+        // A kernel may serve the first half of each octave alone.
+        let ends: Vec<usize> =
+            (0..=WIDEST.ilog2()).flat_map(|power| [1 << power, (3 << power) / 2]).collect();
+        let mut spans: Vec<_> = ends.windows(2).map(|ends| (ends[0] - 1, ends[1] - 1)).collect();
         while let Some((low, high)) = spans.pop() {
             match (kernels(nth(low)) == kernels(nth(high)), low.midpoint(high)) {
                 (true, _) => {}

@@ -5,7 +5,7 @@ use warpsmith::kit::blocks::element::Float;
 use warpsmith::kit::blocks::formula::Kind;
 use warpsmith::kit::blocks::gemm::epilogue::{self, Epilogue, Lane};
 use warpsmith::kit::blocks::gemm::hopper::{self, Direct, Shape};
-use warpsmith::kit::blocks::gemm::portable::{self, Variant};
+use warpsmith::kit::blocks::gemm::portable;
 use warpsmith::kit::blocks::gemm::{Origin, Schedule, Work};
 use warpsmith::kit::blocks::tile::specialized;
 use warpsmith::kit::blocks::{kernel, matmul_formulas};
@@ -62,14 +62,14 @@ impl Epilogue for Sums {
 
 pub type HopperArgs = hopper::Args<hopper::Dense, hopper::Dense, Experts>;
 pub type PortableArgs = portable::Args<portable::Dense, portable::Dense, Experts>;
-pub const PORTABLE_TILE: Variant = Variant::square(false, false);
+pub const PORTABLE_TILE: portable::Shape = portable::Shape::SQUARE;
 
 fn on_hopper(args: &HopperArgs) {
     hopper::product::<F16, Direct<Sums>>(args, Shape::SQUARE);
 }
 
 fn portably(args: &PortableArgs) {
-    portable::product::<F16, Sums, { PORTABLE_TILE.patches::<F16>() }, false, false>(args, SIDE);
+    portable::product::<F16, Sums, { PORTABLE_TILE.patches::<F16>() }, false, false>(args, PORTABLE_TILE);
 }
 
 kernel! {

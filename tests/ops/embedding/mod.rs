@@ -60,7 +60,7 @@ fn every_kernel_matches_the_reference() {
     use rows::check as check_rows;
     for stream in streams() {
         let coverage = Coverage::new(&stream);
-        for width in [1, 2, 7, 8, 264] {
+        for width in [1, 2, 7, 8, 67, 264] {
             let case = Case::new(&[11, width], &[3, 5]);
             for_each_size!(check_rows(&coverage, &case));
             for_each_float!(check(&coverage, &case));

@@ -120,23 +120,20 @@ impl<T: Float> Inputs<T> {
         Matmul::new().add(1.0, &matmul(stream, a, a.t())?).forward(stream, a, a.t())
     }
 
-    /// An outer product, which is large enough for the tile that has an activation's backward pass in it.
-    fn dact_product(&self, stream: &Stream) -> Result<Tensor<T>> {
-        let rows = self.x.len().min(1 << 14) / 8;
-        let a = self.by_id().slice(0, ..rows)?;
-        let b = self.by_id().slice(0, ..rows.min(512))?;
-        let x = matmul(stream, a, b.t())?;
-        Matmul::new().activation_backward(Activation::GeluTanh, &x).forward(stream, a, b.t())
-    }
-
-    /// Products that are too small for it, and so are followed by each activation's pass.
-    fn dact_passes(&self, stream: &Stream) -> Result<Tensor<T>> {
-        let a = self.by_id().slice(0, ..2)?;
-        let pass = |x: Tensor<T>, activation| {
+    /// Products of `a` with itself, each times an activation's derivative at the last.
+    fn dact_products(&self, stream: &Stream, a: View<T>) -> Result<Tensor<T>> {
+        let step = |x: Tensor<T>, activation| {
             Matmul::new().activation_backward(activation, &x).forward(stream, a, a.t())
         };
         let activations = [Activation::Relu, Activation::Gelu, Activation::GeluTanh, Activation::Silu];
-        activations.into_iter().try_fold(matmul(stream, a, a.t())?, pass)
+        activations.into_iter().try_fold(matmul(stream, a, a.t())?, step)
+    }
+
+    /// `x` over and over, as one row that no GPU holds. The executor's small `x` is only doubled.
+    fn vast_row(&self, stream: &Stream) -> Result<Tensor<T>> {
+        let copies = if self.x.len() < 1 << 14 { 2 } else { (1usize << 21).div_ceil(self.x.len()) };
+        let x = self.rows(1).broadcast([copies, self.x.len()])?;
+        copy(stream, x)?.into_shape([1, 1, copies * self.x.len()])
     }
 
     /// What `write` makes of a copy of `dy`.
@@ -206,6 +203,9 @@ fn table<T: Float>(stream: &Stream, shape: [usize; 2]) -> Vec<Call> {
         both_passes!(s, inputs.layer_norm(), x);
         both_passes!(s, LayerNorm::new(1e-5).bias(inputs.rows(4).select(0, 1)?), inputs.rows(4));
         both_passes!(s, GroupNorm::new(2, 1e-5).weight(&inputs.weight).bias(&inputs.weight), inputs.images());
+        both_passes!(s, GroupNorm::new(2, 1e-5).channels_last().weight(&inputs.weight), x.reshape([2, shape[0] / 2, shape[1]])?);
+        both_passes!(s, GroupNorm::new(1, 1e-5), &inputs.vast_row(s)?);
+        both_passes!(s, LayerNorm::new(1e-5), &inputs.vast_row(s)?);
         inputs.layer_norm().residual().dropout(inputs.dropout()).forward_saving(s, x, dy);
         inputs.layer_norm().residual().dropout(inputs.dropout()).backward(s, dy, Some(x.view()), x, &inputs.statistics);
         inputs.layer_norm().residual().forward_saving(s, x, dy);
@@ -236,12 +236,14 @@ fn table<T: Float>(stream: &Stream, shape: [usize; 2]) -> Vec<Call> {
         inputs.updated(s);
 
         matmul(s, x, dy.t());
+        matmul(s, x.slice(1, ..0)?, dy.slice(1, ..0)?.t());
         matmul(s, inputs.rows(8), inputs.rows(8).t());
         matmul(s, inputs.rows(1), inputs.rows(1).t());
         Matmul::new().bias(&inputs.weight).activation(Activation::Gelu).tf32(true).forward_saving(s, x.t(), dy);
         inputs.residual_product(s);
-        inputs.dact_product(s);
-        inputs.dact_passes(s);
+        inputs.dact_products(s, inputs.by_id().slice(0, ..8)?);
+        inputs.dact_products(s, inputs.by_id().slice(0, ..2)?);
+        inputs.dact_products(s, inputs.rows(8));
 
         sum(s, x, None);
         sum(s, x, 0);

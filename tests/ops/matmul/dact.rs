@@ -1,10 +1,21 @@
 //! `Matmul::activation_backward` has the bits of a product and an elementwise backward pass, each of which is
 //! checked against f64 elsewhere.
 
-use super::on_every_device;
-use crate::support::{Array, Coverage, Families, Placed, Placement, for_each_float, is_unpooled};
+use super::{on_every_device, sizes_for_each_tile};
+use crate::support::{Array, Coverage, Families, Placed, Placement, family_of, for_each_float, is_unpooled};
+use std::collections::BTreeSet;
 use warpsmith::*;
 
+pub const FAMILIES: &[&str] = &[
+    "matmul_drelu",
+    "matmul_dgelu",
+    "matmul_dgelu_tanh",
+    "matmul_dsilu",
+    "matmul_drelu_fold",
+    "matmul_dgelu_fold",
+    "matmul_dgelu_tanh_fold",
+    "matmul_dsilu_fold",
+];
 pub const PASSES: &[&str] = &["drelu", "dgelu", "dgelu_tanh", "dsilu"];
 
 const ACTIVATIONS: [Activation; 4] =
@@ -27,12 +38,13 @@ fn check<T: Float>(
     let random = |shape: &[usize], seed, placement| {
         Placed::<T>::new(stream, &Array::random::<T>(shape, seed), placement)
     };
-    let (a, b) = (random(&[batch, m, k], 1, Placement::Padded), random(&[batch, n, k], 2, Placement::Padded));
+    let (a, b) = (random(&[batch, m, k], 1, Placement::Dense), random(&[batch, n, k], 2, Placement::Dense));
     let (a, b, x) = (a.view(), b.view().t(), random(&shape, 3, x_placement));
     let mut out = Placed::<T>::output(stream, &shape, out_placement);
     let mut fused =
         || matmul.activation_backward(activation, x.view()).forward_into(stream, a, b, out.view_mut());
-    let is_fused = stream.plan(&mut fused).unwrap().kernels().any(|kernel| kernel.starts_with("matmul_dact"));
+    let is_fused =
+        stream.plan(&mut fused).unwrap().kernels().any(|kernel| FAMILIES.contains(&family_of(kernel)));
     coverage.run(fused);
 
     let dy = matmul.forward(stream, a, b).unwrap();
@@ -55,33 +67,36 @@ fn check<T: Float>(
 }
 
 pub fn check_each_kernel(coverage: &Coverage) {
-    let device = coverage.stream.device();
-    if *device != device.portable() {
-        let (matmul, size, padded) =
-            (Matmul::new().alpha(0.3), large(coverage.stream), [Placement::Padded; 2]);
-        let half = [size[0] / 2, size[1], size[2]];
+    fn each_tile<T: Float>(coverage: &Coverage, activation: Activation) {
+        let (stream, matmul, mut seen) = (coverage.stream, Matmul::new().alpha(0.3), BTreeSet::new());
+        for size @ [m, n, k] in sizes_for_each_tile() {
+            let plan = stream.plan(|| {
+                let (a, b, x) =
+                    (stream.empty::<T>([m, k])?, stream.empty([n, k])?, stream.empty::<T>([m, n])?);
+                matmul.activation_backward(activation, &x).forward(stream, &a, b.t())
+            });
+            let last = plan.unwrap().kernels().last().unwrap();
+            if FAMILIES.contains(&family_of(last)) && seen.insert(last) {
+                assert!(check::<T>(
+                    coverage,
+                    matmul,
+                    activation,
+                    (1, size),
+                    [Placement::Padded, Placement::Dense]
+                ));
+            }
+        }
+    }
+    for activation in ACTIVATIONS {
+        each_tile::<bf16>(coverage, activation);
+        each_tile::<f16>(coverage, activation);
+    }
+    let (device, padded) = (coverage.stream.device(), [Placement::Padded; 2]);
+    if *device != device.portable() && !is_unpooled() {
         // Long sums go to clusters, which here hang over the last row.
         let long = if device.is_gpu() { [2170, 3064, 1000] } else { [890, 248, 520] };
-        for activation in ACTIVATIONS {
-            assert!(check::<bf16>(
-                coverage,
-                matmul,
-                activation,
-                (1, half),
-                [Placement::Padded, Placement::Dense]
-            ));
-            assert!(check::<f16>(
-                coverage,
-                matmul,
-                activation,
-                (1, half),
-                [Placement::Dense, Placement::Padded]
-            ));
-        }
-        if !is_unpooled() {
-            assert!(check::<bf16>(coverage, matmul, Activation::GeluTanh, (1, long), padded));
-            assert!(check::<f16>(coverage, matmul, Activation::Relu, (2, half), padded));
-        }
+        assert!(check::<bf16>(coverage, Matmul::new(), Activation::GeluTanh, (1, long), padded));
+        assert!(check::<f16>(coverage, Matmul::new(), Activation::Relu, (2, large(coverage.stream)), padded));
     }
 }
 
@@ -92,7 +107,9 @@ fn other_problems_take_a_second_launch() {
             Placement::ALL.into_iter().flat_map(|at| ACTIVATIONS.map(|which| (at, which)))
         {
             for placements in [[placement; 2], [placement, Placement::Dense]] {
-                assert!(!check::<T>(coverage, Matmul::new(), activation, (2, [9, 24, 16]), placements));
+                assert!(!check::<T>(coverage, Matmul::new(), activation, (2, [9, 23, 16]), placements));
+                let activated = Matmul::new().activation(Activation::Silu);
+                assert!(!check::<T>(coverage, activated, activation, (2, [9, 24, 16]), placements));
             }
         }
     }
@@ -105,7 +122,7 @@ fn other_problems_take_a_second_launch() {
         };
         assert!(!is_fused(Matmul::new().activation(Activation::Relu), [m / 2, n, k], dense));
         assert!(!is_fused(Matmul::new(), [m / 2, n, k], [Placement::Transposed, Placement::Dense]));
-        assert!(!is_fused(Matmul::new(), [5, 24, 9000], dense));
+        assert!(!is_fused(Matmul::new(), [5, 23, 9000], dense));
         assert!(!is_fused(Matmul::new(), [0, 24, 8], dense));
     });
 }

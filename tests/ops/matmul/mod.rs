@@ -2,19 +2,24 @@ mod case;
 pub mod dact;
 
 use crate::support::{
-    Array, Coverage, Families, Placement, for_each_float, is_unpooled, required_gpu, streams,
+    Array, Coverage, Families, Placement, for_each_float, is_quick, is_unpooled, required_gpu, streams,
 };
 use case::{Addend, Case, LAYOUTS};
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
 use std::collections::BTreeSet;
+use warpsmith::kit::simt::Capabilities;
 use warpsmith::*;
 
+/// Hopper has better kernels than the first two, and launches all others.
 pub const FAMILIES: &[&str] = &[
     "matmul",
+    "matmul_double",
+    "matmul_single",
     "matmul_direct",
     "matmul_residual",
     "matmul_hopper",
     "matmul_tf32",
-    "matmul_dact",
     "matmul_fold",
 ];
 
@@ -22,13 +27,19 @@ fn on_every_device(test: impl Fn(&Coverage)) {
     streams().iter().for_each(|stream| test(&Coverage::new(stream)));
 }
 
-/// Checks each kernel on the smallest of many ragged sizes that this device gives it: in every layout, and with
-/// the whole epilogue.
+/// Ragged sizes that reach every tile, from the least work up.
+fn sizes_for_each_tile() -> Vec<[usize; 3]> {
+    let sides = [24, 56, 120, 184, 248, 376, 504, 1016, 1528, 2040, 3064];
+    let results = sides.iter().flat_map(|&n| sides.map(|m| (m, n)));
+    let mut sizes: Vec<_> = results.flat_map(|(m, n)| [328, 1008].map(|k| [m, n, k])).collect();
+    sizes.extend([[9, 56, 40], [9, 56, 6000], [248, 504, 2040]]);
+    sizes.sort_by_key(|[m, n, k]| m * n * k);
+    sizes
+}
+
+/// Checks each kernel on the smallest size that this device gives it: in every layout, and with the whole epilogue.
 fn check_each_kernel<T: Float>(coverage: &Coverage, tf32: bool) {
-    let sides = [56, 120, 184, 248, 504, 1016, 1528, 2040];
-    let mut sizes: Vec<_> = sides.iter().flat_map(|&n| sides.map(|m| [m, n, 328])).collect();
-    sizes.sort_by_key(|[m, n, _]| m * n);
-    sizes.extend([[9, 56, 40], [9, 56, 6000], [248, 504, 2040], [2040, 2040, 1000]]);
+    let sizes = sizes_for_each_tile();
     let plain = LAYOUTS.map(|transposed| Case { transposed, tf32, ..Case::plain([0; 3]) });
     let mut seen = BTreeSet::new();
     let forms = plain.into_iter().chain([plain[1].fused(), plain[0].activated()]);
@@ -49,6 +60,8 @@ fn check_each_kernel<T: Float>(coverage: &Coverage, tf32: bool) {
 }
 
 fn check_if_new<T: Float, O: Float>(coverage: &Coverage, case: Case, seen: &mut BTreeSet<&str>) {
+    // The choice depends on the factors' strides.
+    let case = Case { factors: Placement::Dense, ..case };
     if case.kernels::<T, O>(coverage.stream).into_iter().filter(|kernel| seen.insert(*kernel)).count() > 0 {
         case.check::<T, O>(coverage);
     }
@@ -56,17 +69,33 @@ fn check_if_new<T: Float, O: Float>(coverage: &Coverage, case: Case, seen: &mut 
 
 #[test]
 fn every_kernel_matches_the_reference() {
-    on_every_device(|coverage| {
-        for_each_float!(check_each_kernel(coverage, false));
-        check_each_kernel::<f32>(coverage, true);
-        dact::check_each_kernel(coverage);
-        // Hopper has better kernels than most portable ones, which its portable twin launches.
-        let device = coverage.stream.device();
-        coverage.assert_launched_all(&Families(if *device == device.portable() {
-            FAMILIES
+    for stream in streams() {
+        // A large GPU that keeps to the portable kernels has no use for the tile of a small one.
+        let is_portable = *stream.device() == stream.device().portable();
+        let stream = if is_portable {
+            stream.device().limited_to(Capabilities::PORTABLE).stream().unwrap()
         } else {
-            &FAMILIES[1..]
-        }));
+            stream
+        };
+        let coverage = Coverage::new(&stream);
+        for_each_float!(check_each_kernel(&coverage, false));
+        check_each_kernel::<f32>(&coverage, true);
+        dact::check_each_kernel(&coverage);
+        coverage.assert_launched_all(&Families(if is_portable { &FAMILIES[..2] } else { &FAMILIES[2..] }));
+        coverage.assert_launched_all(&Families(dact::FAMILIES));
+    }
+}
+
+#[test]
+fn the_portable_tiles_take_more_stages_where_there_is_room() {
+    on_every_device(|coverage| {
+        let limits = Capabilities { shared_bytes: 163 << 10, ..Capabilities::PORTABLE };
+        let stream = coverage.stream.device().limited_to(limits).stream().unwrap();
+        let (coverage, mut seen) = (Coverage::new(&stream), BTreeSet::new());
+        for size in sizes_for_each_tile() {
+            check_if_new::<bf16, bf16>(&coverage, Case::plain(size), &mut seen);
+        }
+        assert!(seen.len() >= 4, "{seen:?}");
     });
 }
 
@@ -107,6 +136,26 @@ fn sizes_around_every_edge() {
         }
     }
     on_every_device(|coverage| for_each_float!(check(coverage)));
+}
+
+/// The rows of these factors start anywhere, and the sizes end anywhere in a tile.
+#[test]
+fn seeded_odd_sizes() {
+    on_every_device(|coverage| {
+        let mut random = SmallRng::seed_from_u64(1);
+        for transposed in LAYOUTS.into_iter().cycle().take(if is_quick(coverage.stream) { 200 } else { 12 }) {
+            let size = [(); 3].map(|()| random.random_range(0.0..5.7f64).exp() as usize);
+            let case = Case {
+                transposed,
+                factors: Placement::Dense,
+                results: Placement::Dense,
+                ..Case::plain(size)
+            };
+            case.check::<f32, f32>(coverage);
+            case.check::<f64, f64>(coverage);
+            case.check::<bf16, bf16>(coverage);
+        }
+    });
 }
 
 #[test]

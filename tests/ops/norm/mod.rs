@@ -6,6 +6,7 @@ mod extremes;
 mod hard_inputs;
 pub mod reference;
 mod refusals;
+pub mod split;
 
 use crate::support::{
     Array, Coverage, Families, Placement, boundary_widths, cover_on_each_device, few_rows, for_each_float,
@@ -72,6 +73,30 @@ fn rows_that_nearly_fill_a_team() {
             case.check::<bf16, bf16>(&coverage);
             case.check::<f32, f32>(&coverage);
         }
+    }
+}
+
+/// Several such rows share a warp and its window, and the last warp has fewer.
+#[test]
+fn narrow_rows_of_every_width() {
+    for stream in streams() {
+        let coverage = Coverage::new(&stream);
+        for width in (1..70).chain((70..800).step_by(if is_quick(&stream) { 1 } else { 41 })) {
+            let case = Case::new([LAYER, RMS][width % 2], &[2000 / width + 3, width]);
+            let placement = Placement::ALL[width / 2 % Placement::ALL.len()];
+            Case { in_place: width % 3 == 0, ..case.clone() }.check::<bf16, bf16>(&coverage);
+            Case { placement, accumulate: true, ..case }.check::<f16, f32>(&coverage);
+        }
+    }
+}
+
+#[test]
+fn many_partial_sums_are_folded_in_two_steps() {
+    for stream in streams() {
+        let case = Case { accumulate: true, ..Case::new(Kind::Group { groups: 1 }, &[2500, 3, 2]) };
+        let plan = stream.plan(|| case.calls::<bf16>(&stream)).unwrap();
+        assert_eq!(plan.kernels().filter(|kernel| kernel.starts_with("fold")).count(), 2);
+        case.check_both_widths::<bf16>(&Coverage::new(&stream));
     }
 }
 

@@ -9,9 +9,7 @@ use crate::check::{Checker, Tolerance, dot, samples, zip_with};
 use crate::data::{Data, bytes};
 use anyhow::Result;
 use std::ops::Range;
-use warpsmith::{
-    Float, GroupNorm, LayerNorm, NormGradientsMut, NormStatistics, RmsNorm, Tensor, View, ViewMut,
-};
+use warpsmith::{Float, GroupNorm, LayerNorm, NormGradientsMut, NormStatistics, RmsNorm, Tensor, View};
 
 const EPS: f64 = 1e-5;
 const GROUPS: usize = 32;
@@ -42,15 +40,6 @@ impl Kind {
             stored.view()
         }
     }
-
-    fn view_mut<T: Float>(self, stored: &mut Tensor<T>) -> ViewMut<'_, T> {
-        let view = stored.view_mut();
-        if self == Self::GroupNhwc {
-            view.permute(CHANNELS_FIRST).expect("images have four axes")
-        } else {
-            view
-        }
-    }
 }
 
 struct Norm<T> {
@@ -72,6 +61,8 @@ macro_rules! with_builder {
             }
             (Some(bias), Kind::Group | Kind::GroupNhwc) => {
                 let $builder = GroupNorm::new($norm.groups, EPS).weight(&$norm.weight).bias(bias);
+                let $builder =
+                    if $norm.kind == Kind::GroupNhwc { $builder.channels_last() } else { $builder };
                 $body
             }
             (Some(bias), _) => {
@@ -172,8 +163,7 @@ struct Parameters<T: Float> {
 
 impl<T: Float> Parameters<T> {
     fn new(data: &mut Data, norm: &Norm<T>, x: &Tensor<T>) -> Result<Self> {
-        let (_, statistics) =
-            with_builder!(norm, |builder| builder.forward_saving(data.stream, norm.kind.view(x)))?;
+        let (_, statistics) = with_builder!(norm, |builder| builder.forward_saving(data.stream, x))?;
         data.bytes_read += bytes(&statistics.rstd) + statistics.mean.as_ref().map_or(0, bytes);
         data.bytes_read -= norm.bias.as_ref().map_or(0, bytes);
         let dbias = norm.bias.as_ref().map(|bias| data.output(bias.shape())).transpose()?;
@@ -223,9 +213,7 @@ pub fn forward<T: Float>(data: &mut Data, shape: &[usize], kind: Kind) -> Result
     let stored = &kind.stored(shape);
     workload(
         (Norm::<T>::new(data, shape, kind)?, data.input::<T>(stored)?, data.output::<T>(stored)?),
-        move |stream, (norm, x, y)| {
-            with_builder!(norm, |builder| builder.forward_into(stream, kind.view(x), kind.view_mut(y)))
-        },
+        move |stream, (norm, x, y)| with_builder!(norm, |builder| builder.forward_into(stream, &*x, y)),
         |checker, (norm, x, y)| {
             norm.sampled_groups(x.shape()[0]).try_for_each(|at| {
                 let expected = norm.output(checker, at[1], &norm.read_group(checker, x, at)?)?;
@@ -240,10 +228,9 @@ pub fn backward<T: Float>(data: &mut Data, shape: &[usize], kind: Kind) -> Resul
     let (norm, x) = (Norm::<T>::new(data, shape, kind)?, data.input::<T>(stored)?);
     workload(
         (Parameters::new(data, &norm, &x)?, norm, data.input::<T>(stored)?, x, data.output::<T>(stored)?),
-        move |stream, (parameters, norm, dy, x, dx)| {
-            let (statistics, gradients) = parameters.split(NormGradientsMut::new().dx(kind.view_mut(dx)));
-            let [dy, x] = [&*dy, &*x].map(|stored| kind.view(stored));
-            with_builder!(norm, |builder| builder.backward_into(stream, dy, x, statistics, gradients))
+        |stream, (parameters, norm, dy, x, dx)| {
+            let (statistics, gradients) = parameters.split(NormGradientsMut::new().dx(dx));
+            with_builder!(norm, |builder| builder.backward_into(stream, &*dy, &*x, statistics, gradients))
         },
         |checker, (parameters, norm, dy, x, dx)| {
             for at in norm.sampled_groups(x.shape()[0]) {

@@ -6,7 +6,7 @@ use warpsmith::kit::blocks::element::{Float, Type};
 use warpsmith::kit::blocks::formula::Kind;
 use warpsmith::kit::blocks::gemm::Origin;
 use warpsmith::kit::blocks::gemm::epilogue::{self, Epilogue, Lane};
-use warpsmith::kit::blocks::gemm::portable::{self, Dense, Loader, Variant};
+use warpsmith::kit::blocks::gemm::portable::{self, Dense, Loader, Shape};
 use warpsmith::kit::blocks::tile::{Tile, depth};
 use warpsmith::kit::blocks::{kernel, matmul_formulas};
 use warpsmith::kit::simt::float::Bf16;
@@ -71,10 +71,10 @@ impl Epilogue for Scaled {
 }
 
 pub type QuantizedArgs = portable::Args<Dense, Bytes>;
-pub const TILE: Variant = Variant::square(false, false);
+pub const TILE: Shape = Shape::SQUARE;
 
 fn quantized_linear(args: &QuantizedArgs) {
-    portable::product::<Bf16, Scaled, { TILE.patches::<Bf16>() }, false, false>(args, TILE.rows);
+    portable::product::<Bf16, Scaled, { TILE.patches::<Bf16>() }, false, false>(args, TILE);
 }
 
 kernel! {

@@ -58,7 +58,7 @@ impl<const DROPS: bool> OnRows<DROPS> {
         let (mut flags, mut lane) = (0, 0);
         while lane < S::LANES as u32 && !self.rule.drops_all {
             let (block, skipped) = self.words.block_with(first + slot.column + slot.distance(lane as usize));
-            let used = if S::PACKED { (4 - skipped).min(S::LANES as u32 - lane) } else { 1 };
+            let used = if S::PACKED || S::RAGGED { (4 - skipped).min(S::LANES as u32 - lane) } else { 1 };
             flags |= (self.flags_of(&block) >> skipped & ((1 << used) - 1)) << lane;
             lane = thread::opaque(lane + used);
         }

@@ -25,6 +25,8 @@ pub use schedule::{Origin, Schedule, Tiled, Tiling, Work};
 /// | `hopper(name, [types], ending)` | [`hopper::Args`] | [`hopper::Shape`] |
 /// | `portable(name, [types], epilogue)` | [`portable::Args`] | [`portable::Variant`] |
 /// | `fold(name, [types], epilogue)` | [`fold::Args`] | `()` |
+///
+/// `[f32]` and `[f64]` have portable shapes of their own, and so a family each.
 #[macro_export]
 macro_rules! gemm_family {
     (hopper($name:expr, $types:tt, $ending:ty)) => {{
@@ -37,27 +39,48 @@ macro_rules! gemm_family {
                 square = Shape::SQUARE,
                 small = Shape::SMALL,
                 tiny = Shape::TINY,
-                thin = Shape::THIN,
             ],
             $name, Args, Shape, $crate::tile::specialized::BOUNDS,
             |args| product::<T, $ending>(args, VARIANT)
         )
     }};
-    (portable($name:expr, $types:tt, $epilogue:ty)) => {{
-        use $crate::gemm::portable::{Args, Variant, product};
-        // The letters say how `A` and `B` lie in memory: `n` is row by row.
+    // The letters say how `A` and `B` lie in memory: `n` is row by row.
+    (portable($name:expr, [f32], $epilogue:ty)) => {
+        $crate::gemm_family!(@portable $name, [f32], $epilogue, Sm80;
+            SQUARE: square_nt square_nn square_tt square_tn,
+            MEDIUM: medium_nt medium_nn medium_tt medium_tn,
+            SMALL: small_nt small_nn small_tt small_tn,
+            TINY: tiny_nt tiny_nn tiny_tt tiny_tn,
+            THIN: thin_nt thin_nn
+        )
+    };
+    (portable($name:expr, [f64], $epilogue:ty)) => {
+        $crate::gemm_family!(@portable $name, [f64], $epilogue, Sm80;
+            SQUARE: square_nt square_nn square_tt square_tn,
+            THIN: thin_nt thin_nn
+        )
+    };
+    (portable($name:expr, $types:tt, $epilogue:ty)) => {
+        $crate::gemm_family!(@portable $name, $types, $epilogue, Sm80;
+            WIDE: wide_nt wide_nn wide_tt wide_tn,
+            SQUARE: square_nt square_nn square_tt square_tn,
+            MEDIUM: medium_nt medium_nn medium_tt medium_tn,
+            SMALL: small_nt small_nn small_tt small_tn,
+            THIN: thin_nt thin_nn
+        )
+    };
+    (@portable $name:expr, $types:tt, $epilogue:ty, $arch:ident;
+        $($shape:ident: $nt:ident $nn:ident $($tt:ident $tn:ident)?),*) => {{
+        use $crate::gemm::portable::{Args, Shape, Variant, product};
         $crate::kernels!(
             @family $types,
-            [
-                nt = Variant::square(false, false),
-                nn = Variant::square(false, true),
-                tt = Variant::square(true, false),
-                tn = Variant::square(true, true),
-                thin_nt = Variant::thin(false),
-                thin_nn = Variant::thin(true),
-            ],
-            $name, Args, Variant, VARIANT.bounds::<T>($crate::simt::Arch::Sm80),
-            |args| product::<T, $epilogue, { VARIANT.patches::<T>() }, { VARIANT.a }, { VARIANT.b }>(args, VARIANT.rows)
+            [$(
+                $nt = (Shape::$shape, false, false),
+                $nn = (Shape::$shape, false, true),
+                $($tt = (Shape::$shape, true, false), $tn = (Shape::$shape, true, true),)?
+            )*],
+            $name, Args, Variant, VARIANT.0.bounds::<T>($crate::simt::Arch::$arch),
+            |args| product::<T, $epilogue, { VARIANT.0.patches::<T>() }, { VARIANT.1 }, { VARIANT.2 }>(args, VARIANT.0)
         )
     }};
     (fold($name:expr, $types:tt, $epilogue:ty)) => {{

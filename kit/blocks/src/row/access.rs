@@ -4,6 +4,8 @@ use super::cache::Cached;
 use super::fragment::{Expression, Fragment, outlined};
 use super::share::{Array, Share, Slot};
 use super::team::Row;
+use super::window::Window;
+use crate::chunk::{self, Chunk};
 use crate::element::{Float, PACK_BYTES};
 use crate::real::Real;
 use warpsmith_simt::async_copy::LINE_BYTES;
@@ -67,12 +69,23 @@ warpsmith_simt::host_only! {
         /// An operand that is absent.
         pub const ABSENT: Self = Self { base: Global::NULL, stride: 0 };
     }
+
+    impl Parameter {
+        /// A vector that is absent.
+        pub const ABSENT: Self = Self { base: Global::NULL, form: Form::Absent };
+    }
 }
 
 impl Rows {
     /// Whether the operand is there.
     pub fn is_present(self) -> bool {
         !self.base.is_null()
+    }
+
+    /// The same rows of `T`, from `column` on.
+    pub fn skip<T: Plain>(self, column: usize) -> Self {
+        let base = if self.is_present() { self.base.cast::<T>().offset(column).cast() } else { self.base };
+        Self { base, ..self }
     }
 
     pub(super) fn at<T: Plain>(self, index: usize) -> Global<T> {
@@ -114,9 +127,9 @@ impl Parameter {
             if self.form == Form::Absent {
                 Array::from_fn(|_| absent)
             } else if self.is_wider_than::<S::Element>() {
-                S::load(self.base.cast(), slot)
+                S::load_aligned(self.base.cast(), slot)
             } else {
-                S::widen(slot, S::load::<S::Element>(self.base.cast(), slot))
+                S::widen(slot, S::load_aligned::<S::Element>(self.base.cast(), slot))
             }
         })
     }
@@ -171,7 +184,7 @@ impl<S: Share> Row<'_, S> {
         let start = rows.at::<S::Element>(index);
         let read = move |slot: Slot| S::load(start, slot.only_if(present));
         // Nothing is widened until all loads are on their way.
-        let held = self.held(read);
+        let held = if S::RAGGED { self.read_ragged(start, present) } else { self.held(read) };
         let cached = S::CACHED.then(|| Cached::load(self, rows));
         Fragment::new(move |slot: Slot| {
             S::widen(
@@ -185,13 +198,30 @@ impl<S: Share> Row<'_, S> {
         })
     }
 
-    /// Writes this row of `to`.
+    /// Each pack is cut from two chunks. Its neighbour needs one of those too, and finds it in the L1 cache.
+    fn read_ragged(self, start: Global<S::Element>, present: bool) -> S::Held<S::Pack<S::Element>> {
+        let (chunks, shift) = chunk::locate(start.cast());
+        let loaded: S::Held<[Chunk; 2]> = Array::from_fn(|index| {
+            let slot = self.slot(index).only_if(present);
+            let len = match S::is_whole_if_inside(slot) {
+                true => i32::from(slot.has(0)) * PACK_BYTES as i32,
+                false => slot.room * size_of::<S::Element>() as i32,
+            };
+            chunk::load_both((chunks.cast::<S::Element>().offset(slot.column).cast(), shift), 0..len)
+        });
+        self.held(|slot| chunk::cut(loaded[slot.index], shift).cast())
+    }
+
+    /// Writes this row of `to`. All teams of a warp do so together.
     #[inline]
     pub fn store(self, to: impl Into<GradientRows>, values: impl Expression<S>) {
         self.store_values(to.into(), outlined!(values));
     }
 
     fn store_values(self, to: GradientRows, values: impl Expression<S>) {
+        if S::RAGGED {
+            return self.store_ragged(to, values);
+        }
         let store = |row: Self, accumulate| {
             let write = row.writer(GradientRows { accumulate, ..to }, false);
             row.last_pass(to.rows.at(row.index), values, write);
@@ -205,6 +235,22 @@ impl<S: Share> Row<'_, S> {
         }
     }
 
+    fn store_ragged(self, to: GradientRows, values: impl Expression<S>) {
+        let window = Window::new(self.team.outgoing_area(), self, to.rows);
+        let start = to.rows.at::<S::Element>(self.index);
+        self.for_all(|slot| {
+            let mut values = values.pack(slot);
+            if to.accumulate {
+                let at = chunk::locate(start.offset(slot.column).cast());
+                let both = chunk::load_both(at, 0..slot.room * size_of::<S::Element>() as i32);
+                let old = S::widen::<S::Element>(slot, chunk::cut(both, at.1).cast());
+                values = Array::from_fn(|lane| old[lane] + values[lane]);
+            }
+            window.put(slot, S::round(values));
+        });
+        window.flush();
+    }
+
     /// Writes those of two outputs that are present, in one pass: each may overwrite an input of the other.
     #[inline]
     pub fn store_both<T: Into<GradientRows>>(
@@ -216,6 +262,16 @@ impl<S: Share> Row<'_, S> {
     }
 
     fn store_pair(self, to: [GradientRows; 2], first: impl Expression<S>, second: impl Expression<S>) {
+        if S::RAGGED {
+            // The inputs are in registers by now.
+            if to[0].rows.is_present() {
+                self.store_ragged(to[0], first);
+            }
+            if to[1].rows.is_present() {
+                self.store_ragged(to[1], second);
+            }
+            return;
+        }
         let store = |accumulates: bool| {
             let writer = |to: GradientRows| {
                 self.writer(GradientRows { accumulate: accumulates && to.accumulate, ..to }, true)
@@ -236,6 +292,10 @@ impl<S: Share> Row<'_, S> {
         to: [Option<RowsMut>; N],
         packs: impl Fn(Slot) -> [S::Pack<S::Real>; N],
     ) {
+        if S::RAGGED {
+            let store = |i: usize, to: RowsMut| self.store(to, Fragment::new(|slot| packs(slot)[i]));
+            return (0..N).for_each(|i| to[i].iter().for_each(|&to| store(i, to)));
+        }
         let writers = to.map(|to| to.map(|to| self.writer(to.into(), false)));
         self.for_all(|slot| {
             let packs = packs(slot);

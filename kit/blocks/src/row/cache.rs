@@ -57,7 +57,7 @@ impl<S: Share> Cached<S> {
         let stride = cache_bytes(thread::block_dim_x(), 1, S::PACKED);
         let cached = Self { stride, ..Self::new(Shared::base().offset(own), row, rows) };
         row.team.cached.set(cached.start.address());
-        cached.request(row, rows);
+        cached.request(row);
         async_copy::commit();
         row.prefetch(rows, row.ahead());
         async_copy::wait::<0>();
@@ -66,18 +66,12 @@ impl<S: Share> Cached<S> {
     }
 
     /// Starts copying the row, or zeros if it does not exist.
-    pub fn request(self, row: Row<S>, rows: Rows) {
+    pub fn request(self, row: Row<S>) {
         let copy = LaneCopy::new(self, row);
-        // Bytes before all the rows may not exist.
-        let starts_too_early = !S::PACKED && copy.source(0, copy.lane).address() < rows.base.address();
-        if S::HELD && !starts_too_early && copy.is_whole_up_to_last_slot() {
+        if S::HELD && copy.is_whole_up_to_last_slot() {
             return copy.unrolled();
         }
-        if starts_too_early {
-            copy.first_chunk_by_elements();
-        }
-        let slot = u32::from(starts_too_early);
-        let slot = if S::HELD { slot } else { copy.whole_chunks_from(slot) };
+        let slot = if S::HELD { 0 } else { copy.whole_chunks() };
         if !S::PACKED {
             copy.trimmed_chunks_from(slot);
             copy.extra_chunks();
@@ -142,7 +136,8 @@ impl<S: Share> LaneCopy<S> {
     }
 
     /// The bulk of a streamed row. It returns the first slot that it has left.
-    fn whole_chunks_from(self, mut slot: u32) -> u32 {
+    fn whole_chunks(self) -> u32 {
+        let mut slot = 0;
         // The shift can push a whole chunk past the last slot. It is one of the extra chunks of that slot's last warp.
         while self.offset(slot, self.lane + 1) + self.shift <= self.end {
             self.whole(slot);
@@ -164,19 +159,6 @@ impl<S: Share> LaneCopy<S> {
         while self.has(slot) {
             self.trimmed_if(true, slot, chunk);
             slot += WARP_SIZE / EXTRA_CHUNKS;
-        }
-    }
-
-    /// Reads only the row's own bytes, and leaves zeros for the others.
-    fn first_chunk_by_elements(self) {
-        let (to, from, offset) =
-            (self.place(0, self.lane), self.source(0, self.lane), self.offset(0, self.lane));
-        let (mut byte, end) = (self.shift - offset, self.end.saturating_sub(offset));
-        to.store(Chunk::ZEROED);
-        while byte < end.min(CHUNK_BYTES) {
-            let element: S::Element = from.cast::<u8>().offset(byte as usize).cast().load();
-            to.cast::<u8>().offset(byte).cast().store(element);
-            byte += size_of::<S::Element>() as u32;
         }
     }
 

@@ -1,6 +1,7 @@
 //! Sums down the columns, for weight gradients. Each block leaves a row of partial sums, for another
 //! kernel to add in a fixed order.
 
+use super::access::Rows;
 use super::fragment::Expression;
 use super::reduce::reduction_shared_bytes;
 use super::share::{Array, Share};
@@ -23,11 +24,11 @@ pub struct ColumnSums<'a, S: Share> {
 }
 
 impl<'a, S: Share> ColumnSums<'a, S> {
-    /// `partials` has a dense row for each block or cluster, or is null. A streamed team is a whole block,
+    /// `partials` has a row for each block or cluster, or is absent. A streamed team is a whole block,
     /// and sums straight into that row.
-    pub fn new(team: &'a Team<S>, partials: Global<u8>) -> Self {
-        let (columns, all) = (team.columns(), partials.cast::<S::Real>());
-        let partials = if all.is_null() { all } else { all.offset(columns.index * columns.width()) };
+    pub fn new(team: &'a Team<S>, partials: Rows) -> Self {
+        let (columns, all) = (team.columns(), partials.base.cast::<S::Real>());
+        let partials = if all.is_null() { all } else { all.offset(columns.index * partials.stride) };
         if !S::HELD && !partials.is_null() {
             columns.for_each(|slot| S::store(partials, slot, Plain::ZEROED));
         }

@@ -25,13 +25,15 @@ impl<S: Share> Row<'_, S> {
         let visit = |slot| write(slot, values.pack(slot));
         if S::HELD {
             // A spread pack has a load, and so a register, for each element.
-            let count = S::SLOTS.min(if S::PACKED { MOST_TOGETHER } else { 2 });
+            let most = if S::PACKED { MOST_TOGETHER } else { 2 };
+            let count = S::SLOTS / S::SLOTS.div_ceil(most);
+            const { assert!(S::SLOTS < 4 || S::SLOTS.is_multiple_of(2)) };
             let visit_group = |group| {
                 self.write_together(count, |next| self.held_slot(group * count + next), values, &write)
             };
             return (0..S::SLOTS / count).for_each(visit_group);
         }
-        if !S::CACHED {
+        if !S::CACHED && !S::PACKED {
             return self.for_all(visit);
         }
         let head = (output.address() as usize).wrapping_neg() % PACK_BYTES / size_of::<S::Element>();
@@ -81,7 +83,7 @@ impl<S: Share> Row<'_, S> {
         values: impl Expression<S>,
         write: &impl Fn(Slot, S::Pack<S::Real>),
     ) {
-        if !self.loads_first {
+        if !self.loads_first && (S::HELD || S::CACHED) {
             return (0..count).for_each(|next| write(nth(next), values.pack(nth(next))));
         }
         let mut packs = <[S::Pack<S::Real>; MOST_TOGETHER]>::ZEROED;

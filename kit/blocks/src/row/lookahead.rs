@@ -33,13 +33,9 @@ struct Part {
 
 impl Part {
     const fn new(slots: usize, packed: bool, clustered: bool, element: Type) -> Self {
-        // Only a GPU with clusters may have room to keep a spread row of a wider type.
-        let kept = if element.size() == 2 || packed || clustered {
-            slots * element.lanes() * element.real().size()
-        } else {
-            0
-        };
-        let kept_bytes = WARP_SIZE * kept as u32;
+        // A ragged row would take more instructions to stage than waiting for it takes.
+        let slots = if packed || clustered { slots } else { 0 };
+        let kept_bytes = WARP_SIZE * (slots * element.lanes() * element.real().size()) as u32;
         let area_bytes = cache_bytes(WARP_SIZE, slots as u32, packed);
         let bytes = kept_bytes + OPERANDS as u32 * area_bytes;
         Self { kept_bytes, area_bytes, bytes }
@@ -145,7 +141,7 @@ impl<S: Share> Lookahead<S> {
 
     /// Starts moving the row after the next into the L2 cache, for a kernel whose trips are shorter than an access.
     pub fn prefetch(&self, row: Row<S>) {
-        if S::HELD && !S::CLUSTERED && size_of::<S::Element>() == 2 {
+        if Self::STAGED && !S::CLUSTERED && size_of::<S::Element>() == 2 {
             self.operands.iter().for_each(|&rows| row.prefetch(rows, row.next().ahead()));
         }
     }
@@ -181,7 +177,7 @@ impl<S: Share> Lookahead<S> {
                     );
                 });
             } else {
-                Cached::new(area, row, rows).request(row, rows);
+                Cached::new(area, row, rows).request(row);
             }
         }
         async_copy::commit();

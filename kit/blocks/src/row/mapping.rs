@@ -31,13 +31,16 @@ pub enum Residence {
 /// One compiled form of a row kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mapping {
-    /// Whether a thread takes 16 adjacent bytes at a time, which needs aligned rows. Otherwise its
-    /// elements are spread out, so that a warp's accesses to single elements are adjacent.
+    /// Whether a thread moves its packs of 16 bytes as they are, which needs aligned rows. Otherwise a block's row is
+    /// *ragged*, and its packs are cut from aligned ones. A wider row's elements are *spread* out, so that a warp's
+    /// accesses to single ones are adjacent.
     pub packed: bool,
     /// Where the row stays.
     pub residence: Residence,
     /// How it spends its registers.
     pub budget: Budget,
+    /// The packs that a thread has room for, if not as many as its budget says.
+    slots: Option<usize>,
 }
 
 /// How a kernel spends its registers.
@@ -84,11 +87,22 @@ impl Budget {
         Self { prefetches: true, ..self }
     }
 
-    /// How many packs of a row a thread can hold.
-    pub const fn slots(self, element: Type, packed: bool) -> usize {
-        self.registers_a_row[(packed && element.size() == 2) as usize] * size_of::<u32>()
-            / element.real().size()
-            / element.lanes()
+    /// The same, for a kernel that only reads.
+    pub const fn without_prefetch(self) -> Self {
+        Self { prefetches: false, ..self }
+    }
+
+    /// A ragged row costs each thread more to set up, and twice the registers to load. Of several rows it therefore gets
+    /// more 16-bit packs.
+    const fn ragged(self) -> Self {
+        let registers = self.registers_a_row[0];
+        let in_pairs = if self.one_row { registers } else { registers * 3 / 2 };
+        let threads = if self.persistent { MAX_THREADS * 3 / 4 } else { MAX_THREADS };
+        Self { registers_a_row: [registers, in_pairs], threads, ..self.with_most_registers() }
+    }
+
+    const fn with_most_registers(self) -> Self {
+        Self { threads: MAX_THREADS, blocks_per_sm: 1, ..self }
     }
 }
 
@@ -99,7 +113,28 @@ impl Mapping {
         if budget.persistent && matches!(residence, Residence::Cluster) {
             (budget.registers_a_row, budget.threads) = ([32; 2], budget.threads / 2);
         }
-        Self { packed, residence, budget }
+        if !packed && matches!(residence, Residence::Block) {
+            budget = budget.ragged();
+        }
+        Self { packed, residence, budget, slots: None }
+    }
+
+    /// The same, with room for so many packs of any type. A narrow row then has a team that it nearly fills.
+    pub const fn with_slots(mut self, slots: usize) -> Self {
+        if slots > self.slots(Type::Bf16) {
+            self.budget = self.budget.with_most_registers();
+        }
+        Self { slots: Some(slots), ..self }
+    }
+
+    /// Whether [`with_slots`](Self::with_slots) made it.
+    pub const fn is_resized(self) -> bool {
+        self.slots.is_some()
+    }
+
+    /// Whether rows start and end anywhere, and leave through a window in shared memory.
+    pub const fn is_ragged(self) -> bool {
+        !self.packed && matches!(self.residence, Residence::Block)
     }
 
     /// Whether a team spans blocks.
@@ -112,12 +147,23 @@ impl Mapping {
         self.is_clustered() && self.budget.one_row
     }
 
+    /// How many packs of a row a thread has room for.
+    pub const fn slots(self, element: Type) -> usize {
+        if let Some(slots) = self.slots {
+            return slots;
+        }
+        let is_in_pairs = (self.packed || self.is_ragged()) && element.size() == 2;
+        self.budget.registers_a_row[is_in_pairs as usize] * size_of::<u32>()
+            / element.real().size()
+            / element.lanes()
+    }
+
     /// How many packs of a row a thread holds in registers.
     pub const fn held_slots(self, element: Type) -> usize {
         if matches!(self.residence, Residence::Streamed) || self.is_cached() {
             0
         } else {
-            self.budget.slots(element, self.packed)
+            self.slots(element)
         }
     }
 

@@ -20,6 +20,7 @@ mod segments;
 mod share;
 mod shifted;
 mod team;
+mod window;
 
 pub use access::{Form, GradientRows, Parameter, Rows, RowsMut};
 pub use cache::cache_bytes;
@@ -29,35 +30,61 @@ pub use lookahead::{Lookahead, lookahead_bytes};
 pub use mapping::{Budget, CACHE_THREADS, MAX_CLUSTER, Mapping, Residence};
 pub use share::{Array, Share, ShareOf, Slot};
 pub use shifted::Shifted;
-pub use team::{Row, Team, Teams, subwarp_log2};
+pub use team::{Part, Parts, Row, Team, Teams, subwarp_log2};
+pub use window::window_bytes;
 
 /// Declares families of row kernels, as [`kernels!`](crate::kernels) does: each `body`, generic over its
 /// [`Share`], for every float type and [`Mapping`].
+///
+/// Two words after a body's arguments give it other mappings:
+///
+/// | words | mappings |
+/// |---|---|
+/// | `in block` | only for rows that a block holds |
+/// | `in registers` | none for streamed rows |
+/// | `in all_sizes` | also [shorter and longer shares](Mapping::with_slots), for a kernel of one row that is often narrow |
 #[macro_export]
 macro_rules! row_kernels {
-    ($(#![list($list:ident)])?
-        $($(#[$doc:meta])* $family:ident = $name:literal: $body:ident($args:ty) within $budget:expr),* $(,)?
-    ) => {
+    ($(#![list($list:ident)])? $(
+        $(#[$doc:meta])*
+        $family:ident = $name:literal: $body:ident($args:ty) $(in $place:ident)? within $budget:expr
+    ),* $(,)?) => {
         $(
             $(#[$doc])*
             pub static $family: $crate::kernel::Family<$args, $crate::row::Mapping> =
-                $crate::row_kernels!(@family $name, $body, $args, $budget);
+                $crate::row_kernels!(@family $name, $body, $args, $budget $(, $place)?);
         )*
         $crate::kernels!(@list $($list)?; $($family)*);
     };
-    (@family $name:literal, $body:ident, $args:ty, $budget:expr) => {{
+    (@family $name:literal, $body:ident, $args:ty, $budget:expr, block) => {
+        $crate::row_kernels!(@mappings $name, $body, $args, $budget; packed ragged Block)
+    };
+    (@family $name:literal, $body:ident, $args:ty, $budget:expr, registers) => {
+        $crate::row_kernels!(@mappings $name, $body, $args, $budget; packed ragged Block, packed_cluster spread_cluster Cluster)
+    };
+    (@family $name:literal, $body:ident, $args:ty, $budget:expr, all_sizes) => {
+        $crate::row_kernels!(
+            @mappings $name, $body, $args, $budget;
+            packed ragged Block, packed_short ragged_short Block 2, packed_long ragged_long Block 6,
+            packed_cluster spread_cluster Cluster, packed_streamed spread_streamed Streamed
+        )
+    };
+    (@family $name:literal, $body:ident, $args:ty, $budget:expr) => {
+        $crate::row_kernels!(
+            @mappings $name, $body, $args, $budget;
+            packed ragged Block, packed_cluster spread_cluster Cluster, packed_streamed spread_streamed Streamed
+        )
+    };
+    (@mappings $name:literal, $body:ident, $args:ty, $budget:expr;
+        $($aligned:ident $unaligned:ident $residence:ident $($slots:literal)?),*) => {{
         use $crate::element::Element as _;
         use $crate::row::{Mapping, Residence, ShareOf};
         $crate::kernels!(
             @family [f16, bf16, f32, f64],
-            [
-                packed = Mapping::new(true, Residence::Block, $budget),
-                packed_cluster = Mapping::new(true, Residence::Cluster, $budget),
-                packed_streamed = Mapping::new(true, Residence::Streamed, $budget),
-                spread = Mapping::new(false, Residence::Block, $budget),
-                spread_cluster = Mapping::new(false, Residence::Cluster, $budget),
-                spread_streamed = Mapping::new(false, Residence::Streamed, $budget),
-            ],
+            [$(
+                $aligned = Mapping::new(true, Residence::$residence, $budget)$(.with_slots($slots))?,
+                $unaligned = Mapping::new(false, Residence::$residence, $budget)$(.with_slots($slots))?,
+            )*],
             $name, $args, Mapping, VARIANT.bounds(),
             $body::<ShareOf<
                 T,

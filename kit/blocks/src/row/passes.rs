@@ -4,31 +4,12 @@ use super::fragment::{Expression, Fragment};
 use super::share::{Array, Share, Slot};
 use super::team::Row;
 use warpsmith_simt::compact::outlined_mut;
-use warpsmith_simt::warp::WARP_SIZE;
 use warpsmith_simt::{Plain, thread};
 
-impl<S: Share> Row<'_, S> {
-    /// Where the thread's pack `index` lies.
-    pub(super) fn slot(self, index: usize) -> Slot {
-        let (member, members, lanes) = (self.team.member, self.team.members, S::LANES as u32);
-        let streamed = !S::HELD && !S::CACHED;
-        // A constant spacing makes each element's address an immediate offset.
-        let spacing = match (S::PACKED, streamed) {
-            (true, _) => 1,
-            (false, false) => WARP_SIZE,
-            (false, true) => members.min(WARP_SIZE),
-        };
-        let first = (member & !(spacing - 1)) * lanes + (member & (spacing - 1));
-        let (column, room) = if streamed {
-            let column = first as usize + index * (members * lanes) as usize;
-            (column, Slot::room(column, self.end))
-        } else {
-            let column = first + index as u32 * members * lanes;
-            (column as usize, self.end as i32 - column as i32)
-        };
-        Slot { index, column, spacing, room, whole: false, streams: self.streams, skew: None }
-    }
+/// The packs of a streamed row whose loads can overlap. A block is then enough to keep its multiprocessor busy.
+const STREAMED_TOGETHER: usize = 4;
 
+impl<S: Share> Row<'_, S> {
     /// Runs `visit` on each of the thread's packs that starts inside the row.
     #[inline]
     pub(super) fn for_each(self, mut visit: impl FnMut(Slot)) {
@@ -52,6 +33,10 @@ impl<S: Share> Row<'_, S> {
         }
         // Whole packs need no predicates.
         let mut index = 0;
+        while S::PACKED && !S::CACHED && self.slot(index + STREAMED_TOGETHER - 1).has(0) {
+            (0..STREAMED_TOGETHER).for_each(|next| visit(Slot { whole: true, ..self.slot(index + next) }));
+            index += STREAMED_TOGETHER;
+        }
         while self.slot(index).has(if S::PACKED { 0 } else { S::LANES - 1 }) {
             visit(Slot { whole: true, ..self.slot(index) });
             index += 1;

@@ -60,11 +60,7 @@ impl<S: Share> Exchange<S> {
             threads,
             first_thread: team_in_block * threads,
             // A constant where the team is sure to be whole warps.
-            subwarp_log2: if S::CLUSTERED || S::HELD && !S::PACKED {
-                WARP_SIZE.ilog2()
-            } else {
-                subwarp_log2
-            },
+            subwarp_log2: if S::CLUSTERED { WARP_SIZE.ilog2() } else { subwarp_log2 },
             done: Cell::new(0),
             share: PhantomData,
         }
@@ -93,6 +89,7 @@ impl<S: Share> Exchange<S> {
         }
         let value = match self.subwarp_log2 == WARP_SIZE.ilog2() {
             true => block::over_warp(value, combine),
+            false if S::RAGGED && self.subwarp_log2 == 0 => value,
             false => butterfly(value, self.subwarp_log2, combine),
         };
         if self.is_one_subwarp() {

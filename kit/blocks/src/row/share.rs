@@ -119,7 +119,9 @@ pub trait Share: Copy {
     const SLOTS: usize = Self::Held::<u8>::LEN;
     /// Whether the row stays in registers. Otherwise each pass is a loop that reads it again.
     const HELD: bool = Self::SLOTS > 0;
-    /// Whether those reads are from shared memory.
+    /// Whether a pack's elements are adjacent, though rows start and end anywhere. Such rows are held by one block.
+    const RAGGED: bool = Self::HELD && !Self::PACKED && !Self::CLUSTERED;
+    /// Whether each pass reads the row from shared memory.
     const CACHED: bool = Self::CLUSTERED && !Self::HELD;
     /// The most warps in a team.
     const MOST_WARPS: u32 = super::mapping::most_warps(Self::CLUSTERED, Self::CACHED);
@@ -132,7 +134,25 @@ pub trait Share: Copy {
 
     /// Whether the pack's element `lane` is inside the row, given that its first is.
     fn also_has(slot: Slot, lane: usize) -> bool {
-        Self::PACKED || slot.has(lane)
+        Self::is_whole_if_inside(slot) || slot.has(lane)
+    }
+
+    /// A constant that says, if set, that the row does not end within the pack.
+    fn is_whole_if_inside(slot: Slot) -> bool {
+        Self::PACKED || Self::RAGGED && slot.index > 0
+    }
+
+    /// [`load`](Self::load), from a `row` that starts at a multiple of 16 bytes.
+    fn load_aligned<T: Plain>(row: Global<T>, slot: Slot) -> Self::Pack<T> {
+        if !Self::RAGGED {
+            return Self::load(row, slot);
+        }
+        let chunk = |index: usize| {
+            let at = row.offset(slot.column).cast::<Chunk>().offset(index);
+            let bytes = slot.room * size_of::<T>() as i32 - (index * PACK_BYTES) as i32;
+            at.load_part_if(if Self::is_whole_if_inside(slot) { slot.room > 0 } else { bytes > 0 }, 0..bytes)
+        };
+        if size_of::<Self::Pack<T>>() > PACK_BYTES { [chunk(0), chunk(1)].cast() } else { chunk(0).cast() }
     }
 
     /// A pack of `row`, with zeros outside it.
@@ -204,7 +224,7 @@ impl<T: Float, const V: usize, const N: usize, const PACKED: bool, const CLUSTER
 
     fn widen<U: Float<Real = T::Real>>(slot: Slot, pack: [U; V]) -> [T::Real; V] {
         // Elements that were loaded one by one are not in pairs.
-        if PACKED || slot.whole_skew().is_some() {
+        if PACKED || Self::RAGGED || slot.whole_skew().is_some() {
             U::widen(pack)
         } else {
             Array::from_fn(|lane| U::widen([pack[lane]])[0])

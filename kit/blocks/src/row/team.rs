@@ -1,11 +1,13 @@
 //! Which threads take which rows.
 
-use super::reduce::Exchange;
+use super::reduce::{Exchange, reduction_shared_bytes};
 use super::share::Share;
+use super::window::window_bytes;
+use crate::divisor::ShortDivisor;
 use crate::real::Scalar;
 use core::cell::Cell;
 use warpsmith_simt::warp::WARP_SIZE;
-use warpsmith_simt::{cluster, thread};
+use warpsmith_simt::{Shared, cluster, thread};
 
 /// The logarithm of the size of a subwarp: the neighbouring lanes of a warp that are sure to be in one team.
 pub const fn subwarp_log2(team_threads: u32) -> u32 {
@@ -46,6 +48,25 @@ warpsmith_simt::host_only! {
     }
 }
 
+/// How rows that are too wide for a team are cut up. All parts but the last have the width of the [`Teams`].
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Parts {
+    /// Parts in a row.
+    pub count: ShortDivisor,
+    /// Columns in all of them.
+    pub width: usize,
+}
+
+/// One of the [`Parts`] of each row.
+#[derive(Clone, Copy)]
+pub struct Part {
+    /// Which it is.
+    pub index: usize,
+    /// Its first column.
+    pub first: usize,
+}
+
 /// The threads that share a row, as one of them sees it.
 pub struct Team<S: Share> {
     pub(super) teams: Teams,
@@ -65,12 +86,25 @@ pub struct Team<S: Share> {
 impl<S: Share> Team<S> {
     /// This thread's team.
     pub fn new(teams: &Teams) -> Self {
+        Self::in_group(teams, if S::CLUSTERED { cluster::index() } else { thread::block_idx_x() })
+    }
+
+    /// The same, where `teams` describes one of the `parts` of wider rows, and the grid has its blocks for each part.
+    /// The team's rows are the [`Part`] that is returned.
+    pub fn of_part(teams: &Teams, parts: &Parts) -> (Self, Part) {
+        let (group, index) = parts.count.div_rem(thread::block_idx_x());
+        let first = index as usize * teams.width;
+        let teams = Teams { width: teams.width.min(parts.width - first), ..*teams };
+        (Self::in_group(&teams, group), Part { index: index as usize, first })
+    }
+
+    fn in_group(teams: &Teams, group: u32) -> Self {
         let (thread, threads) = (thread::thread_idx_x(), teams.threads);
-        let (group, in_block, member, members) = if S::CLUSTERED {
-            (cluster::index(), 0, cluster::block_rank() * threads + thread, cluster::size() * threads)
+        let (in_block, member, members) = if S::CLUSTERED {
+            (0, cluster::block_rank() * threads + thread, cluster::size() * threads)
         } else {
             let in_block = (thread * teams.threads_inverse) >> 20;
-            (thread::block_idx_x(), in_block, thread - in_block * threads, threads)
+            (in_block, thread - in_block * threads, threads)
         };
         let exchange = Exchange::new(threads, teams.subwarp_log2, in_block);
         Self { teams: *teams, group, in_block, member, members, exchange, cached: Cell::new(0) }
@@ -93,6 +127,12 @@ impl<S: Share> Team<S> {
             trips += 1;
             first = self.first_row_of_block() + thread::opaque(trips) as usize * stride;
         }
+    }
+
+    /// This warp's room for ragged rows on their way out, which follows that of the reductions.
+    pub(super) fn outgoing_area(&self) -> Shared<u8> {
+        let before = thread::thread_idx_x() / WARP_SIZE * window_bytes(S::SLOTS);
+        Shared::base().offset(reduction_shared_bytes(S::MOST_WARPS) + before)
     }
 
     /// Teams in a block.

@@ -2,8 +2,10 @@
 
 use super::swizzle::{ROW_BYTES, Tile};
 use crate::element::Float;
+use crate::real::Real;
 use warpsmith_simt::compact::from_fn;
 use warpsmith_simt::tma::{self, Eviction, TensorMap};
+use warpsmith_simt::warp::WARP_SIZE;
 use warpsmith_simt::{Global, Plain, Shared, async_copy, mma, thread, warp};
 
 /// Rows in a [`Patch`].
@@ -56,6 +58,20 @@ impl<R: Plain> Staging<R> {
                 top.offset(i % 2 * 8 * PATCH_COLUMNS + i / 8 * 32).cast().store(*pair);
             }
         });
+    }
+}
+
+impl<R: Real> Staging<R> {
+    /// Adds the patches of `others` to this one, in their order.
+    pub fn add(self, others: impl Iterator<Item = Self> + Clone) {
+        let at = |staging: Self, turn: usize| {
+            staging.start.cast::<[R; 2]>().offset(turn as u32 * WARP_SIZE + warp::lane_id_x())
+        };
+        let add = |sums: [R; 2], terms: [R; 2]| [sums[0] + terms[0], sums[1] + terms[1]];
+        let sums: [_; 16] = from_fn(|turn| {
+            others.clone().map(|other| at(other, turn).load()).fold(at(self, turn).load(), add)
+        });
+        (0..16).for_each(|turn| at(self, turn).store(sums[turn]));
     }
 }
 

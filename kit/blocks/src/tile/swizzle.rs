@@ -24,6 +24,8 @@ pub const fn depth(element: Type) -> u32 {
 #[derive(Clone, Copy)]
 pub struct Tile<T, const TRANSPOSED: bool> {
     start: Shared<T>,
+    /// The bytes of each row that have been skipped.
+    skipped: u32,
 }
 
 impl<T: Plain, const TRANSPOSED: bool> Tile<T, TRANSPOSED> {
@@ -32,12 +34,17 @@ impl<T: Plain, const TRANSPOSED: bool> Tile<T, TRANSPOSED> {
 
     /// The tile at `start`, which is a multiple of [`TILE_ALIGNMENT`].
     pub fn new(start: Shared<T>) -> Self {
-        Self { start }
+        Self { start, skipped: 0 }
     }
 
-    /// The tile without its first `lines`: whole panels, or whole groups of 8 rows.
+    /// The tile without its first `lines`: whole groups of 8. Of a part of a panel, [`at`](Self::at) then finds only
+    /// as many further lines, and there is no descriptor.
     pub fn skip(self, lines: u32) -> Self {
-        Self::new(self.start.offset(lines * Self::DEPTH))
+        let in_panel = if TRANSPOSED { lines % Self::DEPTH } else { 0 };
+        Self {
+            start: self.start.offset((lines - in_panel) * Self::DEPTH),
+            skipped: in_panel * size_of::<T>() as u32,
+        }
     }
 
     /// The element at `lane + constant`, each a `[line, k]`. The two have no bit in common.
@@ -48,7 +55,11 @@ impl<T: Plain, const TRANSPOSED: bool> Tile<T, TRANSPOSED> {
             let bytes = Self::unswizzled(place);
             bytes ^ (bytes >> 3 & CHUNK_BITS)
         });
-        self.start.cast::<u8>().offset(lane ^ constant & CHUNK_BITS).offset(constant & !CHUNK_BITS).cast()
+        self.start
+            .cast::<u8>()
+            .offset(lane ^ self.skipped ^ constant & CHUNK_BITS)
+            .offset(constant & !CHUNK_BITS)
+            .cast()
     }
 
     /// For `wgmma`: the part of the tile from `[line, k]` on.

@@ -24,6 +24,8 @@ pub struct Properties {
     pub ordinal: Option<usize>,
     pub capabilities: Capabilities,
     pub multiprocessors: u32,
+    /// The shared memory of each, of which every block leaves 1 KiB to the driver.
+    pub multiprocessor_shared_bytes: u32,
     /// The size of the L2 cache.
     pub cache_bytes: usize,
     pub memory_bytes: usize,

@@ -2,6 +2,7 @@
 
 use super::{Call, Operand};
 use crate::kernels::copy::{COPY, FILL, FillArgs};
+use crate::launch::ragged::RaggedCopy;
 use crate::launch::transpose::Transposition;
 use crate::launch::walk::{Operands, Order};
 use crate::memory::{Access, UNPOOLED};
@@ -17,6 +18,9 @@ impl Call<'_> {
         self.expect_type(to, from.dtype)?;
         if let Some(transposition) = Transposition::of(from, to) {
             return transposition.launch(self);
+        }
+        if let Some(copy) = RaggedCopy::of(from, to) {
+            return copy.launch(self);
         }
         let operands = Operands { inputs: [from], outputs: [Some(to)], order: Order::Fastest };
         // SAFETY: the kernel moves elements of the operands' size.

@@ -20,6 +20,12 @@ impl Call<'_> {
         self.device.properties.multiprocessors
     }
 
+    /// The shared memory that a multiprocessor has for all its blocks, each of which takes 1 KiB more than it asks for.
+    #[inline]
+    pub fn multiprocessor_shared_bytes(&self) -> u32 {
+        self.device.properties.multiprocessor_shared_bytes
+    }
+
     /// How far ahead of its reads a kernel prefetches into L2, in bytes.
     /// Four times as far is slower than not at all, so a GPU with a smaller cache does not, nor one before Hopper.
     pub fn prefetch_bytes(&self) -> usize {

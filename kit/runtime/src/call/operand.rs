@@ -76,14 +76,6 @@ impl Operand {
         unsafe { Global::at(self.address()) }
     }
 
-    /// Whether the storage has all of the 16 aligned bytes that hold the last element.
-    #[inline]
-    pub fn last_pack_is_in_storage(&self) -> bool {
-        let end = || self.address() + (self.layout.span() * self.dtype.size()) as u64;
-        self.storage_bytes.is_multiple_of(PACK_BYTES) && self.base.is_multiple_of(PACK_BYTES as u64)
-            || end().next_multiple_of(PACK_BYTES as u64) <= self.base + self.storage_bytes as u64
-    }
-
     /// Whether the first element can start a 16-byte access.
     #[inline]
     pub fn is_aligned(&self) -> bool {

@@ -7,4 +7,5 @@ pub mod transpose;
 use warpsmith_blocks::kernel::Listed;
 
 /// All of them.
-pub static ALL: &[&dyn Listed] = &[&copy::COPY, &copy::FILL, &draw::DRAW, &transpose::TRANSPOSE];
+pub static ALL: &[&dyn Listed] =
+    &[&copy::COPY, &copy::RAGGED_COPY, &copy::FILL, &draw::DRAW, &transpose::TRANSPOSE, &transpose::RAGGED];

@@ -4,10 +4,11 @@
 //! made of square cells, one access wide, which a thread transposes in its registers.
 
 use core::array::from_fn;
+use warpsmith_blocks::chunk::{self, CHUNK_BYTES, Chunk};
 use warpsmith_blocks::element::{Element, Type};
-use warpsmith_blocks::kernels;
 use warpsmith_blocks::nest::Nest;
 use warpsmith_blocks::walk::Width;
+use warpsmith_blocks::{kernel, kernels};
 use warpsmith_simt::{Arch, Bounds, Global, Plain, Shared, thread};
 
 /// Threads in a block.
@@ -72,7 +73,7 @@ pub struct Args {
     pub to: Global<u8>,
     /// For each block: its tile's offsets in those two, and its first cell's row and column.
     pub tiles: Nest<4>,
-    /// Cells in a matrix.
+    /// Cells in a matrix, or for [`RAGGED`] elements.
     pub cells: [usize; 2],
     /// Elements from one row to the next in the source, and from one column to the next in the destination.
     pub strides: [usize; 2],
@@ -154,6 +155,81 @@ fn transpose<T: Element, const SIDE: usize, const PER_THREAD: usize>(args: &Args
             (0..SIDE).for_each(|line| corner.offset(line * column_stride).cast().store(cell[line]));
         }
     }
+}
+
+/// The tiles of [`RAGGED`].
+pub const RAGGED_TILING: Tiling = Tiling::new(Type::U16, Width::Packed);
+
+/// A thread cuts its cell's rows from the aligned chunks that hold them. It writes, of each column, the aligned chunk that
+/// starts in its cell and ends in the one below, so a tile's last row of cells is only read.
+///
+/// If the destination is dense, each column runs on into the next, and only a matrix's two ends are partial chunks.
+fn ragged(args: &Args) {
+    const SIDE: usize = RAGGED_TILING.side;
+    let [from, to, first_row, first_column] = args.tiles.offsets(thread::block_idx_x() as usize);
+    let (from, to) = (args.from.cast::<u16>().offset(from), args.to.cast::<u16>().offset(to));
+    let (thread, log2, [row_stride, column_stride]) = (thread::thread_idx_x(), args.tile_log2, args.strides);
+    let runs_on = column_stride == args.cells[0];
+    // What the matrix has from a cell's corner on.
+    let left = |cell: [u32; 2]| -> [i32; 2] {
+        let firsts = [first_row, first_column];
+        from_fn(|i| (args.cells[i] - firsts[i] * SIDE).min(1 << 20) as i32 - (cell[i] as usize * SIDE) as i32)
+    };
+    let staged = |cell, line: usize| {
+        Shared::<Chunk>::base().offset(RAGGED_TILING.slot(log2, cell) + line as u32 * THREADS)
+    };
+
+    let cell = [thread >> log2[1], thread & ((1 << log2[1]) - 1)];
+    let ([rows, columns], corner) =
+        (left(cell), from.offset((cell[0] as usize * row_stride + cell[1] as usize) * SIDE));
+    let loaded: [_; SIDE] = from_fn(|line| {
+        let beyond = line as i32 - rows;
+        let (step, len) = match beyond {
+            ..0 => (0, columns),
+            _ if runs_on && beyond < SIDE as i32 => {
+                (1usize.wrapping_sub(args.cells[0] * row_stride), columns - 1)
+            }
+            _ => (0, 0),
+        };
+        let at = chunk::locate(corner.offset(line * row_stride).offset(step).cast());
+        (chunk::load_both(at, 0..2 * len), at.1)
+    });
+    let lines: [[u16; SIDE]; SIDE] = from_fn(|line| chunk::cut(loaded[line].0, loaded[line].1).cast());
+    (0..SIDE).for_each(|line| staged(cell, line).store(from_fn::<_, SIDE, _>(|i| lines[i][line]).cast()));
+    thread::sync_threads();
+
+    let cell = [thread & ((1 << log2[0]) - 1), thread >> log2[0]];
+    let ([rows, columns], corner) =
+        (left(cell), to.offset((cell[1] as usize * column_stride + cell[0] as usize) * SIDE));
+    if cell[0] + 1 == 1 << log2[0] {
+        return;
+    }
+    for line in (0..SIDE).filter(|&line| (line as i32) < columns) {
+        let start = corner.offset(line * column_stride);
+        let head = (start.address() as u32).wrapping_neg() % CHUNK_BYTES;
+        let (own, below) = (staged(cell, line).load(), staged([cell[0] + 1, cell[1]], line).load());
+        let (at, room) = (start.cast::<u8>().offset(head as usize).cast(), rows - head as i32 / 2);
+        let is_continued = runs_on & (room > 0) & (line as i32 + 1 < columns);
+        chunk::store_halves(
+            at,
+            chunk::cut([own, below], head),
+            0..if is_continued { SIDE as i32 } else { room },
+        );
+        let continues = runs_on & (first_column + cell[1] as usize + line > 0);
+        if first_row + cell[0] as usize == 0 && !continues {
+            let before = at.offset(usize::MAX);
+            chunk::store_halves(
+                before,
+                chunk::cut([own; 2], head),
+                (CHUNK_BYTES - head) as i32 / 2..SIDE as i32,
+            );
+        }
+    }
+}
+
+kernel! {
+    /// Transposes a batch of 16-bit matrices of at least 8 rows, at any alignment.
+    RAGGED = "transpose_u16_ragged": ragged(Args) within Bounds::new(Arch::Sm80, THREADS, 3),
 }
 
 kernels! {

@@ -2,6 +2,7 @@
 
 mod ids;
 mod operands;
+pub mod ragged;
 pub mod rows;
 pub(crate) mod team;
 pub mod transpose;

@@ -38,7 +38,7 @@ impl Operand {
     #[inline]
     pub fn fits_tensor_map(&self) -> bool {
         const STRIDE_LIMIT: usize = 1 << 40;
-        let (Layout { shape, strides, .. }, lanes) = (&self.layout, self.dtype.lanes());
+        let (Layout { shape, strides, .. }, lanes) = (&self.layout, 2 * self.dtype.lanes());
         let copied = shape[1].saturating_mul(shape[2] + lanes).saturating_mul(shape[3] + lanes);
         strides.iter().chain([&copied]).all(|&stride| stride < STRIDE_LIMIT / self.dtype.size())
     }

@@ -3,12 +3,17 @@
 use super::team::Team;
 use crate::call::{Call, Operand};
 use crate::{DType, Result};
+use warpsmith_blocks::divisor::ShortDivisor;
 use warpsmith_blocks::kernel::{Family, Kernel};
-use warpsmith_blocks::row::{Form, GradientRows, Mapping, Parameter, Rows, RowsMut, Teams};
-use warpsmith_simt::{Geometry, Global};
+use warpsmith_blocks::row::{GradientRows, Mapping, Parameter, Parts, Residence, Rows, RowsMut, Teams};
+use warpsmith_simt::Geometry;
+use warpsmith_simt::async_copy::LINE_BYTES;
 
 /// The most scratch for one gradient's partial sums, unless a single row is larger.
 const MOST_PARTIAL_BYTES: usize = 128 << 20;
+const WAVES_OF_PARTS: usize = 8;
+/// A row of partial sums adds a twentieth to the traffic of so many rows.
+const ROWS_A_PARTIAL: usize = 24;
 
 /// A problem seen as rows.
 #[derive(Clone, Copy)]
@@ -84,34 +89,85 @@ impl RowShape {
     /// A weight or a bias, whose type has been checked.
     pub fn parameter(&self, call: &mut Call, parameter: Option<&Operand>) -> Result<Parameter> {
         let Some(parameter) = parameter.filter(|parameter| !parameter.is_empty()) else {
-            return Ok(Parameter { base: Global::NULL, form: Form::Absent });
+            return Ok(Parameter::ABSENT);
         };
         let usable = parameter.is_dense() && parameter.is_aligned();
         let dense = if usable { *parameter } else { call.dense_copy(parameter)? };
         Ok(dense.as_parameter(self.dtype))
     }
 
+    /// Whether `family` can keep these rows on the chip between its passes.
+    pub fn is_resident<Args>(&self, call: &Call, family: &Family<Args, Mapping>) -> bool {
+        self.team(call, family).mapping.residence != Residence::Streamed
+    }
+
+    fn team<Args>(&self, call: &Call, family: &Family<Args, Mapping>) -> Team {
+        Team::choose(
+            self.width,
+            self.packed,
+            self.dtype.on_device(),
+            family.variants().copied(),
+            call.capabilities(),
+        )
+    }
+
     /// The kernel of `family` for this shape, and its grid.
     pub fn grid<Args>(&self, call: &Call, family: &Family<Args, Mapping>) -> Result<RowGrid<Args>> {
-        let budget = family.variants().next().expect("a row kernel has mappings").budget;
-        let element = self.dtype.on_device();
-        let team @ Team { mapping, threads, blocks } =
-            Team::choose(self.width, self.packed, element, budget, call.capabilities());
+        self.grid_of_parts(call, family, 1)
+    }
+
+    /// The same, for a kernel whose teams take [`Parts`] of each row, of at most `most_bytes`.
+    pub fn split_grid<Args>(
+        &self,
+        call: &Call,
+        family: &Family<Args, Mapping>,
+        most_bytes: usize,
+    ) -> Result<(RowGrid<Args>, Parts)> {
+        let width = self.part_width(most_bytes);
+        let count = self.width.div_ceil(width);
+        let grid = Self { width, ..*self }.grid_of_parts(call, family, count)?;
+        Ok((grid, Parts { count: ShortDivisor::of(count), width: self.width }))
+    }
+
+    /// The width of all but the last of the fewest and most even parts that have at most so many bytes.
+    pub fn part_width(&self, most_bytes: usize) -> usize {
+        match (self.width * self.dtype.size()).div_ceil(most_bytes) {
+            0 | 1 => self.width.max(1),
+            count => self.width.div_ceil(count).next_multiple_of(LINE_BYTES as usize / self.dtype.size()),
+        }
+    }
+
+    /// This shape is one of so many `parts`.
+    fn grid_of_parts<Args>(
+        &self,
+        call: &Call,
+        family: &Family<Args, Mapping>,
+        parts: usize,
+    ) -> Result<RowGrid<Args>> {
+        let team @ Team { mapping, threads, blocks } = self.team(call, family);
+        let (budget, element) = (mapping.budget, self.dtype.on_device());
+        // Parts are enough blocks to go round, and small ones share them out evenly.
+        let rows = if parts > 1 { 1 } else { self.rows };
         let (kernel, per_block) =
-            (family.get(element, mapping), team.per_block(self.rows, call.multiprocessors()));
+            (family.get(element, mapping), team.per_block(rows, call.multiprocessors()));
         let geometry = Geometry::new(0, threads * per_block)
             .with_cluster(blocks)
             .with_shared_bytes(team.shared_bytes(self.width, element, per_block));
         // Rows of nothing are no work, however many there are.
         let mut groups = if self.width == 0 { 0 } else { self.rows.div_ceil(per_block as usize) };
         if budget.persistent && groups > 0 {
-            let affordable = MOST_PARTIAL_BYTES / (self.width * element.real().size()).max(1);
-            groups = groups
-                .min((call.resident_blocks(&kernel, geometry)? / blocks) as usize)
-                .min(affordable.max(1));
+            let affordable = MOST_PARTIAL_BYTES / (parts * self.width * element.real().size());
+            let resident = (call.resident_blocks(&kernel, geometry)? / blocks) as usize;
+            // Parts that fill one wave badly get several, as far as the rows repay their partial sums.
+            let waves = if parts > 1 {
+                (WAVES_OF_PARTS * resident / parts).min(self.rows / ROWS_A_PARTIAL)
+            } else {
+                0
+            };
+            groups = groups.min((resident / parts).max(waves).min(affordable).max(1));
         }
-        let geometry = geometry.with_grid(call.blocks(groups * blocks as usize)?);
-        let rows_in = |bytes: usize| bytes.div_ceil((self.width * element.size()).max(1));
+        let geometry = geometry.with_grid(call.blocks(groups.saturating_mul(parts * blocks as usize))?);
+        let rows_in = |bytes: usize| bytes.div_ceil((parts * self.width * element.size()).max(1));
         let ahead = match call.prefetch_bytes() {
             0 => 0,
             _ if budget.persistent => groups * per_block as usize,

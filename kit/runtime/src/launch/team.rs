@@ -5,28 +5,30 @@
 
 use warpsmith_blocks::element::Type;
 use warpsmith_blocks::row::{
-    Budget, CACHE_THREADS, MAX_CLUSTER, Mapping, Residence, cache_bytes, column_sums_bytes, lookahead_bytes,
-    subwarp_log2,
+    CACHE_THREADS, MAX_CLUSTER, Mapping, Residence, cache_bytes, column_sums_bytes, lookahead_bytes,
+    subwarp_log2, window_bytes,
 };
 use warpsmith_simt::Capabilities;
 use warpsmith_simt::warp::WARP_SIZE;
 
 /// Small teams share a block of about this many threads.
 const BLOCK_THREADS: u32 = 128;
-/// Fewer neighbours than this would leave most of each memory transaction unused.
-const FEWEST_THREADS: usize = 4;
-/// Below this width, the slots of a whole warp would be nearly all empty.
-const NARROWEST_SPREAD_WARP: usize = 128;
+/// What a thread spends on a row besides its packs, as a number of those.
+const SETUP_PACKS: usize = 3;
+/// A packed team that is larger than this wastes little of the usual share, which needs the fewest registers.
+const MOST_RESIZED_THREADS: u32 = 16;
+/// A ragged row that needs more threads leaves its multiprocessor too few blocks, and a cluster does better:
+/// one that holds it in registers, and one that caches it.
+const MOST_RAGGED_THREADS: [u32; 2] = [256, 160];
 /// Blocks of this size share a multiprocessor, so that one loads while another waits for its cluster.
 const CLUSTER_BLOCK_THREADS: usize = 256;
 /// A block's part of a cached row. Several such blocks share a multiprocessor.
 const USUAL_CACHED_BYTES: usize = 32 << 10;
-const MOST_CACHED_BYTES: usize = 64 << 10;
 /// Packs for each thread, over which its reductions are amortised: of a spread row, and of a packed one.
 const CACHED_SLOTS: [usize; 2] = [10, 8];
 
 /// `threads` in each of `blocks`.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Team {
     pub mapping: Mapping,
     pub threads: u32,
@@ -34,21 +36,51 @@ pub struct Team {
 }
 
 impl Team {
-    pub fn choose(width: usize, packed: bool, element: Type, budget: Budget, device: Capabilities) -> Self {
-        let [block, cluster, streamed] = [Residence::Block, Residence::Cluster, Residence::Streamed]
-            .map(|residence| Mapping::new(packed, residence, budget));
-        let packs = width.div_ceil(element.lanes());
-        let needed = packs.div_ceil(budget.slots(element, packed));
-        if !packed && width < NARROWEST_SPREAD_WARP && !budget.persistent {
-            Self::rounded(streamed, packs, 1)
-        } else if needed <= budget.threads as usize {
-            let fewest = if packed { packs.min(FEWEST_THREADS) } else { WARP_SIZE as usize };
-            Self::rounded(block, needed.max(fewest), 1)
-        } else {
+    /// Among a kernel's `mappings`, the first of which is its usual packed one. It may lack the one for a streamed row.
+    pub fn choose(
+        width: usize,
+        packed: bool,
+        element: Type,
+        mappings: impl Iterator<Item = Mapping>,
+        device: Capabilities,
+    ) -> Self {
+        let mut mappings = mappings.peekable();
+        let budget = mappings.peek().expect("a row kernel has mappings").budget;
+        let [cluster, streamed] =
+            [Residence::Cluster, Residence::Streamed].map(|at| Mapping::new(packed, at, budget));
+        let in_block = mappings
+            .filter(|mapping| mapping.packed == packed && mapping.residence == Residence::Block)
+            .filter_map(|mapping| Self::in_block(mapping, width.div_ceil(element.lanes()), element))
+            .min_by_key(|team| team.threads as usize * (SETUP_PACKS + team.mapping.slots(element)));
+        let in_cluster = || {
             Self::clustered(cluster, width, element, device.cluster_blocks.min(MAX_CLUSTER) as usize)
                 .filter(|team| device.admit(cluster.bounds(), team.shared_bytes(width, element, 1)))
-                .unwrap_or_else(|| Self::rounded(streamed, budget.threads as usize, 1))
+        };
+        match in_block {
+            Some(team)
+                if packed
+                    || budget.persistent
+                    || team.threads <= MOST_RAGGED_THREADS[usize::from(cluster.is_cached())] =>
+            {
+                team
+            }
+            _ => in_cluster()
+                .or(in_block)
+                .unwrap_or_else(|| Self::rounded(streamed, budget.threads as usize, 1)),
         }
+    }
+
+    /// The team within a block that holds so many `packs`, if there is one.
+    fn in_block(mapping: Mapping, packs: usize, element: Type) -> Option<Self> {
+        // Two neighbours move whole sectors. Ragged rows get there through their window.
+        let needed =
+            packs.div_ceil(mapping.slots(element)).max(if mapping.packed && packs > 2 { 2 } else { 1 });
+        let most = if mapping.packed && mapping.is_resized() {
+            MOST_RESIZED_THREADS
+        } else {
+            mapping.budget.threads
+        };
+        (needed <= most as usize).then(|| Self::rounded(mapping, needed, 1))
     }
 
     /// The team of up to `most_blocks` that keeps the whole row, if there is one.
@@ -59,10 +91,10 @@ impl Team {
         } else if mapping.is_cached() {
             let blocks = bytes.div_ceil(USUAL_CACHED_BYTES).next_power_of_two().clamp(2, most_blocks);
             let threads = packs.div_ceil(blocks * CACHED_SLOTS[usize::from(mapping.packed)]);
-            (bytes <= MOST_CACHED_BYTES * blocks)
+            (bytes <= Capabilities::HOPPER.shared_bytes as usize * blocks)
                 .then(|| Self::rounded(mapping, threads.min(CACHE_THREADS as usize), blocks))
         } else {
-            let needed = packs.div_ceil(mapping.budget.slots(element, mapping.packed));
+            let needed = packs.div_ceil(mapping.slots(element));
             let preferred = needed.div_ceil(CLUSTER_BLOCK_THREADS).min(most_blocks);
             let blocks = needed.div_ceil(mapping.budget.threads as usize).max(preferred).next_power_of_two();
             (blocks <= most_blocks).then(|| Self::rounded(mapping, needed.div_ceil(blocks), blocks))
@@ -72,6 +104,8 @@ impl Team {
     /// The shared memory of a block with so many `teams`.
     pub fn shared_bytes(&self, width: usize, element: Type, teams: u32) -> u32 {
         let &Self { mapping, threads, blocks } = self;
+        let warps = threads * teams / WARP_SIZE;
+        let outgoing = if mapping.is_ragged() { warps * window_bytes(mapping.slots(element)) } else { 0 };
         let rows = if mapping.is_cached() {
             let slots = width.div_ceil((blocks * threads) as usize * element.lanes());
             cache_bytes(threads, slots as u32, mapping.packed)
@@ -81,7 +115,7 @@ impl Team {
         } else {
             0
         };
-        mapping.reduction_bytes() + rows
+        mapping.reduction_bytes() + outgoing + rows
     }
 
     /// The smallest team that a kernel can have, with at least so many `threads`.
@@ -116,6 +150,7 @@ impl Team {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use warpsmith_blocks::row::Budget;
     use warpsmith_simt::Arch;
 
     #[test]
@@ -135,10 +170,13 @@ mod tests {
                 Budget::TWO_LONG_ROWS,
                 Budget::COLUMN_SUMS,
             ] {
-                let team = Team::choose(width, width % element.lanes() == 0, element, budget, device);
-                let room = (team.threads * team.blocks) as usize
-                    * team.mapping.budget.slots(element, team.mapping.packed)
-                    * element.lanes();
+                let usual = [true, false].map(|packed| Mapping::new(packed, Residence::Block, budget));
+                let resized =
+                    usual.into_iter().flat_map(|mapping| [2, 6].map(|slots| mapping.with_slots(slots)));
+                let mappings = usual.into_iter().chain(resized.filter(|_| budget == Budget::ONE_ROW));
+                let team = Team::choose(width, width % element.lanes() == 0, element, mappings, device);
+                let room =
+                    (team.threads * team.blocks) as usize * team.mapping.slots(element) * element.lanes();
                 assert!(room >= width || team.mapping.held_slots(element) == 0, "{width}: {team:?}");
                 let first_packs = (team.threads * team.blocks) as usize * element.lanes();
                 assert!(first_packs <= width || !team.mapping.is_cached(), "{width}: {team:?}");

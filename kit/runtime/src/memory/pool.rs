@@ -6,6 +6,7 @@ use crate::backend::cpu::{Claim, History};
 use crate::{Error, Result, is_switched_on, lock};
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock, Mutex, Weak};
+use warpsmith_blocks::element::PACK_BYTES;
 
 /// Every tensor from a pool starts at a multiple of this.
 const ALIGNMENT: usize = 256;
@@ -83,7 +84,12 @@ impl Pool {
         let address = match reused {
             Some(address) => address,
             None => {
-                let needed = if *UNPOOLED { bytes } else { size.next_multiple_of(SEGMENT_BYTES) };
+                // Kernels read whole packs.
+                let needed = if *UNPOOLED {
+                    bytes.next_multiple_of(PACK_BYTES)
+                } else {
+                    size.next_multiple_of(SEGMENT_BYTES)
+                };
                 // Ever larger requests would each leave a segment behind that suits none of the later ones.
                 let excess = if *UNPOOLED { 0 } else { state.excess_with(needed) };
                 let generous = if self.keeps_free_memory && excess > 0 { 2 * needed } else { needed };
@@ -98,6 +104,14 @@ impl Pool {
                     }
                     grown => (grown?, generous),
                 };
+                if *UNPOOLED && needed > bytes {
+                    // SAFETY: the padding is part of the new allocation. initcheck would report reading it unwritten.
+                    unsafe {
+                        self.timeline
+                            .queue
+                            .upload(&[0; PACK_BYTES][..needed - bytes], address + bytes as u64)?
+                    };
+                }
                 state = lock(&self.state);
                 if segment > size {
                     state.give(address + size as u64, segment - size);

@@ -5,7 +5,7 @@
 use super::LANES;
 use super::access::Access;
 use super::fault::{Checked, ensure};
-use super::memory::{check_aligned, check_global, read_global};
+use super::memory::{check_aligned, read_global};
 use super::order::Stamp;
 use super::scheduler::{Cluster, checked, with_cluster};
 use std::collections::VecDeque;
@@ -68,19 +68,16 @@ impl Cluster<'_> {
     }
 }
 
-/// `cp.async`: copies the `used` bytes, and zeroes the rest of `size`. Those before them are not read, and become NaN.
-pub(crate) fn copy_async(to: u32, from: u64, size: usize, used: Range<u32>) {
+/// `cp.async`: copies the `used` bytes, and fills the rest of `size` with `after`. Those before them are not read, and become NaN.
+pub(crate) fn copy_async(to: u32, from: u64, size: usize, used: Range<u32>, after: u8) {
     let (valid, stray) = (used.end, used.start.min(used.end) as usize);
     checked(|_| {
         ensure!(valid as usize <= size, Misuse, "a {size}-byte `cp.async` with {valid} valid bytes");
         check_aligned(to.into(), size)?;
         check_aligned(from, size)
     });
-    let bytes = &mut [0; 16][..size];
-    if stray > 0 {
-        check_global(from, stray);
-        bytes[..stray].fill(u8::MAX);
-    }
+    let bytes = &mut [after; 16][..size];
+    bytes[..stray].fill(u8::MAX);
     read_global(from + stray as u64, &mut bytes[stray..valid as usize]);
     checked(|cluster| {
         cluster.groups(Queue::Copy).add(to, size);
@@ -94,7 +91,9 @@ pub(crate) fn copy_async(to: u32, from: u64, size: usize, used: Range<u32>) {
 pub(crate) fn read_shared_async(queue: Queue, address: u32, bytes: &mut [u8]) {
     checked(|cluster| {
         let (view, len) = (cluster.order.view(cluster.current), bytes.len());
-        match cluster.blocks[cluster.rank].shared.begin_read(address, len, &view) {
+        // A product takes whole tiles, also where the sums of some lines are dropped.
+        match cluster.blocks[cluster.rank].shared.begin_read(address, len, &view, matches!(queue, Queue::Mma))
+        {
             Ok(source) => bytes.copy_from_slice(source),
             Err(hazard) => return Err(cluster.explain(hazard, Access::Read, address, len)),
         }

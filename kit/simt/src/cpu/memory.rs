@@ -8,6 +8,7 @@ use super::order::Stamp;
 use super::scheduler::{Cluster, checked};
 use super::shadow::{BASE, Hazard};
 use crate::{Arch, Plain};
+use std::ops::Range;
 use std::ptr;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicI64, Ordering};
@@ -160,6 +161,18 @@ pub(crate) fn load_global<T: Plain>(address: u64) -> T {
 pub(crate) fn store_global<T: Plain>(address: u64, value: T) {
     // SAFETY: the address is aligned and inside a writable region.
     unsafe { *global_target(address, size_of::<T>()).cast() = value }
+}
+
+/// The bytes that are not `wanted` are NaN in any float type.
+pub(crate) fn load_part(address: u64, wanted: Range<i32>) -> [u32; 4] {
+    let mut bytes = [u8::MAX; 16];
+    let [start, end] = [wanted.start, wanted.end].map(|byte| byte.clamp(0, 16) as usize);
+    checked(|_| {
+        ensure!(start < end, Misuse, "the chunk at {address:#x} has none of the bytes {wanted:?}");
+        check_aligned(address, bytes.len())
+    });
+    read_global(address + start as u64, &mut bytes[start..end]);
+    bytes.cast()
 }
 
 /// Checks a range as for a read, and touches nothing.

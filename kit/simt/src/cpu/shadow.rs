@@ -59,7 +59,7 @@ impl SharedMemory {
         let grain = 4;
         let cells = vec![unwritten; len.div_ceil(1 << grain) as usize];
         Self {
-            bytes: vec![0; len as usize],
+            bytes: vec![u8::MAX; len as usize],
             cells,
             grain,
             nodes: Vec::new(),
@@ -78,10 +78,19 @@ impl SharedMemory {
         Ok(&self.bytes[(address - BASE) as usize..][..len])
     }
 
-    /// A read that lasts until [`end_read`](Self::end_read).
-    pub fn begin_read(&mut self, address: u32, len: usize, view: &View) -> Result<&[u8], Hazard> {
+    /// A read that lasts until [`end_read`](Self::end_read). Where it `may_be_blank`, unwritten bytes are NaN.
+    pub fn begin_read(
+        &mut self,
+        address: u32,
+        len: usize,
+        view: &View,
+        may_be_blank: bool,
+    ) -> Result<&[u8], Hazard> {
         for cell in self.cells_of(address, len)? {
-            self.check_written(cell, view)?;
+            match self.check_written(cell, view) {
+                Err(Hazard::Unwritten) if may_be_blank => {}
+                checked => checked?,
+            }
             self.cells[cell].async_reads += 1;
         }
         self.check_atomics(address, len, Access::Read, view)?;

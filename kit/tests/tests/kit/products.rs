@@ -1,8 +1,8 @@
 use std::collections::BTreeSet;
 use warpsmith::kit::blocks::divisor::ShortDivisor;
+use warpsmith::kit::blocks::element::Type;
 use warpsmith::kit::blocks::gemm::{epilogue, hopper, portable};
 use warpsmith::kit::blocks::tile::{PATCH_ROWS, specialized};
-use warpsmith::kit::simt::Geometry;
 use warpsmith::*;
 use warpsmith_kit_tests::products::*;
 use warpsmith_testing::*;
@@ -214,9 +214,17 @@ fn experts(
         let epilogue = epilogue::Args::new(y.matrix(y.dtype), [m, n]);
         if call.capabilities().admit(specialized::BOUNDS, specialized::SHARED_BYTES) {
             let map = |operand: &kit::Operand, rows| call.tensor_map(&operand.tensor_layout(rows));
-            let maps = [map(&x, SIDE)?, map(&weights, SIDE)?, map(&y, PATCH_ROWS)?, map(&y, PATCH_ROWS)?];
-            let dense = hopper::Dense { lines: SIDE, batch_steps: [0, 1], transposed: false, streams: false };
-            let args = HopperArgs { maps, a: dense, b: dense, schedule, streams_results: false, epilogue };
+            let ([x_last, last], out) = ([m, n].map(|size| size as u32 % SIDE), map(&y, PATCH_ROWS)?);
+            let maps =
+                [map(&x, SIDE)?, map(&x, x_last)?, map(&weights, SIDE)?, map(&weights, last)?, out, out];
+            let [a, b] = [m, n].map(|size| hopper::Dense {
+                size: size as u32,
+                lines: SIDE,
+                batch_steps: [0, 1],
+                transposed: false,
+                streams: false,
+            });
+            let args = HopperArgs { maps, a, b, schedule, streams_results: false, epilogue };
             // SAFETY: the maps keep to the operands, and each tile is one piece of work.
             unsafe { call.launch(EXPERTS_ON_HOPPER, specialized::geometry(2), &args) }
         } else {
@@ -225,11 +233,12 @@ fn experts(
                 strides: [0, lines * k, k],
                 lines,
             };
-            let args = PortableArgs { a: dense(x, m), b: dense(weights, n), k, schedule, epilogue };
+            let args =
+                PortableArgs { a: dense(x, m), b: dense(weights, n), k, stages: 3, schedule, epilogue };
             let geometry =
-                Geometry::new((m as u32).div_ceil(SIDE) * across.divisor, EXPERTS.entry().bounds.threads);
+                PORTABLE_TILE.geometry(Type::F16, (m as u32).div_ceil(SIDE) * across.divisor, args.stages);
             // SAFETY: the tests route only to experts that exist, and each tile is one piece of work.
-            unsafe { call.launch(EXPERTS, geometry.with_shared_bytes(PORTABLE_TILE.shared_bytes()), &args) }
+            unsafe { call.launch(EXPERTS, geometry, &args) }
         }
     })
 }

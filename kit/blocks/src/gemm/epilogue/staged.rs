@@ -32,7 +32,11 @@ pub(in crate::gemm) fn finish<T: Float, E: Epilogue, const PACKS: usize, const N
             let corner = [result[0] as usize, result[1] as usize, row, column];
             stage(patch);
             warp::sync_warp();
-            if args.moves_packs::<T>() {
+            if E::only_scales(args) && args.moves_packs::<T>() {
+                finish_patch::<T, Scale, PACK, 8, 32>(args, staging, corner);
+            } else if E::only_scales(args) {
+                finish_patch::<T, Scale, 1, 8, 8>(args, staging, corner);
+            } else if args.moves_packs::<T>() {
                 finish_patch::<T, E, PACK, PACKS, N>(args, staging, corner);
             } else if size_of::<T>() < size_of::<f64>() {
                 finish_patch::<T, E, 1, 4, 4>(args, staging, corner);
@@ -42,6 +46,17 @@ pub(in crate::gemm) fn finish<T: Float, E: Epilogue, const PACKS: usize, const N
             }
             warp::sync_warp();
         }
+    }
+}
+
+/// So short a formula has registers for more sums at a time.
+struct Scale;
+
+impl Epilogue for Scale {
+    const INPUTS: &'static [Kind] = &[];
+
+    fn apply<T: Float, const N: usize>(args: &Args, lane: &mut impl Lane<T::Real, N>) -> [T::Real; N] {
+        lane.sums(|_, sum| T::Real::of(args.scalars[0]) * sum)
     }
 }
 

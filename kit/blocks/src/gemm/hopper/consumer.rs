@@ -55,11 +55,13 @@ impl<'a> Multiplier<'a> {
         let ([top, left], [down, across]) = (work.corner.map(|index| index as u32), shape.patches());
         let patches =
             Patches { result: work.result, top: top + first_line + row_in_slab, left, across, down };
-        // A thin tile has rows for the first warp alone.
-        let has_rows = shape.rows >= SLAB_ROWS || row_in_slab < shape.rows;
+        // With a few rows, the other warps only lend their tensor cores.
+        let has_rows = shape.rows > SLAB_ROWS || (patches.top as usize) < epilogue.size[0];
         if has_rows {
             E::before_product(epilogue, patches, outgoing);
         }
+        // A small tile's last step is too short to hide a load, and it has registers to spare.
+        let loaded = (self.sums.len() <= 2).then(|| E::load(epilogue, patches));
 
         if shape.is_ping_pong() {
             ping_pong.take();
@@ -68,7 +70,7 @@ impl<'a> Multiplier<'a> {
         if shape.is_ping_pong() {
             ping_pong.pass();
         }
-        let loaded = E::during_last_product(epilogue, patches);
+        let loaded = loaded.unwrap_or_else(|| E::load(epilogue, patches));
         wgmma::finish(self.sums.as_flattened_mut());
         ring.release(last_stage);
 
@@ -81,7 +83,7 @@ impl<'a> Multiplier<'a> {
     fn start_products<T: Factor>(&mut self, ring: &mut Ring, first_line: u32, steps: u32) -> Stage {
         // Transposing is part of the instruction, for 16-bit types. The loops are short, so one entry has all four.
         let [a, b] = self.transposed.map(|transposed| size_of::<T>() == 2 && transposed);
-        match (a && self.shape.rows >= SLAB_ROWS, b) {
+        match (a, b) {
             (false, false) => self.main_loop::<T, false, false>(ring, first_line, steps),
             (false, true) => self.main_loop::<T, false, true>(ring, first_line, steps),
             (true, false) => self.main_loop::<T, true, false>(ring, first_line, steps),

@@ -20,9 +20,9 @@ pub trait Ending<T> {
     #[doc(hidden)]
     fn before_product(_: &Args, _: Patches, _: &mut TmaStaging) {}
 
-    /// Loads that the last step hides.
+    /// Loads that the last step, at least, hides.
     #[doc(hidden)]
-    fn during_last_product(args: &Args, patches: Patches) -> Self::Loaded;
+    fn load(args: &Args, patches: Patches) -> Self::Loaded;
 
     /// Stores the results.
     #[doc(hidden)]
@@ -43,7 +43,7 @@ impl<T: Float<Real = f32>, E: Epilogue> Ending<T> for Staged<E> {
     const IS_DIRECT: bool = false;
     type Loaded = ();
 
-    fn during_last_product(_: &Args, _: Patches) {}
+    fn load(_: &Args, _: Patches) {}
 
     fn finish(
         args: &Args,
@@ -79,7 +79,7 @@ impl<T: Float<Real = f32>, E: Epilogue> Ending<T> for Direct<E> {
         }
     }
 
-    fn during_last_product(args: &Args, patches: Patches) -> Vectors {
+    fn load(args: &Args, patches: Patches) -> Vectors {
         Vectors::load::<T>(args, E::INPUTS, patches)
     }
 

@@ -22,19 +22,28 @@ pub trait Loader<T> {
     /// Whether its tiles are transposed. Only 16-bit ones can be.
     fn is_transposed(&self) -> bool;
 
+    /// How many of the lines that are needed it fills. TMA is slow to make up lines that do not exist, and their sums
+    /// are dropped anyway.
+    fn lines(&self, need: Need) -> u32 {
+        need.lines
+    }
+
     /// A function that starts filling the tile of a step along k, with copies that complete on a barrier. They write
-    /// every byte of the tile once, with zeros beyond the end of k.
-    fn start(&self, map: &TensorMap, need: Need) -> impl FnMut(u32, Shared<T>, Mbarrier);
+    /// every byte of those lines once, with zeros beyond the end of k.
+    fn start(&self, maps: [&TensorMap; 2], need: Need) -> impl FnMut(u32, Shared<T>, Mbarrier);
 }
 
-/// A batch of matrices. The axes of its tensor map are k and the lines, then the second and first batch axes.
+/// A batch of matrices. The axes of its tensor maps are k and the lines, then the second and first batch axes.
+/// Unless it is transposed, the second map loads just the lines that are left at the end of a matrix.
 #[derive(Clone, Copy)]
-#[repr(C)]
+#[repr(C, align(8))]
 pub struct Dense {
-    /// The lines that one load moves.
-    pub lines: u32,
     /// 1 for each batch axis that the factor has, and 0 where it is broadcast.
     pub batch_steps: [u32; 2],
+    /// The lines of a matrix.
+    pub size: u32,
+    /// The lines that one load moves.
+    pub lines: u32,
     /// Whether the lines come before k.
     pub transposed: bool,
     /// Whether L2 should give it up first.
@@ -46,9 +55,14 @@ impl<T: Plain> Loader<T> for Dense {
         self.transposed
     }
 
+    fn lines(&self, need: Need) -> u32 {
+        let left = self.size.saturating_sub(need.origin.line as u32).min(need.lines);
+        if self.transposed { left.next_multiple_of(Tile::<T, true>::DEPTH) } else { left }
+    }
+
     fn start(
         &self,
-        map: &TensorMap,
+        [whole, last]: [&TensorMap; 2],
         Need { origin, lines, blocks }: Need,
     ) -> impl FnMut(u32, Shared<T>, Mbarrier) {
         let (this, depth) = (*self, Tile::<T, false>::DEPTH);
@@ -60,6 +74,7 @@ impl<T: Plain> Loader<T> for Dense {
             while line < lines {
                 let (from, k, to) = (origin.line as u32 + line, step * depth, tile.offset(line * depth));
                 let at = if this.transposed { [from, k, inner, outer] } else { [k, from, inner, outer] };
+                let map = if line + this.lines > lines { last } else { whole };
                 if blocks == 1 {
                     map.load(at, to, filled, eviction)
                 } else {

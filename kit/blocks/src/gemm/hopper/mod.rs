@@ -26,8 +26,8 @@ use warpsmith_simt::{cluster, thread};
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Args<A = Dense, B = Dense, S = Tiled> {
-    /// For the loaders of `A` and `B`. Then, for a [`Direct`] epilogue, its result and what it saves, in patches.
-    pub maps: [TensorMap; 4],
+    /// Two for the loader of `A`, and two for that of `B`. Then, for a [`Direct`] epilogue, its result and what it saves, in patches.
+    pub maps: [TensorMap; 6],
     /// The loader of `A`.
     pub a: A,
     /// The loader of `B`.
@@ -50,18 +50,23 @@ pub fn product<T: Factor + Float<Real = f32>, E: Ending<T>>(
     let mut sums = [[0.0; _]; _];
     let mut multiplier = Multiplier::new(shape, transposed, &mut sums);
     Block::new([shape.stages()], shape.slots).streaming_results(E::IS_DIRECT && args.streams_results).run(
-        &maps[..if E::IS_DIRECT { 3 } else { 2 }],
+        &maps[..if E::IS_DIRECT { 5 } else { 4 }],
         || share(&args.schedule, shape),
         |factor, [ring], work| {
             let need = |lines, blocks| Need { origin: work.origins[factor as usize], lines, blocks };
             match factor {
-                0 => produce(&args.a, &maps[0], need(shape.rows, 1), 0, ring, &work),
-                _ => {
-                    produce(&args.b, &maps[1], need(shape.columns, cluster::size()), shape.rows, ring, &work)
-                }
+                0 => produce(&args.a, [&maps[0], &maps[1]], need(shape.rows, 1), 0, ring, &work),
+                _ => produce(
+                    &args.b,
+                    [&maps[2], &maps[3]],
+                    need(shape.columns, cluster::size()),
+                    shape.rows,
+                    ring,
+                    &work,
+                ),
             }
         },
-        |consumer, work| multiplier.consume::<T, E>(consumer, &work, &args.epilogue, [&maps[2], &maps[3]]),
+        |consumer, work| multiplier.consume::<T, E>(consumer, &work, &args.epilogue, [&maps[4], &maps[5]]),
     );
 }
 
@@ -90,13 +95,14 @@ fn share<S: Schedule>(schedule: &S, shape: Shape) -> impl Iterator<Item = Work> 
 /// Loads a factor into each stage of `work`, from the stage's `first_line` on.
 fn produce<T: Factor>(
     loader: &impl Loader<T>,
-    map: &TensorMap,
+    maps: [&TensorMap; 2],
     need: Need,
     first_line: u32,
     ring: &mut Ring,
     work: &Work,
 ) {
-    let mut load = loader.start(map, need);
+    let need = Need { lines: loader.lines(need), ..need };
+    let mut load = loader.start(maps, need);
     for step in work.first_step..work.first_step + work.steps {
         let (buffer, filled) = ring.fill_part(need.lines * ROW_BYTES);
         load(step, buffer.offset(first_line * ROW_BYTES).cast(), filled);

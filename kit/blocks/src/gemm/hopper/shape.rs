@@ -7,7 +7,7 @@ use crate::tile::{MOST_PATCHES, PATCH_COLUMNS, ROW_BYTES, Ring, Stages};
 /// A block's tile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shape {
-    /// 16, 64 or 128.
+    /// 64 or 128.
     pub rows: u32,
     /// 64, 128, 192 or 256.
     pub columns: u32,
@@ -26,19 +26,15 @@ impl Shape {
     pub const SMALL: Self = Self { rows: 64, columns: 128, slots: 2 };
     /// For the smallest results.
     pub const TINY: Self = Self { rows: 64, columns: 64, slots: 2 };
-    /// For a few rows, whose speed is that of reading `B`. TMA is slow to fill in rows that do not exist, so the
-    /// rest of the slab is the start of `B`, and those sums are dropped.
-    /// `A` cannot be transposed.
-    pub const THIN: Self = Self { rows: 16, columns: 128, slots: 2 };
 
     /// Whether each consumer has tiles of its own.
     pub const fn is_ping_pong(self) -> bool {
-        self.rows.div_ceil(SLAB_ROWS) * (self.columns / PATCH_COLUMNS) <= MOST_PATCHES as u32
+        self.rows / SLAB_ROWS * (self.columns / PATCH_COLUMNS) <= MOST_PATCHES as u32
     }
 
     /// A warp's patches, down and across.
     pub(super) const fn patches(self) -> [u32; 2] {
-        [if self.is_ping_pong() { self.rows.div_ceil(SLAB_ROWS) } else { 1 }, self.columns / PATCH_COLUMNS]
+        [if self.is_ping_pong() { self.rows / SLAB_ROWS } else { 1 }, self.columns / PATCH_COLUMNS]
     }
 
     pub(super) const fn stages(self) -> Stages {

@@ -32,6 +32,7 @@ impl Executor {
             ordinal: None,
             capabilities: self.0,
             multiprocessors: MULTIPROCESSORS,
+            multiprocessor_shared_bytes: self.0.shared_bytes + (1 << 10),
             cache_bytes: 50 << 20,
             memory_bytes: 1 << 40,
         }

@@ -83,6 +83,7 @@ impl Context {
                     shared_bytes: ask(Attribute::MostSharedBytes)?,
                 },
                 multiprocessors: ask(Attribute::Multiprocessors)?,
+                multiprocessor_shared_bytes: ask(Attribute::MostSharedBytes)? + (1 << 10),
                 cache_bytes: ask(Attribute::CacheBytes)? as usize,
                 memory_bytes: card.memory_bytes()?,
             },
@@ -146,6 +147,7 @@ impl Context {
     pub fn tensor_map(&self, layout: &TensorLayout) -> Result<TensorMap> {
         const NO_INTERLEAVE: u32 = 0;
         const SWIZZLE_128_BYTES: u32 = 3;
+        const L2_PROMOTION_128_BYTES: u32 = 2;
         const L2_PROMOTION_256_BYTES: u32 = 3;
         const FILL_ZEROS: u32 = 0;
         #[repr(C, align(128))]
@@ -155,6 +157,12 @@ impl Context {
         // Copies only move bits, and the unsigned types of 1, 2 and 4 bytes are numbered 0, 1 and 2.
         let element = layout.element_bytes.ilog2();
         let (tile, steps) = ([layout.tile[0], layout.tile[1], 1, 1], [1; 4]);
+        // A row of a tile that straddles two lines would bring in four.
+        let promotion = if layout.strides[0].is_multiple_of(128) {
+            L2_PROMOTION_256_BYTES
+        } else {
+            L2_PROMOTION_128_BYTES
+        };
         let mut map = Aligned(TensorMap([0; 16]));
         // SAFETY: the arrays have the lengths that rank 4 asks for, and the map is aligned.
         let status = unsafe {
@@ -169,7 +177,7 @@ impl Context {
                 steps.as_ptr(),
                 NO_INTERLEAVE,
                 SWIZZLE_128_BYTES,
-                L2_PROMOTION_256_BYTES,
+                promotion,
                 FILL_ZEROS,
             )
         };

@@ -1,0 +1,136 @@
+//! How long a product takes with some tile: a small model, fitted to an H100 over random shapes.
+//!
+//! Times are in cycles of a multiprocessor, and only their ratios matter. Rates are bytes in a cycle, for each one.
+
+use super::choice::{Choice, Finish, Task, Tile};
+use warpsmith_blocks::gemm::{hopper, portable};
+use warpsmith_blocks::tile::{PATCH_ROWS, depth};
+
+/// Hopper's tiles, with the blocks in a cluster and the time of one step along k.
+pub const HOPPER_STEPS: [(hopper::Shape, u32, f64); 8] = [
+    (hopper::Shape::WIDE, 2, 1020.0),
+    (hopper::Shape::WIDE, 1, 1030.0),
+    (hopper::Shape::MEDIUM, 2, 780.0),
+    (hopper::Shape::MEDIUM, 1, 785.0),
+    (hopper::Shape::SQUARE, 2, 545.0),
+    (hopper::Shape::SQUARE, 1, 520.0),
+    (hopper::Shape::SMALL, 1, 300.0),
+    (hopper::Shape::TINY, 1, 245.0),
+];
+
+/// The portable tiles for each size of element, with the time of a step.
+pub const PORTABLE_STEPS: [(usize, portable::Shape, f64); 12] = [
+    (2, portable::Shape::WIDE, 1460.0),
+    (2, portable::Shape::SQUARE, 850.0),
+    (2, portable::Shape::MEDIUM, 480.0),
+    (2, portable::Shape::SMALL, 290.0),
+    (2, portable::Shape::THIN, 130.0),
+    (4, portable::Shape::SQUARE, 4900.0),
+    (4, portable::Shape::MEDIUM, 2700.0),
+    (4, portable::Shape::SMALL, 1400.0),
+    (4, portable::Shape::TINY, 730.0),
+    (4, portable::Shape::THIN, 540.0),
+    (8, portable::Shape::SQUARE, 1700.0),
+    (8, portable::Shape::THIN, 230.0),
+];
+/// What a portable block's step takes however few others share its multiprocessor: this share of its time, and a wait
+/// that is longer for wider elements.
+const ALONE: f64 = 0.75;
+const WAIT_A_BYTE: f64 = 100.0;
+/// How much longer a 16-bit step takes if only the next stage is on its way.
+const TWO_STAGES: f64 = 1.08;
+const BLOCK_START: f64 = 1400.0;
+
+/// The time that four warps take over each sum, for each kind of [`Finish`].
+const FINISH_TIMES: [f64; 7] = [0.09, 0.13, 0.25, 0.27, 0.12, 0.35, 0.33];
+/// How much sooner eight warps are done.
+const TWO_CONSUMERS: f64 = 0.62;
+
+/// What TMA takes over a line of a tile.
+const LINE_TIME: f64 = 1.6;
+/// What the whole device takes over each line that ends within a tile.
+const SHORT_LINE_TIME: f64 = 0.08;
+/// How much more a line costs if it starts in the middle of a sector.
+const MISALIGNED: f64 = 2.1;
+const CACHE_RATE: f64 = 50.0;
+const MEMORY_RATE: f64 = 14.0;
+
+const LAUNCH_TIME: f64 = 2600.0;
+const FOLD_RATE: f64 = 10.0;
+const FOLD_TIME_A_SPLIT: f64 = 65.0;
+
+impl Task {
+    /// The time of all launches of `choice`, whose tile takes so long over a `step`.
+    pub fn time(&self, choice: &Choice, step: f64) -> f64 {
+        let ([m, n, k], tiling) = ([self.m, self.n, self.k].map(|size| size as f64), &choice.tiling);
+        let (matrices, size) = ((self.batch[0] * self.batch[1]) as f64, self.element.size() as f64);
+        let moving = |bytes: f64, rate: f64| matrices * bytes / (rate * self.multiprocessors as f64);
+        let weights = [0, 1].map(|i| if self.misaligned[i] && !choice.copies[i] { MISALIGNED } else { 1.0 });
+        // Each tile across reads all of `A`, and each one down all of `B`.
+        let lines = [m * tiling.tiles[1] as f64, n * tiling.tiles[0] as f64];
+
+        let finish = FINISH_TIMES[if tiling.splits() > 1 { Finish::Packed } else { self.finish } as usize];
+        let computing = match choice.tile {
+            Tile::Hopper(shape, cluster) => {
+                let is_short =
+                    |i: usize| !self.transposed[i] && !self.k.is_multiple_of(depth(self.element) as usize);
+                let short_lines: f64 = (0..2).filter(|&i| is_short(i)).map(|i| matrices * lines[i]).sum();
+                let own = [m.min(shape.rows.into()), n.min(shape.columns.into()) / f64::from(cluster)];
+                let step = step.max(LINE_TIME * (own[0] * weights[0] + own[1] * weights[1]));
+                self.on_hopper(choice, shape, step, finish) + SHORT_LINE_TIME * short_lines
+            }
+            Tile::Portable(shape) => self.portably(choice, shape, step, finish),
+        };
+        let from_cache = moving((lines[0] * weights[0] + lines[1] * weights[1]) * k * size, CACHE_RATE);
+        // The three overlap, though not fully.
+        let product = [computing, from_cache, moving((m + n) * k * size, MEMORY_RATE)];
+        let mut time = product.iter().map(|time| time.powi(4)).sum::<f64>().sqrt().sqrt();
+
+        if let splits @ 2.. = tiling.splits() {
+            let bytes = m * n * (splits * self.element.real().size()) as f64;
+            time += LAUNCH_TIME + moving(bytes, FOLD_RATE) + FOLD_TIME_A_SPLIT * splits as f64;
+        }
+        for (lines, _) in [m, n].into_iter().zip(choice.copies).filter(|(_, is_copied)| *is_copied) {
+            time += LAUNCH_TIME + moving(2.0 * lines * k * size, MEMORY_RATE);
+        }
+        time
+    }
+
+    fn on_hopper(
+        &self,
+        Choice { tile, tiling, .. }: &Choice,
+        shape: hopper::Shape,
+        step: f64,
+        finish: f64,
+    ) -> f64 {
+        let waves = tiling.count().div_ceil(self.room(*tile)) as f64;
+        let (product, finish) =
+            (tiling.steps_a_split as f64 * step, f64::from(shape.rows * shape.columns) * finish);
+        match shape.is_ping_pong() {
+            true => (waves - 1.0) * product.max((product + finish) / 2.0) + product + finish,
+            false => waves * (product + finish * TWO_CONSUMERS),
+        }
+    }
+
+    fn portably(
+        &self,
+        Choice { tile, tiling, .. }: &Choice,
+        shape: portable::Shape,
+        mut step: f64,
+        finish: f64,
+    ) -> f64 {
+        let waves = tiling.count().div_ceil(self.room(*tile)) as f64;
+        let together = tiling.count().div_ceil(self.multiprocessors) as f64 / waves;
+        if self.element.size() == 2 && self.stages(shape) == 2 {
+            step *= TWO_STAGES;
+        }
+        if shape.rows == PATCH_ROWS && self.element.size() == size_of::<f32>() {
+            // It multiplies only the rows that exist, four at a time.
+            step *= 0.25 + 0.75 * self.m.min(PATCH_ROWS as usize).div_ceil(4) as f64 / 4.0;
+        }
+        let step = (step * together).hypot(ALONE * step + WAIT_A_BYTE * self.element.size() as f64);
+        let rows = self.m.next_multiple_of(PATCH_ROWS as usize).min(shape.rows as usize);
+        let finish = rows as f64 * f64::from(shape.columns) * finish + BLOCK_START;
+        waves * (tiling.steps_a_split as f64 * step + finish * together.sqrt())
+    }
+}
