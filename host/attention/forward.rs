@@ -7,7 +7,7 @@ use super::problem::{
 use crate::{DType, Result, Stream};
 use warpsmith_blocks::tile::PATCH_ROWS;
 use warpsmith_kernels::attention::{
-    COMBINE, FORWARD, Forward, HOPPER_FORWARD, Heads, combine, hopper, portable,
+    COMBINE, FORWARD, Forward, HOPPER_FORWARD, Heads, TALL_FORWARD, combine, hopper, portable,
 };
 use warpsmith_runtime::kit::{Call, Operand, RawView};
 use warpsmith_simt::{Geometry, Global};
@@ -21,6 +21,9 @@ const BLOCKS_WANTED: usize = 12;
 const KEYS_A_SPLIT: usize = 256;
 const KEYS_A_ROW: usize = 4;
 const MOST_SPLITS: usize = 128;
+/// The time of a tall tile's step, and of loading and storing a short tile, where a short tile's step takes 1.
+const TALL_STEP: f64 = 1.7;
+const TILE_TIME: f64 = 1.5;
 
 pub fn run(
     stream: &Stream,
@@ -38,7 +41,8 @@ pub fn run(
         if y.is_empty() {
             return Ok(());
         }
-        let Choice { on_hopper, heads: tiled_heads, tiles, splits } = choose(call, &problem, y);
+        let Choice { tile, heads: tiled_heads, tiles, splits } = choose(call, &problem, y);
+        let on_hopper = tile == Tile::Hopper;
         let order = problem.order(call, tiled_heads, tiles * splits, k)?;
         let (q, k, v) =
             (readable(call, q, on_hopper)?, readable(call, k, on_hopper)?, readable(call, v, on_hopper)?);
@@ -64,9 +68,12 @@ pub fn run(
             // SAFETY: the maps keep to the operands, and each query is in one tile.
             return unsafe { call.launch(problem.kernel(&HOPPER_FORWARD), geometry, &args) };
         }
-        let geometry = portable_geometry(&order, portable::shared_bytes(problem.patches()));
+        let (family, geometry) = (
+            if tile == Tile::Tall { &TALL_FORWARD } else { &FORWARD },
+            portable_geometry(&order, portable::shared_bytes(problem.patches())),
+        );
         // SAFETY: accesses stop at the problem's sizes, and each split of each query is in one block.
-        unsafe { call.launch(problem.kernel(&FORWARD), geometry, &args)? };
+        unsafe { call.launch(problem.kernel(family), geometry, &args)? };
         if splits > 1 {
             let blocks = call.blocks(rows.div_ceil(combine::QUERIES as usize))?;
             let kernel = COMBINE.get(y.dtype.on_device(), ());
@@ -77,9 +84,16 @@ pub fn run(
     })
 }
 
+#[derive(PartialEq)]
+enum Tile {
+    Hopper,
+    Short,
+    Tall,
+}
+
 /// A kernel, and how it cuts up a batch.
 struct Choice {
-    on_hopper: bool,
+    tile: Tile,
     heads: usize,
     /// The tiles of each of those heads.
     tiles: usize,
@@ -98,8 +112,23 @@ fn choose(call: &Call, problem: &Problem, y: Operand) -> Choice {
     let hopper_tiles = queries.div_ceil(hopper::ROWS as usize);
     let is_busy = splits == 1 || 3 * batches * heads * hopper_tiles >= multiprocessors;
     if problem.suits_hopper(call, &[Some(y)]) && queries > FEW_ROWS && is_busy {
-        Choice { on_hopper: true, heads, tiles: hopper_tiles, splits: 1 }
-    } else {
-        Choice { on_hopper: false, heads: key_heads, tiles, splits }
+        return Choice { tile: Tile::Hopper, heads, tiles: hopper_tiles, splits: 1 };
+    }
+
+    // The steps of the busiest multiprocessor, in the time of a short tile's. A mask hides half of a tile's last keys.
+    let time = |height: usize, step: f64| {
+        let blocks = (batches * key_heads * tiles.div_ceil(height)).div_ceil(multiprocessors);
+        let seen = if problem.causal {
+            keys.saturating_sub(queries / 2) + height * portable::ROWS as usize / 2
+        } else {
+            keys
+        };
+        blocks.max(2) as f64
+            * (seen.div_ceil(portable::ROWS as usize) as f64 * step + TILE_TIME * height as f64)
+    };
+    let is_tall = splits == 1 && time(2, TALL_STEP) < time(1, 1.0);
+    match is_tall {
+        true => Choice { tile: Tile::Tall, heads: key_heads, tiles: tiles.div_ceil(2), splits },
+        false => Choice { tile: Tile::Short, heads: key_heads, tiles, splits },
     }
 }

@@ -27,7 +27,7 @@ pub struct Problem {
     pub queries: usize,
     pub keys: usize,
     pub width: usize,
-    causal: bool,
+    pub causal: bool,
     pub on_device: kernels::Problem,
 }
 

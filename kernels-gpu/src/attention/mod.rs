@@ -53,7 +53,15 @@ kernels! {
         types: [f16, bf16],
         variants: [head32 = 2, head48 = 3, head64 = 4, head80 = 5, head96 = 6, head128 = 8],
         bounds: portable::bounds(match VARIANT { ..=2 => 4, 3 | 4 => 3, _ => 2 }),
-        body: portable::forward::<T, { patches(VARIANT) }, VARIANT>,
+        body: portable::forward::forward::<T, { patches(VARIANT) }, VARIANT>,
+    }
+
+    /// The same for many queries, with tiles of twice the rows.
+    TALL_FORWARD = "attention_tall": Family<Forward, usize> {
+        types: [f16, bf16],
+        variants: [head32 = 2, head48 = 3, head64 = 4, head80 = 5, head96 = 6, head128 = 8],
+        bounds: portable::bounds(2),
+        body: portable::forward::tall_forward::<T, { patches(VARIANT) }, VARIANT>,
     }
 
     /// The end of a forward pass whose keys were split.
@@ -69,7 +77,7 @@ kernels! {
         types: [f16, bf16],
         variants: [head32 = 2, head48 = 3, head64 = 4, head80 = 5, head96 = 6, head128 = 8],
         bounds: portable::bounds(if VARIANT <= 2 { 3 } else { 2 }),
-        body: portable::query_gradients::<T, { patches(VARIANT) }, VARIANT>,
+        body: portable::backward::query_gradients::<T, { patches(VARIANT) }, VARIANT>,
     }
 
     /// The second.
@@ -77,7 +85,7 @@ kernels! {
         types: [f16, bf16],
         variants: [head32 = 2, head48 = 3, head64 = 4, head80 = 5, head96 = 6, head128 = 8],
         bounds: portable::bounds(if VARIANT <= 2 { 3 } else { 2 }),
-        body: portable::key_gradients::<T, { patches(VARIANT) }, VARIANT>,
+        body: portable::backward::key_gradients::<T, { patches(VARIANT) }, VARIANT>,
     }
 
     /// The forward pass on Hopper. Its maps are of `q`, `k`, `v` and `y`.

@@ -21,6 +21,7 @@ pub fn conclude(max: f32, total: f32) -> (f32, f32) {
 }
 
 /// The state of a lane's two rows. Exponents are of 2.
+#[derive(Clone, Copy)]
 pub struct Softmax {
     scale: f32,
     /// The largest scaled score so far.

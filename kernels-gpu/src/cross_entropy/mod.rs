@@ -168,7 +168,7 @@ kernels! {
             ragged = mapping(false, Residence::Block),
         ],
         bounds: VARIANT.bounds(),
-        body: narrow::<ShareOf<T, { T::TYPE.lanes() }, { VARIANT.held_slots(T::TYPE) }, { VARIANT.packed }, false>>,
+        body: narrow::<ShareOf<T, { T::TYPE.lanes() }, { VARIANT.held_slots(T::TYPE) }, { VARIANT.packed }, { VARIANT.is_ragged() }, false>>,
     }
 
     /// The same for wider rows, at any alignment. The second variant gives each to a cluster.

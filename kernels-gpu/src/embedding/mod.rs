@@ -33,7 +33,7 @@ kernels! {
     WRITE = "write_rows": Family<rows::Args, Access> {
         types: [u8],
         variants: [by1 = Bytes(1), by2 = Bytes(2), by4 = Bytes(4), by8 = Bytes(8), by16 = Bytes(16), ragged = Ragged],
-        bounds: BOUNDS,
+        bounds: Bounds { blocks_per_sm: if matches!(VARIANT, Ragged) { 3 } else { BOUNDS.blocks_per_sm }, ..BOUNDS },
         body: |args| rows::write(args, VARIANT),
     }
 

@@ -201,5 +201,5 @@ row_kernels! {
     /// `y = (x - mean) * rstd * weight + bias`.
     FORWARD = "norm": norm(ForwardArgs) in all_sizes within Budget::ONE_ROW,
     /// The gradient of `x`, and partial sums of those of the weight and the bias.
-    BACKWARD = "norm_backward": norm_backward(BackwardArgs) in registers within Budget::COLUMN_SUMS,
+    BACKWARD = "norm_backward": norm_backward(BackwardArgs) in registers or spread within Budget::COLUMN_SUMS,
 }

@@ -84,9 +84,9 @@ row_kernels! {
     /// `sum = x + residual` and `y = norm(sum)`.
     FORWARD = "residual_norm": residual_norm(ForwardArgs) within Budget::FUSED,
     /// The gradients of `x` and the residual, and partial sums of those of the weight and the bias.
-    BACKWARD = "residual_norm_backward": residual_norm_backward(BackwardArgs) within Budget::COLUMN_SUMS,
+    BACKWARD = "residual_norm_backward": residual_norm_backward(BackwardArgs) or spread within Budget::COLUMN_SUMS,
     /// `sum = dropout(x) + residual` and `y = norm(sum)`.
     DROPOUT_FORWARD = "residual_dropout_norm": residual_dropout_norm(ForwardArgs) within Budget::SUM_OF_ROWS,
     /// Its backward pass.
-    DROPOUT_BACKWARD = "residual_dropout_norm_backward": residual_dropout_norm_backward(BackwardArgs) within Budget::COLUMN_SUMS,
+    DROPOUT_BACKWARD = "residual_dropout_norm_backward": residual_dropout_norm_backward(BackwardArgs) or spread within Budget::COLUMN_SUMS,
 }

@@ -93,6 +93,26 @@ impl Case {
         self.check_with::<T>(coverage, &self.inputs::<T>());
     }
 
+    /// Checks the forward pass of one batch, repeated so often that it gets the tallest tiles.
+    pub fn check_repeated<T: Float>(&self, coverage: &Coverage) {
+        let (stream, inputs) = (coverage.stream, self.inputs::<T>());
+        let batches = 2 * stream.device().multiprocessors() as usize;
+        let placed =
+            [&inputs.q, &inputs.k, &inputs.v].map(|array| Placed::<T>::new(stream, array, self.placement));
+        let [q, k, v] = placed.each_ref().map(|placed| {
+            let view = placed.view();
+            view.broadcast([&[batches], &view.shape()[1..]].concat()).unwrap()
+        });
+        let [queries, keys] =
+            self.lengths_of(0).map(|len| stream.upload(&vec![len as u32; batches], [batches]).unwrap());
+        let op = Attention::new().causal(self.causal).query_lengths(&queries).key_lengths(&keys);
+        let mut y = stream.zeros::<T>(q.shape()).unwrap();
+        coverage.run(|| op.forward_into(stream, q, k, v, &mut y));
+        let last = Array::download(stream, y.slice(0, batches - 1..).unwrap());
+        let context = format!("repeated {self:?} in {} on {}", T::DTYPE, stream.device());
+        reference::<T>(self, &inputs).y.assert_matches(&last, None, &context);
+    }
+
     pub fn check_with<T: Float>(&self, coverage: &Coverage, inputs: &Inputs) {
         let (stream, want) = (coverage.stream, reference::<T>(self, inputs));
         let context = |name| format!("{name} of {self:?} in {} on {}", T::DTYPE, stream.device());

@@ -11,6 +11,7 @@ use warpsmith::*;
 
 pub const FAMILIES: &[&str] = &[
     "attention",
+    "attention_tall",
     "attention_combine",
     "attention_dq",
     "attention_dkv",
@@ -29,6 +30,9 @@ fn every_kernel_matches_the_reference() {
         for width in [32, 40, 64, 72, 96, 128] {
             Case::new(150, 150, width).causal().check::<bf16>(coverage);
             Case::new(70, 140, width).check::<f16>(coverage);
+            let grouped = Case { group: 2, ..Case::new(61, 140, width) };
+            grouped.clone().causal().check_repeated::<bf16>(coverage);
+            grouped.lengths(&[(50, 131)]).check_repeated::<f16>(coverage);
         }
         let decoding = Case { group: 3, ..Case::new(1, 520, 32) }.forward_only();
         decoding.check::<f16>(coverage);

@@ -158,6 +158,14 @@ fn attention<T: Float>(
     Ok((op.backward(stream, q, q, keys, keys, &y, &lse)?, y))
 }
 
+/// The forward pass on the first rows of `x`, in so many batches that they get the tallest tiles.
+fn repeated_attention<T: Float>(stream: &Stream, x: &Tensor<T>) -> Result<Tensor<bf16>> {
+    let (x, batches) = (cast::<T, bf16>(stream, x)?, 2 * stream.device().multiprocessors() as usize);
+    let rows = x.reshape([1, 1, x.len() / 8, 8])?.slice(2, ..16)?;
+    let (q, keys) = (rows.broadcast([batches, 8, 16, 8])?, rows.broadcast([batches, 1, 16, 8])?);
+    Attention::new().forward(stream, q, keys, keys)
+}
+
 /// Both passes of a norm.
 macro_rules! both_passes {
     ($stream:expr, $norm:expr, $x:expr) => {
@@ -222,6 +230,7 @@ fn table<T: Float>(stream: &Stream, shape: [usize; 2]) -> Vec<Call> {
         attention(s, x, 2, 1000);
         attention(s, x, 1, 2);
         attention(s, x, x.len() / 128, 16);
+        repeated_attention(s, x);
 
         inputs.dropout().forward_saving(s, x);
         inputs.dropout().backward(s, dy);

@@ -46,7 +46,8 @@ fn produce<T: Half, const P: usize, const S: usize, const N: usize>(
         for (panel, tensor) in panels.iter().zip(&maps[2..]) {
             panel.load(tensor, [first as u32, head, piece.batch], filled);
         }
-        let statistics = args.statistics_at(piece.batch, head, first - mask.queries);
+        // A producer has no register for the batch's offset, were that worked out ahead of the loop.
+        let statistics = args.statistics_at(thread::opaque(piece.batch), head, first - mask.queries);
         tma::load_bytes(statistics, panels[1].end(), InColumns::bytes(queries), filled);
     }
 }

@@ -97,9 +97,9 @@ impl<'a, const V: usize> Worker<'a, V> {
         // With the loop's end between the loads and their uses, ptxas cannot wait for one before issuing the next.
         let (mut next, mut packs) = (self.member, load(self.member));
         while next < self.len {
-            for slot in 0..SLOTS {
+            for (slot, &pack) in packs.iter().enumerate() {
                 if row(next, slot) < self.len {
-                    visit(row(next, slot), from_fn(|i| T::widen(packs[slot][i].cast())));
+                    visit(row(next, slot), from_fn(|i| T::widen(pack[i].cast())));
                 }
             }
             next = row(next, SLOTS);

@@ -92,7 +92,7 @@ kernels! {
         types: [f16, bf16, f32, f64],
         variants: [groups = ()],
         bounds: MAPPING.bounds(),
-        body: forward::<ShareOf<T, { T::TYPE.lanes() }, 0, false, false>>,
+        body: forward::<ShareOf<T, { T::TYPE.lanes() }, 0, false, false, false>>,
     }
 
     /// Leaves each group's means of `dy * weight * standard` and of `dy * weight`.
@@ -100,6 +100,6 @@ kernels! {
         types: [f16, bf16, f32, f64],
         variants: [groups = ()],
         bounds: MAPPING.bounds(),
-        body: backward::<ShareOf<T, { T::TYPE.lanes() }, 0, false, false>>,
+        body: backward::<ShareOf<T, { T::TYPE.lanes() }, 0, false, false, false>>,
     }
 }

@@ -118,6 +118,5 @@ row_kernels! {
     BACKWARD_BY_CHANNEL = "split_group_norm_backward": backward_by_channel(Args<BackwardArgs>) in block
         within Budget::TWO_LONG_ROWS,
     /// `dx`, where it goes by column, and partial sums of its gradient and the bias's.
-    BACKWARD_BY_COLUMN = "split_norm_backward": backward_by_column(Args<BackwardArgs>) in block
-        within Budget::COLUMN_SUMS,
+    BACKWARD_BY_COLUMN = "split_norm_backward": backward_by_column(Args<BackwardArgs>) in warps within Budget::COLUMN_SUMS,
 }

@@ -122,7 +122,7 @@ macro_rules! row_formulas {
                     outputs: [$((stringify!($output), $crate::formula::Kind::$to)),+],
                 };
                 let family =
-                    $crate::row_kernels!(@family $name, row_formula, FormulaArgs, $crate::formula::rows::budget(INPUT_KINDS));
+                    $crate::row_kernels!(@family [$name, row_formula, FormulaArgs, $crate::formula::rows::budget(INPUT_KINDS),]);
                 // SAFETY: each operand is read or written as its kind, within a team's row, and the body sees no address.
                 unsafe { $crate::formula::Formula::new(signature, family) }
             };

@@ -19,8 +19,8 @@ const OPERANDS: usize = 2;
 
 /// The shared memory that a block of `threads` loads ahead into.
 pub const fn lookahead_bytes(threads: u32, mapping: Mapping, element: Type) -> u32 {
-    threads / WARP_SIZE
-        * Part::new(mapping.held_slots(element), mapping.packed, mapping.is_clustered(), element).bytes
+    let slots = if mapping.is_ragged() { 0 } else { mapping.held_slots(element) };
+    threads / WARP_SIZE * Part::new(slots, mapping.packed, mapping.is_clustered(), element).bytes
 }
 
 /// Each warp has a part of its own, so that all cells are at constant offsets from one address. It has the kept row,
@@ -33,8 +33,8 @@ struct Part {
 
 impl Part {
     const fn new(slots: usize, packed: bool, clustered: bool, element: Type) -> Self {
-        // A ragged row would take more instructions to stage than waiting for it takes.
-        let slots = if packed || clustered { slots } else { 0 };
+        // Only a GPU with clusters may have room for a spread row of a wider type.
+        let slots = if packed || clustered || element.size() == 2 { slots } else { 0 };
         let kept_bytes = WARP_SIZE * (slots * element.lanes() * element.real().size()) as u32;
         let area_bytes = cache_bytes(WARP_SIZE, slots as u32, packed);
         let bytes = kept_bytes + OPERANDS as u32 * area_bytes;
@@ -53,7 +53,9 @@ pub struct Lookahead<S: Share> {
 }
 
 impl<S: Share> Lookahead<S> {
-    const PART: Part = Part::new(S::SLOTS, S::PACKED, S::CLUSTERED, S::Element::TYPE);
+    /// A ragged row would take more instructions to stage than waiting for it takes.
+    const PART: Part =
+        Part::new(if S::RAGGED { 0 } else { S::SLOTS }, S::PACKED, S::CLUSTERED, S::Element::TYPE);
     const STAGED: bool = Self::PART.kept_bytes > 0;
     /// A spread row's request is long enough to fill the time in which a cluster would idle.
     const REQUESTS_LATE: bool = S::CLUSTERED && !S::PACKED;

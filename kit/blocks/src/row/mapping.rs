@@ -41,6 +41,7 @@ pub struct Mapping {
     pub budget: Budget,
     /// The packs that a thread has room for, if not as many as its budget says.
     slots: Option<usize>,
+    ragged: bool,
 }
 
 /// How a kernel spends its registers.
@@ -57,13 +58,15 @@ pub struct Budget {
     /// The most threads in a block. With `blocks_per_sm`, this caps a thread's registers.
     pub threads: u32,
     blocks_per_sm: u32,
+    /// The most threads for a streamed row, of which each has several packs of every operand on their way.
+    streamed_threads: u32,
 }
 
 impl Budget {
     /// For a kernel that holds one row: 80 registers.
     pub const ONE_ROW: Self = Self { registers_a_row: [32; 2], one_row: true, ..Self::FUSED.prefetching() };
     /// For a kernel that adds several rows up, and then holds one: 80 registers.
-    pub const SUM_OF_ROWS: Self = Self { registers_a_row: [16, 32], ..Self::FUSED };
+    pub const SUM_OF_ROWS: Self = Self { registers_a_row: [16, 32], streamed_threads: 256, ..Self::FUSED };
     /// For a kernel that holds two: 64 registers.
     pub const TWO_ROWS: Self = Self {
         registers_a_row: [16; 2],
@@ -72,9 +75,10 @@ impl Budget {
         prefetches: false,
         threads: MAX_THREADS,
         blocks_per_sm: 2,
+        streamed_threads: MAX_THREADS,
     };
     /// For a kernel that holds two, and has more to keep track of: 80 registers.
-    pub const FUSED: Self = Self { threads: 384, ..Self::TWO_ROWS };
+    pub const FUSED: Self = Self { threads: 384, streamed_threads: 384, ..Self::TWO_ROWS };
     /// For a kernel that holds two, and has much to work out for each thread: 128 registers.
     pub const TWO_LONG_ROWS: Self = Self { registers_a_row: [16, 32], blocks_per_sm: 1, ..Self::TWO_ROWS };
     /// For a kernel that holds three or more: 128 registers.
@@ -113,10 +117,16 @@ impl Mapping {
         if budget.persistent && matches!(residence, Residence::Cluster) {
             (budget.registers_a_row, budget.threads) = ([32; 2], budget.threads / 2);
         }
-        if !packed && matches!(residence, Residence::Block) {
-            budget = budget.ragged();
+        if matches!(residence, Residence::Streamed) {
+            (budget.threads, budget.blocks_per_sm) = (budget.streamed_threads, 1);
         }
-        Self { packed, residence, budget, slots: None }
+        let ragged = !packed && matches!(residence, Residence::Block);
+        Self { packed, residence, budget: if ragged { budget.ragged() } else { budget }, slots: None, ragged }
+    }
+
+    /// A block's row that is spread. A persistent kernel can load that ahead, which it cannot afford for a ragged one.
+    pub const fn spread(budget: Budget) -> Self {
+        Self { packed: false, ..Self::new(true, Residence::Block, budget) }
     }
 
     /// The same, with room for so many packs of any type. A narrow row then has a team that it nearly fills.
@@ -134,7 +144,7 @@ impl Mapping {
 
     /// Whether rows start and end anywhere, and leave through a window in shared memory.
     pub const fn is_ragged(self) -> bool {
-        !self.packed && matches!(self.residence, Residence::Block)
+        self.ragged
     }
 
     /// Whether a team spans blocks.
@@ -180,11 +190,10 @@ impl Mapping {
     /// The launch bounds.
     pub const fn bounds(self) -> Bounds {
         let arch = if self.is_clustered() { Arch::Sm90 } else { Arch::Sm80 };
-        let (threads, blocks_per_sm) = match self.residence {
-            _ if self.is_cached() => (CACHE_THREADS, 4),
-            // A loop that holds nothing needs no cap.
-            Residence::Streamed => (self.budget.threads, 1),
-            _ => (self.budget.threads, self.budget.blocks_per_sm),
+        let (threads, blocks_per_sm) = if self.is_cached() {
+            (CACHE_THREADS, 4)
+        } else {
+            (self.budget.threads, self.budget.blocks_per_sm)
         };
         Bounds::new(arch, threads, blocks_per_sm)
     }

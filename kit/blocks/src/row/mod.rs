@@ -41,56 +41,69 @@ pub use window::window_bytes;
 /// | words | mappings |
 /// |---|---|
 /// | `in block` | only for rows that a block holds |
+/// | `in warps` | the same, for a persistent kernel whose rows are never narrow |
 /// | `in registers` | none for streamed rows |
 /// | `in all_sizes` | also [shorter and longer shares](Mapping::with_slots), for a kernel of one row that is often narrow |
+/// | `or spread` | also [`Mapping::spread`], for a persistent kernel |
 #[macro_export]
 macro_rules! row_kernels {
     ($(#![list($list:ident)])? $(
         $(#[$doc:meta])*
-        $family:ident = $name:literal: $body:ident($args:ty) $(in $place:ident)? within $budget:expr
+        $family:ident = $name:literal: $body:ident($args:ty) $(in $place:ident)? $(or $spread:ident)? within $budget:expr
     ),* $(,)?) => {
         $(
             $(#[$doc])*
             pub static $family: $crate::kernel::Family<$args, $crate::row::Mapping> =
-                $crate::row_kernels!(@family $name, $body, $args, $budget $(, $place)?);
+                $crate::row_kernels!(@family [$name, $body, $args, $budget, $($spread)?] $($place)?);
         )*
         $crate::kernels!(@list $($list)?; $($family)*);
     };
-    (@family $name:literal, $body:ident, $args:ty, $budget:expr, block) => {
-        $crate::row_kernels!(@mappings $name, $body, $args, $budget; packed ragged Block)
+    (@family $head:tt block) => {
+        $crate::row_kernels!(@mappings $head packed ragged Block)
     };
-    (@family $name:literal, $body:ident, $args:ty, $budget:expr, registers) => {
-        $crate::row_kernels!(@mappings $name, $body, $args, $budget; packed ragged Block, packed_cluster spread_cluster Cluster)
+    (@family [$name:literal, $body:ident, $args:ty, $budget:expr,] warps) => {
+        $crate::row_kernels!(@entries $name, $body, $args, [
+            packed = Mapping::new(true, Residence::Block, $budget),
+            spread = Mapping::spread($budget),
+        ])
     };
-    (@family $name:literal, $body:ident, $args:ty, $budget:expr, all_sizes) => {
+    (@family $head:tt registers) => {
+        $crate::row_kernels!(@mappings $head packed ragged Block, packed_cluster spread_cluster Cluster)
+    };
+    (@family $head:tt all_sizes) => {
         $crate::row_kernels!(
-            @mappings $name, $body, $args, $budget;
+            @mappings $head
             packed ragged Block, packed_short ragged_short Block 2, packed_long ragged_long Block 6,
             packed_cluster spread_cluster Cluster, packed_streamed spread_streamed Streamed
         )
     };
-    (@family $name:literal, $body:ident, $args:ty, $budget:expr) => {
+    (@family $head:tt) => {
         $crate::row_kernels!(
-            @mappings $name, $body, $args, $budget;
+            @mappings $head
             packed ragged Block, packed_cluster spread_cluster Cluster, packed_streamed spread_streamed Streamed
         )
     };
-    (@mappings $name:literal, $body:ident, $args:ty, $budget:expr;
-        $($aligned:ident $unaligned:ident $residence:ident $($slots:literal)?),*) => {{
+    (@mappings [$name:literal, $body:ident, $args:ty, $budget:expr, $($spread:ident)?]
+        $($aligned:ident $unaligned:ident $residence:ident $($slots:literal)?),*) => {
+        $crate::row_kernels!(@entries $name, $body, $args, [
+            $(
+                $aligned = Mapping::new(true, Residence::$residence, $budget)$(.with_slots($slots))?,
+                $unaligned = Mapping::new(false, Residence::$residence, $budget)$(.with_slots($slots))?,
+            )*
+            $($spread = Mapping::$spread($budget),)?
+        ])
+    };
+    (@entries $name:literal, $body:ident, $args:ty, $variants:tt) => {{
         use $crate::element::Element as _;
         use $crate::row::{Mapping, Residence, ShareOf};
         $crate::kernels!(
-            @family [f16, bf16, f32, f64],
-            [$(
-                $aligned = Mapping::new(true, Residence::$residence, $budget)$(.with_slots($slots))?,
-                $unaligned = Mapping::new(false, Residence::$residence, $budget)$(.with_slots($slots))?,
-            )*],
-            $name, $args, Mapping, VARIANT.bounds(),
+            @family [f16, bf16, f32, f64], $variants, $name, $args, Mapping, VARIANT.bounds(),
             $body::<ShareOf<
                 T,
                 { T::TYPE.lanes() },
                 { VARIANT.held_slots(T::TYPE) },
                 { VARIANT.packed },
+                { VARIANT.is_ragged() },
                 { VARIANT.is_clustered() },
             >>
         )

@@ -120,7 +120,7 @@ pub trait Share: Copy {
     /// Whether the row stays in registers. Otherwise each pass is a loop that reads it again.
     const HELD: bool = Self::SLOTS > 0;
     /// Whether a pack's elements are adjacent, though rows start and end anywhere. Such rows are held by one block.
-    const RAGGED: bool = Self::HELD && !Self::PACKED && !Self::CLUSTERED;
+    const RAGGED: bool;
     /// Whether each pass reads the row from shared memory.
     const CACHED: bool = Self::CLUSTERED && !Self::HELD;
     /// The most warps in a team.
@@ -207,12 +207,17 @@ pub trait Share: Copy {
 
 /// The [`Share`] with `N` packs of `V` elements of `T`.
 #[derive(Clone, Copy)]
-pub struct ShareOf<T, const V: usize, const N: usize, const PACKED: bool, const CLUSTERED: bool>(
-    PhantomData<T>,
-);
+pub struct ShareOf<
+    T,
+    const V: usize,
+    const N: usize,
+    const PACKED: bool,
+    const RAGGED: bool,
+    const CLUSTERED: bool,
+>(PhantomData<T>);
 
-impl<T: Float, const V: usize, const N: usize, const PACKED: bool, const CLUSTERED: bool> Share
-    for ShareOf<T, V, N, PACKED, CLUSTERED>
+impl<T: Float, const V: usize, const N: usize, const PACKED: bool, const RAGGED: bool, const CLUSTERED: bool>
+    Share for ShareOf<T, V, N, PACKED, RAGGED, CLUSTERED>
 {
     type Element = T;
     type Real = T::Real;
@@ -220,11 +225,12 @@ impl<T: Float, const V: usize, const N: usize, const PACKED: bool, const CLUSTER
     type Held<X: Plain> = [X; N];
 
     const PACKED: bool = PACKED;
+    const RAGGED: bool = RAGGED;
     const CLUSTERED: bool = CLUSTERED;
 
     fn widen<U: Float<Real = T::Real>>(slot: Slot, pack: [U; V]) -> [T::Real; V] {
         // Elements that were loaded one by one are not in pairs.
-        if PACKED || Self::RAGGED || slot.whole_skew().is_some() {
+        if PACKED || RAGGED || slot.whole_skew().is_some() {
             U::widen(pack)
         } else {
             Array::from_fn(|lane| U::widen([pack[lane]])[0])

@@ -4,6 +4,7 @@ use super::patch::PATCH_COLUMNS;
 use super::product::load_square;
 use super::strip::{self, Packed, Strip};
 use super::swizzle::{ROW_BYTES, Tile};
+use core::ops::Range;
 use warpsmith_simt::compact::from_fn;
 use warpsmith_simt::mbarrier::Mbarrier;
 use warpsmith_simt::mma::{self, Factor};
@@ -48,7 +49,9 @@ impl<T: Factor, const P: usize, const S: usize> Panel<T, P, S> {
     /// Starts filling it by `cp.async`, from row `first` on, of a `matrix` of `[rows, columns]`. All the block's
     /// `threads` call it. What lies outside the matrix becomes 0.
     pub fn copy(self, matrix: Global<T>, stride: usize, [rows, columns]: [u32; 2], first: i32, threads: u32) {
-        let lane = [thread::thread_idx_x() / 8, thread::thread_idx_x() % 8 * 8];
+        // Worked out ahead of a loop, the addresses would hold registers that the sums need.
+        let thread = thread::opaque(thread::thread_idx_x());
+        let lane = [thread / 8, thread % 8 * 8];
         let first = first + lane[0] as i32;
         let mut from = matrix.offset((first as usize).wrapping_mul(stride)).offset(lane[1] as usize);
         for row in (0..self.rows / (threads / 8)).map(|pass| pass * (threads / 8)) {
@@ -74,22 +77,25 @@ impl<T: Factor, const P: usize, const S: usize> Panel<T, P, S> {
         load_square(tile.skip(top), [0, k], |n| [n % 2, n / 2])
     }
 
-    /// `A B^T` for a panel `B` of 64 rows, given each slice of `A`. One warp computes it.
-    pub fn dot(self, a: impl Fn(usize) -> [u32; 4]) -> Strip<1> {
-        let mut sums = [0.0; _];
+    /// `A B^T` for a panel `B` of 64 rows, given each slice of `A`. One warp computes it, for `M` strips that share
+    /// the loads of `B`.
+    pub fn dot<const M: usize>(self, a: impl Fn(usize) -> [[u32; 4]; M]) -> [Strip<1>; M] {
+        let mut sums = [[[0.0; _]]; M];
         for index in 0..S {
             let (tile, k) = self.columns(index);
-            accumulate(&mut sums, a(index), tile, k);
+            accumulate(&mut sums, 0..SLICES, a(index), tile, k);
         }
-        [sums]
+        sums
     }
 
-    /// `sums += W B` for a panel `B` of 64 rows. One warp computes it.
-    pub fn weigh(self, sums: &mut Strip<P>, weights: &Packed<1>) {
+    /// `sums += W B` for a panel `B` of 64 rows, likewise.
+    pub fn weigh<const M: usize>(self, sums: &mut [Strip<P>; M], weights: &[Packed<1>; M]) {
         for index in 0..SLICES {
-            for (panel, sums) in strip::leading::<P, S>(sums).chunks_mut(32).enumerate() {
-                let tile = Tile::<T, true>::new(self.panel(panel));
-                accumulate(sums, strip::slice(weights, index), tile, index as u32 * SLICE);
+            let a = from_fn(|strip| strip::slice(&weights[strip], index));
+            for panel in 0..P {
+                let (tile, slices) =
+                    (Tile::<T, true>::new(self.panel(panel)), panel * SLICES..S.min((panel + 1) * SLICES));
+                accumulate(sums, slices, a, tile, index as u32 * SLICE);
             }
         }
     }
@@ -152,16 +158,20 @@ impl<T: Factor, const P: usize, const S: usize> Panel<T, P, S> {
     }
 }
 
-/// Adds the product of the slice `a` and up to 64 lines of `b`, from `k` on.
-fn accumulate<T: Factor, const TRANSPOSED: bool>(
-    sums: &mut [f32],
-    a: [u32; 4],
+/// Adds the product of each slice in `a` and the lines of `b`, from `k` on, to some `slices` of its strip.
+fn accumulate<T: Factor, const TRANSPOSED: bool, const P: usize, const M: usize>(
+    sums: &mut [Strip<P>; M],
+    slices: Range<usize>,
+    a: [[u32; 4]; M],
     b: Tile<T, TRANSPOSED>,
     k: u32,
 ) {
-    for (j, [left, right]) in sums.as_chunks_mut::<4>().0.as_chunks_mut::<2>().0.iter_mut().enumerate() {
-        let b = load_square(b, [j as u32 * SLICE, k], |n| [n / 2, n % 2]);
-        mma::multiply::<T>(left, a, [b[0], b[1]]);
-        mma::multiply::<T>(right, a, [b[2], b[3]]);
+    for slice in slices {
+        let b = load_square(b, [(slice % SLICES) as u32 * SLICE, k], |n| [n / 2, n % 2]);
+        for strip in 0..M {
+            let sums = sums[strip].as_flattened_mut().as_chunks_mut::<4>().0;
+            mma::multiply::<T>(&mut sums[2 * slice], a[strip], [b[0], b[1]]);
+            mma::multiply::<T>(&mut sums[2 * slice + 1], a[strip], [b[2], b[3]]);
+        }
     }
 }

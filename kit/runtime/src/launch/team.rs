@@ -20,6 +20,8 @@ const MOST_RESIZED_THREADS: u32 = 16;
 /// A ragged row that needs more threads leaves its multiprocessor too few blocks, and a cluster does better:
 /// one that holds it in registers, and one that caches it.
 const MOST_RAGGED_THREADS: [u32; 2] = [256, 160];
+/// A row that needs fewer is ragged.
+const FEWEST_SPREAD_THREADS: usize = 25;
 /// Blocks of this size share a multiprocessor, so that one loads while another waits for its cluster.
 const CLUSTER_BLOCK_THREADS: usize = 256;
 /// A block's part of a cached row. Several such blocks share a multiprocessor.
@@ -51,7 +53,10 @@ impl Team {
         let in_block = mappings
             .filter(|mapping| mapping.packed == packed && mapping.residence == Residence::Block)
             .filter_map(|mapping| Self::in_block(mapping, width.div_ceil(element.lanes()), element))
-            .min_by_key(|team| team.threads as usize * (SETUP_PACKS + team.mapping.slots(element)));
+            .min_by_key(|team| {
+                let is_spread = !packed && !team.mapping.is_ragged();
+                (!is_spread, team.threads as usize * (SETUP_PACKS + team.mapping.slots(element)))
+            });
         let in_cluster = || {
             Self::clustered(cluster, width, element, device.cluster_blocks.min(MAX_CLUSTER) as usize)
                 .filter(|team| device.admit(cluster.bounds(), team.shared_bytes(width, element, 1)))
@@ -66,7 +71,7 @@ impl Team {
             }
             _ => in_cluster()
                 .or(in_block)
-                .unwrap_or_else(|| Self::rounded(streamed, budget.threads as usize, 1)),
+                .unwrap_or_else(|| Self::rounded(streamed, streamed.budget.threads as usize, 1)),
         }
     }
 
@@ -80,7 +85,10 @@ impl Team {
         } else {
             mapping.budget.threads
         };
-        (needed <= most as usize).then(|| Self::rounded(mapping, needed, 1))
+        // A spread team is whole warps, which a narrower row would leave mostly idle.
+        let is_spread = !mapping.packed && !mapping.is_ragged();
+        let fewest = if is_spread { FEWEST_SPREAD_THREADS } else { 0 };
+        (fewest..=most as usize).contains(&needed).then(|| Self::rounded(mapping, needed, 1))
     }
 
     /// The team of up to `most_blocks` that keeps the whole row, if there is one.
@@ -173,7 +181,9 @@ mod tests {
                 let usual = [true, false].map(|packed| Mapping::new(packed, Residence::Block, budget));
                 let resized =
                     usual.into_iter().flat_map(|mapping| [2, 6].map(|slots| mapping.with_slots(slots)));
-                let mappings = usual.into_iter().chain(resized.filter(|_| budget == Budget::ONE_ROW));
+                let spread = budget.persistent.then_some(Mapping::spread(budget));
+                let mappings =
+                    usual.into_iter().chain(resized.filter(|_| budget == Budget::ONE_ROW)).chain(spread);
                 let team = Team::choose(width, width % element.lanes() == 0, element, mappings, device);
                 let room =
                     (team.threads * team.blocks) as usize * team.mapping.slots(element) * element.lanes();
