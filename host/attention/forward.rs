@@ -22,8 +22,8 @@ const KEYS_A_SPLIT: usize = 256;
 const KEYS_A_ROW: usize = 4;
 const MOST_SPLITS: usize = 128;
 /// The time of a tall tile's step, and of loading and storing a short tile, where a short tile's step takes 1.
-const TALL_STEP: f64 = 1.7;
-const TILE_TIME: f64 = 1.5;
+const TALL_STEP: f64 = 1.72;
+const TILE_TIME: f64 = 2.0;
 
 pub fn run(
     stream: &Stream,
@@ -115,18 +115,15 @@ fn choose(call: &Call, problem: &Problem, y: Operand) -> Choice {
         return Choice { tile: Tile::Hopper, heads, tiles: hopper_tiles, splits: 1 };
     }
 
-    // The steps of the busiest multiprocessor, in the time of a short tile's. A mask hides half of a tile's last keys.
+    // That of the busiest multiprocessor. Under a mask tiles differ, and it has about half a tile more than its share.
     let time = |height: usize, step: f64| {
-        let blocks = (batches * key_heads * tiles.div_ceil(height)).div_ceil(multiprocessors);
-        let seen = if problem.causal {
-            keys.saturating_sub(queries / 2) + height * portable::ROWS as usize / 2
-        } else {
-            keys
-        };
-        blocks.max(2) as f64
-            * (seen.div_ceil(portable::ROWS as usize) as f64 * step + TILE_TIME * height as f64)
+        let blocks = (batches * key_heads * tiles.div_ceil(height)).div_ceil(multiprocessors).max(2) as f64;
+        let (rows, half) = (portable::ROWS as usize, if problem.causal { 0.5 } else { 0.0 });
+        let hidden = queries.min(keys) as f64 / rows as f64 - height as f64;
+        (blocks + half) * ((keys.div_ceil(rows) as f64 - half * hidden) * step + TILE_TIME * height as f64)
     };
-    let is_tall = splits == 1 && time(2, TALL_STEP) < time(1, 1.0);
+    // With narrower heads a multiprocessor holds more short tiles, which gains as much.
+    let is_tall = problem.patches() > 1 && splits == 1 && time(2, TALL_STEP) < time(1, 1.0);
     match is_tall {
         true => Choice { tile: Tile::Tall, heads: key_heads, tiles: tiles.div_ceil(2), splits },
         false => Choice { tile: Tile::Short, heads: key_heads, tiles, splits },

@@ -20,12 +20,14 @@ fn both_sides_of_every_dispatch_boundary() {
         // Groups of one channel, so that a group and a channel cross each boundary together.
         let widths = boundary_widths::<T, _>(stream, |width| case(1, &[1, 1, width]).calls::<T>(stream));
         for width in widths.into_iter().chain([64]) {
-            let channels = if is_quick(stream) || width < 1000 { 3 } else { 1 };
+            let channels = if width < if is_quick(stream) { 1 << 19 } else { 1000 } { 3 } else { 1 };
+            // The gradients of longer channels' parameters are beyond the range of f16.
+            let check = if width < 1 << 19 { Case::check::<T, T> } else { Case::check::<T, T::Accumulator> };
             let case = case(channels, &[1, channels, width]);
-            case.check::<T, T>(coverage);
+            check(&case, coverage);
             // With `dx`, the sums of packed channels come from its kernel.
             if width.is_multiple_of(16 / size_of::<T>()) {
-                Case { gradients: [false, true, true], ..case }.check::<T, T>(coverage);
+                check(&Case { gradients: [false, true, true], ..case }, coverage);
             }
         }
     }

@@ -56,10 +56,10 @@ kernels! {
         body: portable::forward::forward::<T, { patches(VARIANT) }, VARIANT>,
     }
 
-    /// The same for many queries, with tiles of twice the rows.
+    /// The same for many queries and wide heads, with tiles of twice the rows.
     TALL_FORWARD = "attention_tall": Family<Forward, usize> {
         types: [f16, bf16],
-        variants: [head32 = 2, head48 = 3, head64 = 4, head80 = 5, head96 = 6, head128 = 8],
+        variants: [head80 = 5, head96 = 6, head128 = 8],
         bounds: portable::bounds(2),
         body: portable::forward::tall_forward::<T, { patches(VARIANT) }, VARIANT>,
     }

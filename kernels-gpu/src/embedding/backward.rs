@@ -106,7 +106,7 @@ fn sum_group<T: Float, const V: usize, const RAGGED: bool>(
     while access < args.accesses {
         let mut sum = Sum::<T::Real, V, 1, RAGGED>::new(args, id, access);
         match args.making - 1 {
-            0 if RAGGED => sum.add_entries::<T, 6>(group.clone()),
+            0 if RAGGED => sum.add_entries::<T, 5>(group.clone()),
             0 => sum.add_entries::<T, 4>(group.clone()),
             level => sum.add_sums::<4>(level, args.first_row, group.clone()),
         };
@@ -267,11 +267,10 @@ impl<'a, R: Real + Float<Real = R>, const V: usize, const N: usize, const RAGGED
         let Output { base, element, accumulate } = self.args.output;
         if accumulate {
             let size = if element == R::TYPE { size_of::<R>() } else { size_of::<u16>() };
-            for slot in 0..N {
-                let is_inside = if RAGGED { self.inside(slot).contains(&0) } else { self.has(slot) };
-                base.offset(self.output_index(row, slot).wrapping_sub(self.before).wrapping_mul(size))
-                    .prefetch_if(is_inside);
-            }
+            // A thread's share is less than a line.
+            let column = self.first_access * N * V;
+            base.offset((row * self.args.output_stride + column) * size)
+                .prefetch_if(column < self.args.width);
         }
     }
 

@@ -158,11 +158,11 @@ fn attention<T: Float>(
     Ok((op.backward(stream, q, q, keys, keys, &y, &lse)?, y))
 }
 
-/// The forward pass on the first rows of `x`, in so many batches that they get the tallest tiles.
+/// The forward pass on the start of `x`, in so many batches that they get the tallest tiles.
 fn repeated_attention<T: Float>(stream: &Stream, x: &Tensor<T>) -> Result<Tensor<bf16>> {
     let (x, batches) = (cast::<T, bf16>(stream, x)?, 2 * stream.device().multiprocessors() as usize);
-    let rows = x.reshape([1, 1, x.len() / 8, 8])?.slice(2, ..16)?;
-    let (q, keys) = (rows.broadcast([batches, 8, 16, 8])?, rows.broadcast([batches, 1, 16, 8])?);
+    let row = x.reshape([x.len()])?.slice(0, ..72)?;
+    let (q, keys) = (row.broadcast([batches, 8, 16, 72])?, row.broadcast([batches, 1, 16, 72])?);
     Attention::new().forward(stream, q, keys, keys)
 }
 

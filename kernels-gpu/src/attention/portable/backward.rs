@@ -44,11 +44,11 @@ pub fn key_gradients<T: Half, const P: usize, const S: usize>(args: &Backward) {
     const KEPT: u32 = 2;
     let (problem, piece) = (&args.problem, args.order.piece(thread::block_idx_x()));
     let mask = problem.mask(piece.batch, thread::thread_idx_x() == 0);
-    let (tile, group) = (piece.rank * ROWS, problem.group.divisor);
+    let (tile, group, thread) = (piece.rank * ROWS, problem.group.divisor, thread::thread_idx_x());
     let sweep = mask.queries_seeing(tile, ROWS);
     if sweep.steps > 0 {
         let size = [mask.keys as u32, problem.width];
-        copy_pair::<T, P, S>(KEPT, [&args.k, &args.v], [piece.batch, piece.head], size, tile as i32);
+        copy_pair::<T, P, S>(KEPT, [&args.k, &args.v], [piece.batch, piece.head], size, tile as i32, thread);
     }
     let statistics = |stage| Shared::<u8>::base().offset(3 * pair_bytes(P) + stage * InColumns::bytes(ROWS));
 
@@ -62,9 +62,9 @@ pub fn key_gradients<T: Half, const P: usize, const S: usize>(args: &Backward) {
             [piece.batch, head],
             [mask.queries as u32, problem.width],
             first,
+            thread,
         );
-        let (thread, from) =
-            (thread::thread_idx_x(), args.statistics_at(piece.batch, head, first - mask.queries));
+        let from = args.statistics_at(piece.batch, head, first - mask.queries);
         let (to, from) = (statistics(stage).cast().offset(thread), from.cast().offset(thread as usize));
         async_copy::copy_if(16 * thread < InColumns::bytes(ROWS), to, from, 16);
     };

@@ -1,7 +1,7 @@
 //! The forward pass. A tile's rows go through all the query heads of one key head, query after query. So in decoding
 //! the keys are read once for the whole group.
 
-use super::{ROWS, THREADS, pair, strip_top, sweep_keys};
+use super::{ROWS, THREADS, fresh_thread, pair, strip_top, sweep_keys};
 use crate::attention::Half;
 use crate::attention::mask::{Mask, Sweep};
 use crate::attention::operands::{Forward, Heads, Rows};
@@ -93,7 +93,7 @@ pub fn forward<T: Half, const P: usize, const S: usize>(args: &Forward) {
     strips.store::<T, S>(0);
 }
 
-/// Two strips halve a warp's loads of keys and values. They leave no registers for wide queries, and so those take the
+/// Two strips halve a warp's loads of keys and values. They leave no registers for the queries, and so those take the
 /// place of the second stage: the values are copied while the keys are multiplied, and the next keys while the values
 /// are. The keys are not split.
 pub fn tall_forward<T: Half, const P: usize, const S: usize>(args: &Forward) {
@@ -102,7 +102,13 @@ pub fn tall_forward<T: Half, const P: usize, const S: usize>(args: &Forward) {
     let (Piece { batch, head, .. }, size) = (strips.piece, [strips.mask.keys as u32, args.problem.width]);
     let start_copying = |panel: Panel<T, P, S>, tensor: &Heads, step| {
         if step < sweep.steps {
-            panel.copy(tensor.row([batch, head, 0]), tensor.strides[2], size, sweep.first(step), THREADS);
+            panel.copy(
+                tensor.row([batch, head, 0]),
+                tensor.strides[2],
+                size,
+                sweep.first(step),
+                [fresh_thread(), THREADS],
+            );
         }
         async_copy::commit();
     };
@@ -115,15 +121,12 @@ pub fn tall_forward<T: Half, const P: usize, const S: usize>(args: &Forward) {
     let cells: Shared<[u32; 4]> = v.end().offset(thread::thread_idx_x());
     let cell = |strip: usize, slice: usize| cells.offset((strip * S + slice) as u32 * THREADS);
     let q: [_; 2] = from_fn(|strip| strips.queries::<T, S>(strip));
-    if P > 1 {
-        (0..2 * S).for_each(|i| cell(i / S, i % S).store(strip::slice(&q[i / S], i % S)));
-    }
-    let slice = |strip, index| if P > 1 { cell(strip, index).load() } else { strip::slice(&q[strip], index) };
+    (0..2 * S).for_each(|i| cell(i / S, i % S).store(strip::slice(&q[i / S], i % S)));
 
     for step in 0..sweep.steps {
         wait();
         start_copying(v, &args.v, step);
-        let scores = k.dot(|index| from_fn(|strip| slice(strip, index)));
+        let scores = k.dot(|index| from_fn(|strip| cell(strip, index).load()));
         wait();
         start_copying(k, &args.k, step + 1);
         // The rows are worked out where they are needed, as no registers are left to keep them.

@@ -46,9 +46,10 @@ fn copy_pair<T: Half, const P: usize, const S: usize>(
     [batch, head]: [u32; 2],
     size: [u32; 2],
     first: i32,
+    thread: u32,
 ) {
     for (panel, tensor) in pair::<T, P, S>(index).iter().zip(&tensors) {
-        panel.copy(tensor.row([batch, head, 0]), tensor.strides[2], size, first, THREADS);
+        panel.copy(tensor.row([batch, head, 0]), tensor.strides[2], size, first, [thread, THREADS]);
     }
 }
 
@@ -78,9 +79,14 @@ fn sweep_keys<T: Half, const P: usize, const S: usize>(
 ) {
     double_buffered(
         sweep.steps,
-        |step, stage| copy_pair::<T, P, S>(stage, tensors, head, size, sweep.first(step)),
+        |step, stage| copy_pair::<T, P, S>(stage, tensors, head, size, sweep.first(step), fresh_thread()),
         |step, stage| visit(pair(stage), sweep.first(step)),
     );
+}
+
+/// This thread's index, for a copy whose addresses should not hold registers throughout a loop.
+fn fresh_thread() -> u32 {
+    thread::opaque(thread::thread_idx_x())
 }
 
 /// This warp's first row in the block's tile.

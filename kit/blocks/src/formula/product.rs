@@ -51,7 +51,7 @@ pub fn apply<T: Float, const N: usize, const I: usize, const O: usize>(
 ///
 /// In `|sum, inputs; scalars| [outputs]` all are numbers of the type `R`, which is [`Real`]. There are up to four inputs,
 /// each of a [`Kind`](super::Kind), where `Rows` is the result's shape, and one or two outputs of that shape.
-/// Each formula has 40 entries: every tile for f16 and bf16, and a pass of its own for f32, f64 and split-K.
+/// Each formula has 60 entries: every tile for f16 and bf16, and a pass of its own for f32, f64 and split-K.
 ///
 /// ```
 /// # use warpsmith_blocks::{activation::silu, matmul_formulas};

@@ -10,7 +10,7 @@ use warpsmith_simt::mbarrier::Mbarrier;
 use warpsmith_simt::mma::{self, Factor};
 use warpsmith_simt::tma::TensorMap;
 use warpsmith_simt::wgmma::{self, Descriptor};
-use warpsmith_simt::{Global, Plain, Shared, async_copy, thread};
+use warpsmith_simt::{Global, Plain, Shared, async_copy};
 
 /// The columns that one tensor-core instruction sums over, and how many such slices a patch has.
 const SLICE: u32 = 16;
@@ -47,10 +47,15 @@ impl<T: Factor, const P: usize, const S: usize> Panel<T, P, S> {
     }
 
     /// Starts filling it by `cp.async`, from row `first` on, of a `matrix` of `[rows, columns]`. All the block's
-    /// `threads` call it. What lies outside the matrix becomes 0.
-    pub fn copy(self, matrix: Global<T>, stride: usize, [rows, columns]: [u32; 2], first: i32, threads: u32) {
-        // Worked out ahead of a loop, the addresses would hold registers that the sums need.
-        let thread = thread::opaque(thread::thread_idx_x());
+    /// `threads` call it, each with its index. What lies outside the matrix becomes 0.
+    pub fn copy(
+        self,
+        matrix: Global<T>,
+        stride: usize,
+        [rows, columns]: [u32; 2],
+        first: i32,
+        [thread, threads]: [u32; 2],
+    ) {
         let lane = [thread / 8, thread % 8 * 8];
         let first = first + lane[0] as i32;
         let mut from = matrix.offset((first as usize).wrapping_mul(stride)).offset(lane[1] as usize);

@@ -20,8 +20,6 @@ const MOST_RESIZED_THREADS: u32 = 16;
 /// A ragged row that needs more threads leaves its multiprocessor too few blocks, and a cluster does better:
 /// one that holds it in registers, and one that caches it.
 const MOST_RAGGED_THREADS: [u32; 2] = [256, 160];
-/// A row that needs fewer is ragged.
-const FEWEST_SPREAD_THREADS: usize = 25;
 /// Blocks of this size share a multiprocessor, so that one loads while another waits for its cluster.
 const CLUSTER_BLOCK_THREADS: usize = 256;
 /// A block's part of a cached row. Several such blocks share a multiprocessor.
@@ -77,9 +75,15 @@ impl Team {
 
     /// The team within a block that holds so many `packs`, if there is one.
     fn in_block(mapping: Mapping, packs: usize, element: Type) -> Option<Self> {
-        // Two neighbours move whole sectors. Ragged rows get there through their window.
-        let needed =
-            packs.div_ceil(mapping.slots(element)).max(if mapping.packed && packs > 2 { 2 } else { 1 });
+        // Neighbours move whole sectors, and fewer lines at a time. Ragged rows get there through their window.
+        let neighbours = match packs {
+            _ if !mapping.packed => 1,
+            ..=4 if mapping.budget.persistent => packs.max(1),
+            ..=2 => 1,
+            3..=7 => 2,
+            _ => 4,
+        };
+        let needed = packs.div_ceil(mapping.slots(element)).max(neighbours);
         let most = if mapping.packed && mapping.is_resized() {
             MOST_RESIZED_THREADS
         } else {
@@ -87,7 +91,7 @@ impl Team {
         };
         // A spread team is whole warps, which a narrower row would leave mostly idle.
         let is_spread = !mapping.packed && !mapping.is_ragged();
-        let fewest = if is_spread { FEWEST_SPREAD_THREADS } else { 0 };
+        let fewest = if is_spread { WARP_SIZE as usize / 2 + 1 } else { 0 };
         (fewest..=most as usize).contains(&needed).then(|| Self::rounded(mapping, needed, 1))
     }
 
