@@ -24,7 +24,7 @@ use warpsmith_simt::{Global, Plain};
 /// This module's kernels.
 pub static FAMILIES: &[&dyn Listed] = &[&rows::FAMILIES, &merge::FAMILIES, &columns::FAMILIES];
 
-/// The numbers that a group has room for in [`Split::merged`].
+/// The numbers that a group has room for, once its parts are merged.
 pub const MERGED: usize = 3;
 
 /// How the tensor is cut, and what passes from launch to launch, in the type that the kernels compute in.
