@@ -7,7 +7,7 @@ use super::problem::{
 use crate::{DType, Result, Stream};
 use warpsmith_blocks::tile::PATCH_ROWS;
 use warpsmith_kernels::attention::{
-    COMBINE, FORWARD, Forward, HOPPER_FORWARD, Heads, TALL_FORWARD, combine, hopper, portable,
+    COMBINE, FORWARD, Forward, HOPPER_FORWARD, Heads, combine, hopper, portable,
 };
 use warpsmith_runtime::kit::{Call, Operand, RawView};
 use warpsmith_simt::{Geometry, Global};
@@ -68,12 +68,10 @@ pub fn run(
             // SAFETY: the maps keep to the operands, and each query is in one tile.
             return unsafe { call.launch(problem.kernel(&HOPPER_FORWARD), geometry, &args) };
         }
-        let (family, geometry) = (
-            if tile == Tile::Tall { &TALL_FORWARD } else { &FORWARD },
-            portable_geometry(&order, portable::shared_bytes(problem.patches())),
-        );
+        let kernel = FORWARD.get(y.dtype.on_device(), (problem.slices(), tile == Tile::Tall));
+        let geometry = portable_geometry(&order, portable::shared_bytes(problem.patches()));
         // SAFETY: accesses stop at the problem's sizes, and each split of each query is in one block.
-        unsafe { call.launch(problem.kernel(family), geometry, &args)? };
+        unsafe { call.launch(kernel, geometry, &args)? };
         if splits > 1 {
             let blocks = call.blocks(rows.div_ceil(combine::QUERIES as usize))?;
             let kernel = COMBINE.get(y.dtype.on_device(), ());

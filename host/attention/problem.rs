@@ -68,10 +68,14 @@ impl Problem {
         self.width.div_ceil(PATCH_COLUMNS as usize)
     }
 
+    /// The fewest slices that hold a head, among those that the passes have kernels for.
+    pub fn slices(&self) -> usize {
+        let mut variants = kernels::FORWARD.variants().map(|&(slices, _)| slices);
+        variants.find(|slices| 16 * slices >= self.width).expect("the width has been checked")
+    }
+
     pub fn kernel<Args>(&self, family: &Family<Args, usize>) -> Kernel<Args> {
-        let slices =
-            family.variants().find(|&&slices| 16 * slices >= self.width).expect("the width has been checked");
-        family.get(self.inputs[0].dtype.on_device(), *slices)
+        family.get(self.inputs[0].dtype.on_device(), self.slices())
     }
 
     /// Whether Hopper's kernels can run, with these `others` beside the inputs. A tensor map cannot be empty.

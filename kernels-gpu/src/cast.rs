@@ -4,6 +4,7 @@ use warpsmith_blocks::element::{Element, Float, Type, names, round_to_odd};
 use warpsmith_blocks::kernels;
 use warpsmith_blocks::real::Real;
 use warpsmith_blocks::walk::{BOUNDS, Walk, Width};
+use warpsmith_simt::compact::Each;
 
 fn cast<From: Float, To: Float, const V: usize>(walk: &Walk<1, 1>) {
     let share = walk.share::<V>();
@@ -11,7 +12,7 @@ fn cast<From: Float, To: Float, const V: usize>(walk: &Walk<1, 1>) {
     let rounds_twice = const { size_of::<From>() == 8 && size_of::<To>() == 2 };
     let convert = |value: f64| Real::of(if rounds_twice { round_to_odd(value).into() } else { value });
     share.for_each(|slot| {
-        share.store_bits(0, slot, To::round(From::widen(packs[slot]).map(|value| convert(value.to_f64()))));
+        share.store_bits(0, slot, To::round(From::widen(packs[slot]).each(|value| convert(value.to_f64()))));
     });
 }
 

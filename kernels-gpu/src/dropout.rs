@@ -5,7 +5,7 @@ use warpsmith_blocks::element::{Element, Float};
 use warpsmith_blocks::kernels;
 use warpsmith_blocks::walk::{BOUNDS, Walk, Width};
 use warpsmith_simt::Bounds;
-use warpsmith_simt::compact::from_fn;
+use warpsmith_simt::compact::{Each, from_fn};
 
 /// The arguments of the kernels that drop elements.
 #[repr(C)]
@@ -22,7 +22,7 @@ fn dropout<T: Float, const V: usize>(Args { walk, rule }: &Args<1, 2>) {
     share.for_each(|slot| {
         let (x, kept) = (T::widen(x[slot]), rule.keeps::<V>(&words, share.index(slot)));
         share.store::<T>(0, slot, from_fn(|i| rule.apply(x[i], kept[i])));
-        share.store_bits(1, slot, kept.map(u8::from));
+        share.store_bits(1, slot, kept.each(u8::from));
     });
 }
 
@@ -32,10 +32,10 @@ fn plain<T: Float, const V: usize, const DENSE: bool, const MASK: bool>(Args { w
     share.for_each(|slot| {
         let (x, index) = (T::widen(x[slot]), share.index(slot));
         let words: [u32; V] = if V > 1 { words.at_plain(index) } else { words.at(index) };
-        let kept = words.map(|word| word >= rule.threshold);
+        let kept = words.each(|word| word >= rule.threshold);
         share.store_bits(0, slot, T::round::<V>(from_fn(|i| rule.apply(x[i], kept[i]))));
         if MASK {
-            share.store_bits(1, slot, kept.map(u8::from));
+            share.store_bits(1, slot, kept.each(u8::from));
         }
     });
 }

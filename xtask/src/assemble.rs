@@ -12,7 +12,7 @@ use std::process::Command;
 
 /// The entries that may spill a few registers: the parts that their names have, and why.
 const ALLOWED: &[(&[&str], &str)] = &[
-    (&["attention_tall_", "_head128"], "the sums and the scores take 192 registers"),
+    (&["attention_", "_tall128"], "the sums and the scores take 192 registers"),
     (&["group_norm_"], "each pack, or each element of an odd channel, finds and loads a weight of its own"),
     (&["norm_", "_f64_"], "each value takes two registers"),
     (&["norm_backward_"], "column sums fill the registers"),

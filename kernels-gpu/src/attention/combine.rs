@@ -4,7 +4,7 @@ use super::Half;
 use super::operands::{Forward, Rows};
 use super::softmax::{HIDDEN, Softmax, conclude, origin};
 use warpsmith_blocks::tile::strip::{self, Strip};
-use warpsmith_simt::compact::from_fn;
+use warpsmith_simt::compact::{Each, from_fn};
 use warpsmith_simt::float::{exp2_flushed_f32 as exp2, fma_f32, max_f32};
 use warpsmith_simt::warp::{self, WARP_SIZE};
 use warpsmith_simt::{Arch, Bounds, Global, thread};
@@ -38,7 +38,7 @@ impl Forward {
         sums: &Strip<P>,
     ) {
         let (width, totals) = (self.problem.width, softmax.totals());
-        let starts = [0, 1].map(|row| self.partial(rows.at(row), split).settled());
+        let starts = [0, 1].each(|row| self.partial(rows.at(row), split).settled());
         for (i, pair) in sums.as_flattened().as_chunks::<2>().0.iter().enumerate() {
             let (row, column) = strip::place(2 * i);
             let at = starts[row].offset(strip::first_column() as usize).offset(column as usize);
@@ -84,6 +84,6 @@ pub(super) fn combine<T: Half>(args: &Forward) {
         }
     }
     let (factor, lse) = conclude(max, total);
-    args.y.row::<T>(at).offset(column).cast().store_if(has_columns, T::round(sums.map(|sum| sum * factor)));
+    args.y.row::<T>(at).offset(column).cast().store_if(has_columns, T::round(sums.each(|sum| sum * factor)));
     args.lse.row(at).store_if(args.lse.is_present() && lane == 0, lse);
 }

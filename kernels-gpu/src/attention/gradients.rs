@@ -10,6 +10,7 @@ use super::softmax::HIDDEN;
 use core::f32::consts::LOG2_E;
 use warpsmith_blocks::tile::PATCH_COLUMNS;
 use warpsmith_blocks::tile::strip::{self, Packed, Strip};
+use warpsmith_simt::compact::Each;
 use warpsmith_simt::float::{abs_f32, exp2_flushed_f32 as exp2, fma_f32, max_f32, min_f32};
 use warpsmith_simt::{Global, Shared, warp};
 
@@ -78,7 +79,7 @@ pub(super) struct LogSumExps([f32; 2]);
 
 impl LogSumExps {
     pub fn load(args: &Backward, rows: &Rows) -> Self {
-        Self([0, 1].map(|row| args.lse.row(rows.at(row)).load_if(rows.live[row], HIDDEN)))
+        Self([0, 1].each(|row| args.lse.row(rows.at(row)).load_if(rows.live[row], HIDDEN)))
     }
 
     /// Works out the means, and then the levels.
@@ -88,8 +89,8 @@ impl LogSumExps {
             parts[i % 4] = fma_f32(dy, y, parts[i % 4]);
         }
         let means = strip::across_lanes([parts[0] + parts[1], parts[2] + parts[3]], |a, b| a + b);
-        let means = [0, 1].map(|row| if rows.live[row] { means[row] } else { 0.0 });
-        InRows { levels: self.0.map(level), means }
+        let means = [0, 1].each(|row| if rows.live[row] { means[row] } else { 0.0 });
+        InRows { levels: self.0.each(level), means }
     }
 }
 
@@ -120,11 +121,11 @@ impl InRows {
 
 impl ByQuery for InRows {
     fn levels(&self, _: usize) -> [f32; 4] {
-        [0, 0, 1, 1].map(|row| self.levels[row])
+        [0, 0, 1, 1].each(|row| self.levels[row])
     }
 
     fn means(&self, _: usize) -> [f32; 4] {
-        [0, 0, 1, 1].map(|row| self.means[row])
+        [0, 0, 1, 1].each(|row| self.means[row])
     }
 
     fn largest_level(&self, _: u32) -> f32 {

@@ -8,6 +8,7 @@ use core::marker::PhantomData;
 use warpsmith_blocks::element::Type;
 use warpsmith_blocks::real::Real;
 use warpsmith_blocks::tile::strip::{self, Packed, Strip};
+use warpsmith_simt::compact::Each;
 use warpsmith_simt::float::{abs_f32, max_f32};
 use warpsmith_simt::{warp, wgmma};
 
@@ -40,11 +41,11 @@ impl<T: Half> Headroom<T> {
             let is_plain = |row: usize| (largest[row] <= LIMIT) & (self.factors[row] == 1.0);
             if warp::any(!(is_plain(0) & is_plain(1))) {
                 let largest = strip::across_lanes(largest, max_f32);
-                let steps = [0, 1].map(|row| match largest[row] * self.factors[row] {
+                let steps = [0, 1].each(|row| match largest[row] * self.factors[row] {
                     size if size > LIMIT => LIMIT * Real::recip(size.binade()) * 0.5,
                     _ => 1.0,
                 });
-                self.factors = [0, 1].map(|row| self.factors[row] * steps[row]);
+                self.factors = [0, 1].each(|row| self.factors[row] * steps[row]);
                 strip::update(&mut gradients, |gradient, row, _| gradient * self.factors[row]);
                 strip::update(sums, |sum, row, _| sum * steps[row]);
             }
@@ -68,6 +69,6 @@ impl<T: Half> Headroom<T> {
 
     /// What each row's sums are multiplied by in the end, to give them this `scale`.
     pub fn scales(&self, scale: f32) -> [f32; 2] {
-        self.factors.map(|factor| if Self::IS_NEEDED { scale * Real::recip(factor) } else { scale })
+        self.factors.each(|factor| if Self::IS_NEEDED { scale * Real::recip(factor) } else { scale })
     }
 }

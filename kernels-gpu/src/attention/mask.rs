@@ -3,6 +3,7 @@
 use core::ops::Range;
 use warpsmith_blocks::tile::strip::{self, Strip};
 use warpsmith_blocks::tile::{PATCH_COLUMNS, PATCH_ROWS};
+use warpsmith_simt::compact::Each;
 use warpsmith_simt::warp;
 
 /// One batch's lengths and mask.
@@ -106,7 +107,7 @@ impl Mask {
     ) {
         let own = first + strip::first_column() as i32;
         if self.has_later_keys::<N>(least, first) {
-            let ends = queries.map(|query| query as i32 + self.lead - own);
+            let ends = queries.each(|query| query as i32 + self.lead - own);
             strip::update(
                 strip,
                 |value, row, column| if (column as i32) < ends[row] { value } else { hidden },
@@ -121,7 +122,7 @@ impl Mask {
     pub fn mask_queries<const N: usize>(&self, weights: &mut Strip<N>, top: u32, first: i32) {
         if self.hides_queries(top, first) {
             let own = first + strip::first_column() as i32;
-            let lasts = strip::rows(top).map(|key| key as i32 - self.lead - own);
+            let lasts = strip::rows(top).each(|key| key as i32 - self.lead - own);
             strip::update(
                 weights,
                 |weight, row, column| if column as i32 > lasts[row] { weight } else { 0.0 },

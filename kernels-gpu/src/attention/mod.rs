@@ -48,20 +48,19 @@ pub const fn patches(slices: usize) -> usize {
 kernels! {
     #![list(FAMILIES)]
 
-    /// The forward pass on any GPU, and for a few queries on Hopper too.
-    FORWARD = "attention": Family<Forward, usize> {
+    /// The forward pass on any GPU, and for a few queries on Hopper too. A variant also says whether its tiles are tall.
+    FORWARD = "attention": Family<Forward, (usize, bool)> {
         types: [f16, bf16],
-        variants: [head32 = 2, head48 = 3, head64 = 4, head80 = 5, head96 = 6, head128 = 8],
-        bounds: portable::bounds(match VARIANT { ..=2 => 4, 3 | 4 => 3, _ => 2 }),
-        body: portable::forward::forward::<T, { patches(VARIANT) }, VARIANT>,
-    }
-
-    /// The same for many queries and wide heads, with tiles of twice the rows.
-    TALL_FORWARD = "attention_tall": Family<Forward, usize> {
-        types: [f16, bf16],
-        variants: [head80 = 5, head96 = 6, head128 = 8],
-        bounds: portable::bounds(2),
-        body: portable::forward::tall_forward::<T, { patches(VARIANT) }, VARIANT>,
+        variants: [
+            head32 = (2, false), head48 = (3, false), head64 = (4, false),
+            head80 = (5, false), head96 = (6, false), head128 = (8, false),
+            tall80 = (5, true), tall96 = (6, true), tall128 = (8, true),
+        ],
+        bounds: portable::bounds(match VARIANT.0 { ..=2 => 4, 3 | 4 => 3, _ => 2 }),
+        body: match VARIANT.1 {
+            false => portable::forward::forward::<T, { patches(VARIANT.0) }, { VARIANT.0 }>,
+            true => portable::forward::tall_forward::<T, { patches(VARIANT.0) }, { VARIANT.0 }>,
+        },
     }
 
     /// The end of a forward pass whose keys were split.

@@ -7,7 +7,7 @@ use warpsmith_blocks::chunk::Chunk;
 use warpsmith_blocks::divisor::ShortDivisor;
 use warpsmith_blocks::ids::Ids;
 use warpsmith_blocks::tile::strip::{self, Packed, Strip};
-use warpsmith_simt::compact::from_fn;
+use warpsmith_simt::compact::{Each, from_fn};
 use warpsmith_simt::{Global, Plain};
 
 /// What all passes know.
@@ -36,7 +36,7 @@ impl Problem {
 
     /// For `q` and `k` of these shapes. `lengths` are those of the queries and of the keys.
     pub fn new(q: [usize; 4], k: [usize; 4], scale: f64, causal: bool, lengths: [Ids; 2]) -> Self {
-        let [batches, heads, queries, width] = q.map(|size| size as u32);
+        let [batches, heads, queries, width] = q.each(|size| size as u32);
         let (group, keys) = (ShortDivisor::of(q[1] / k[1].max(1)), k[2] as u32);
         let (scale, binary_scale) = (scale as f32, (scale * LOG2_E) as f32);
         Self { batches, heads, group, queries, keys, width, scale, binary_scale, causal, lengths }
@@ -113,7 +113,7 @@ impl Rows {
     /// Of a strip from position `top` on, in a tensor of so many `positions`.
     pub fn new(batch: u32, head: u32, top: u32, positions: u32, is_live: impl Fn(u32) -> bool) -> Self {
         let rows = strip::rows(top);
-        let (exist, live) = (rows.map(|row| row < positions), rows.map(is_live));
+        let (exist, live) = (rows.each(|row| row < positions), rows.each(is_live));
         Self { batch, heads: [head; 2], positions: rows, exist, live }
     }
 
@@ -192,7 +192,7 @@ impl Heads {
         width: u32,
     ) -> impl Fn(usize) -> (Global<Chunk>, bool) {
         let first = 4 * strip::first_column();
-        let starts = [0, 1].map(|row| self.row::<T>(rows.at(row)).offset(first as usize).settled());
+        let starts = [0, 1].each(|row| self.row::<T>(rows.at(row)).offset(first as usize).settled());
         move |index| {
             let (row, column) = (index % 2, index as u32 / 2 * 32);
             (starts[row].offset(column as usize).cast(), wanted[row] && first + column < width)

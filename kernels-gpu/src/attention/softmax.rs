@@ -3,6 +3,7 @@
 use super::operands::Rows;
 use core::f32::consts::LN_2;
 use warpsmith_blocks::tile::strip::{self, Strip};
+use warpsmith_simt::compact::Each;
 use warpsmith_simt::float::{exp2_flushed_f32 as exp2, fma_f32, log2_f32, max_f32, recip_flushed_f32};
 
 /// The score of a key that is not seen.
@@ -54,17 +55,17 @@ impl Softmax {
         }
         mask(scores);
         let largest = strip::across_lanes(strip::fold(scores, max_f32), max_f32);
-        let max = [0, 1].map(|row| max_f32(self.max[row], largest[row] * scale));
-        let origins = max.map(origin);
+        let max = [0, 1].each(|row| max_f32(self.max[row], largest[row] * scale));
+        let origins = max.each(origin);
         // The largest score would be so far from its own rounded value that its weight could overflow.
         if max_f32(origins[0].abs(), origins[1].abs()) > LARGE {
             scale_now(scores, &mut scale);
         }
         strip::update(scores, |score, row, _| exp2(fma_f32(score, scale, -origins[row])));
 
-        let factors = [0, 1].map(|row| exp2(self.max[row] - origins[row]));
+        let factors = [0, 1].each(|row| exp2(self.max[row] - origins[row]));
         let sums = strip::fold(scores, |a, b| a + b);
-        (self.max, self.total) = (max, [0, 1].map(|row| fma_f32(self.total[row], factors[row], sums[row])));
+        (self.max, self.total) = (max, [0, 1].each(|row| fma_f32(self.total[row], factors[row], sums[row])));
         factors
     }
 
@@ -76,8 +77,8 @@ impl Softmax {
     /// Normalises the weighted `sums`, and returns each row's log-sum-exp.
     pub fn finish<const P: usize>(&self, sums: &mut Strip<P>, rows: &Rows) -> [f32; 2] {
         let totals = self.totals();
-        let ends = [0, 1].map(|row| conclude(self.max[row], if rows.live[row] { totals[row] } else { 0.0 }));
+        let ends = [0, 1].each(|row| conclude(self.max[row], if rows.live[row] { totals[row] } else { 0.0 }));
         strip::update(sums, |sum, row, _| if rows.live[row] { sum * ends[row].0 } else { 0.0 });
-        ends.map(|(_, lse)| lse)
+        ends.each(|(_, lse)| lse)
     }
 }

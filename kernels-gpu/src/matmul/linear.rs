@@ -5,7 +5,7 @@ use warpsmith_blocks::element::Float;
 use warpsmith_blocks::formula::Kind;
 use warpsmith_blocks::gemm::epilogue::{Args, Epilogue, Lane};
 use warpsmith_blocks::real::Real;
-use warpsmith_simt::compact::from_fn;
+use warpsmith_simt::compact::{Each, from_fn};
 
 /// The bias's place among the inputs.
 pub const BIAS: usize = 0;
@@ -19,7 +19,7 @@ impl<const ADDS: bool> Epilogue for Linear<ADDS> {
     const INPUTS: &'static [Kind] = if ADDS { &[Kind::Columns, Kind::Rows] } else { &[Kind::Columns] };
 
     fn apply<T: Float, const N: usize>(args: &Args, lane: &mut impl Lane<T::Real, N>) -> [T::Real; N] {
-        let [alpha, beta, ..] = args.scalars.map(T::Real::of);
+        let [alpha, beta, ..] = args.scalars.each(T::Real::of);
         let mut offsets = lane.input(BIAS);
         if ADDS && args.inputs[ADDEND].is_present() {
             let addend = lane.input(ADDEND);

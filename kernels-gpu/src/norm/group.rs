@@ -5,6 +5,7 @@ use warpsmith_blocks::divisor::Divisor;
 use warpsmith_blocks::real::Real;
 use warpsmith_blocks::row::{Budget, Expression, Fragment, Parameter, Row, Share, Team};
 use warpsmith_blocks::row_kernels;
+use warpsmith_simt::compact::Each;
 
 /// A norm's arguments, and how its rows divide into channels.
 #[repr(C)]
@@ -64,7 +65,7 @@ fn group_norm_backward<S: Share>(args: &Args<BackwardArgs>) {
         let ((sample, group), channels) = (args.groups.div_rem(row.index()), args.channels.get());
         let first =
             (sample * teams.pieces(args.channel_len.get() / S::LANES) * args.groups.get() + group) * channels;
-        let starts = partials.map(|sums| sums.base.cast().offset(first).settled());
+        let starts = partials.each(|sums| sums.base.cast().offset(first).settled());
         let write = |channel: u32, piece: u32, sums: [S::Real; 2], wanted: bool| {
             let at = piece as usize * (args.groups.get() * channels) + channel as usize;
             (0..2).for_each(|i| starts[i].offset(at).store_if(wanted & partials[i].is_present(), sums[i]));

@@ -17,6 +17,7 @@ use warpsmith_blocks::row::{
 };
 use warpsmith_blocks::row_kernels;
 use warpsmith_simt::Global;
+use warpsmith_simt::compact::Each;
 
 /// How rows are normalised, and where their statistics go or come from.
 #[derive(Clone, Copy, Debug)]
@@ -89,7 +90,7 @@ impl Norm {
 
     /// The saved mean and `rstd` of the row with this `index`.
     fn saved<R: Real>(&self, index: usize) -> [R; 2] {
-        [self.mean, self.rstd].map(|saved| saved.cast().offset(index).load_if(!saved.is_null(), R::ZERO))
+        [self.mean, self.rstd].each(|saved| saved.cast().offset(index).load_if(!saved.is_null(), R::ZERO))
     }
 }
 

@@ -16,7 +16,7 @@ use warpsmith_blocks::kernels;
 use warpsmith_blocks::output::{Output, store_pack};
 use warpsmith_blocks::real::Real;
 use warpsmith_blocks::walk::Width;
-use warpsmith_simt::compact::from_fn;
+use warpsmith_simt::compact::{Each, from_fn};
 use warpsmith_simt::{Arch, Bounds, Global, Plain, thread};
 
 /// Threads in a block.
@@ -162,10 +162,10 @@ impl<'a> Worker<'a> {
         let (args, (chunks, shift)) = (self.args, chunk::locate(self.start::<T>().cast()));
         let before = shift as usize / size_of::<T>();
         let origin = (self.part * args.teams.part_len * V) as isize - before as isize;
-        let [start, end] = [0, args.len].map(|column| (column as isize - origin).clamp(0, 1 << 24) as i32);
-        let inside = |place: u32| [start, end].map(|position| position - (place * V as u32) as i32);
+        let [start, end] = [0, args.len].each(|column| (column as isize - origin).clamp(0, 1 << 24) as i32);
+        let inside = |place: u32| [start, end].each(|position| position - (place * V as u32) as i32);
         let load = |place, at: Global<T>, wanted| {
-            let [start, end] = inside(place).map(|lane| lane * size_of::<T>() as i32);
+            let [start, end] = inside(place).each(|lane| lane * size_of::<T>() as i32);
             at.cast::<Chunk>().load_part_if(wanted, start..end)
         };
         let packs = if args.len == 0 { 0 } else { (before + args.len).div_ceil(V) };
@@ -199,7 +199,7 @@ impl<'a> Worker<'a> {
         };
         let at = dense(args.teams.parts, self.part);
         if !args.values.base.is_null() {
-            args.values.store(at, totals.map(|total| total.value / T::Real::of(args.divisor)));
+            args.values.store(at, totals.each(|total| total.value / T::Real::of(args.divisor)));
         }
         if self.kind == Kind::Argmax {
             let indices: [u64; V] =
@@ -209,7 +209,7 @@ impl<'a> Worker<'a> {
                 });
             match args.wide_indices {
                 true => store_pack(args.indices.cast().offset(at), indices),
-                false => store_pack(args.indices.cast().offset(at), indices.map(|index| index as u32)),
+                false => store_pack(args.indices.cast().offset(at), indices.each(|index| index as u32)),
             }
         }
     }

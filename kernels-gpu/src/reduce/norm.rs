@@ -7,7 +7,7 @@ use super::Worker;
 use super::partial::Partial;
 use warpsmith_blocks::element::Float;
 use warpsmith_blocks::real::{Real, select};
-use warpsmith_simt::compact::from_fn;
+use warpsmith_simt::compact::{Each, from_fn};
 
 /// The sums that each thread keeps.
 pub(super) const SUMS: usize = 3;
@@ -28,7 +28,7 @@ fn with_squares<R: Real, const N: usize>(sums: [R; SUMS], _: u32, values: [R; N]
 
 pub(super) fn of_row<T: Float, const V: usize, const SLOTS: usize>(worker: &Worker) {
     let (own, _) = worker.fold_row::<T, V, SLOTS, _>(([T::Real::ZERO; SUMS], T::Real::ZERO), with_squares);
-    let [plain, shrunk, grown] = worker.merge(own.map(|sum| worker.partial(sum, 0))).map(|sum| sum.value);
+    let [plain, shrunk, grown] = worker.merge(own.each(|sum| worker.partial(sum, 0))).each(|sum| sum.value);
     let [_, small, large] = scales::<T::Real>();
     let usual = select(plain < small, grown.sqrt() * small, plain.sqrt());
     let value = select(plain == T::Real::INFINITY, shrunk.sqrt() * large, usual);

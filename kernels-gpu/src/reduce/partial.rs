@@ -2,7 +2,7 @@
 
 use core::hint::select_unpredictable;
 use warpsmith_blocks::real::Real;
-use warpsmith_simt::compact::from_fn;
+use warpsmith_simt::compact::{Each, from_fn};
 use warpsmith_simt::warp::{self, WARP_SIZE};
 use warpsmith_simt::{Shared, thread};
 
@@ -62,7 +62,7 @@ impl Kind {
         let tracked = self == Self::Argmax;
         let mut distance = across;
         while distance < team.min(WARP_SIZE) {
-            own = own.map(|own| {
+            own = own.each(|own| {
                 let position = if tracked { warp::shuffle_xor(own.position, distance) } else { 0 };
                 self.merge(own, Partial { value: warp::shuffle_xor(own.value, distance), position })
             });

@@ -5,7 +5,7 @@
 
 use crate::divisor::Divisor;
 use crate::element::{Element, Float, Type};
-use warpsmith_simt::compact::from_fn;
+use warpsmith_simt::compact::{Each, from_fn};
 use warpsmith_simt::{Arch, Bounds, Global, Plain, thread};
 
 /// The most threads in a block, and the accesses that a block makes for each operand. Larger blocks are 3% slower.
@@ -122,8 +122,8 @@ impl<const I: usize, const O: usize> Walk<I, O> {
         let (column, cursor) =
             (first + own as usize, |operand| Cursor { inner: 1, ..Cursor::new(operand, 0) });
         Share {
-            inputs: self.inputs.each_ref().map(cursor),
-            outputs: self.outputs.each_ref().map(cursor),
+            inputs: self.inputs.each_ref().each(cursor),
+            outputs: self.outputs.each_ref().each(cursor),
             column,
             index: column,
             step,
@@ -232,7 +232,7 @@ impl<const V: usize, const I: usize, const O: usize> Share<V, I, O> {
         } else {
             from_fn(|slot| self.at::<T>(cursor, slot).cast().load_if(self.holds(slot), Bits::ZEROED))
         };
-        slots.map(Plain::cast)
+        slots.each(Plain::cast)
     }
 
     /// Writes a slot of an output, if that is present.

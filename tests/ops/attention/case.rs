@@ -93,10 +93,10 @@ impl Case {
         self.check_with::<T>(coverage, &self.inputs::<T>());
     }
 
-    /// Checks the forward pass of one batch, repeated so often that it gets the tallest tiles.
-    pub fn check_repeated<T: Float>(&self, coverage: &Coverage) {
+    /// Checks the forward pass of one batch, repeated so many `times` for each multiprocessor. That must get it tall tiles.
+    pub fn check_repeated<T: Float>(&self, coverage: &Coverage, times: usize) {
         let (stream, inputs) = (coverage.stream, self.inputs::<T>());
-        let batches = 2 * stream.device().multiprocessors() as usize;
+        let batches = times * stream.device().multiprocessors() as usize;
         let placed =
             [&inputs.q, &inputs.k, &inputs.v].map(|array| Placed::<T>::new(stream, array, self.placement));
         let [q, k, v] = placed.each_ref().map(|placed| {
@@ -108,6 +108,8 @@ impl Case {
         let op = Attention::new().causal(self.causal).query_lengths(&queries).key_lengths(&keys);
         let mut y = stream.zeros::<T>(q.shape()).unwrap();
         coverage.run(|| op.forward_into(stream, q, k, v, &mut y));
+        let plan = stream.plan(|| op.forward_into(stream, q, k, v, &mut y)).unwrap();
+        assert!(plan.kernels().any(|name| name.contains("tall") || name.contains("hopper")), "{self:?}");
         let last = Array::download(stream, y.slice(0, batches - 1..).unwrap());
         let context = format!("repeated {self:?} in {} on {}", T::DTYPE, stream.device());
         reference::<T>(self, &inputs).y.assert_matches(&last, None, &context);

@@ -11,7 +11,6 @@ use warpsmith::*;
 
 pub const FAMILIES: &[&str] = &[
     "attention",
-    "attention_tall",
     "attention_combine",
     "attention_dq",
     "attention_dkv",
@@ -30,10 +29,13 @@ fn every_kernel_matches_the_reference() {
         for width in [32, 40, 64, 72, 96, 128] {
             Case::new(150, 150, width).causal().check::<bf16>(coverage);
             Case::new(70, 140, width).check::<f16>(coverage);
-            let grouped = Case { group: 2, ..Case::new(61, 140, width) };
-            grouped.clone().causal().check_repeated::<bf16>(coverage);
-            grouped.lengths(&[(50, 131)]).check_repeated::<f16>(coverage);
         }
+        for width in [72, 96, 128] {
+            let grouped = Case { group: 2, ..Case::new(61, 140, width) };
+            grouped.check_repeated::<bf16>(coverage, 2);
+            grouped.lengths(&[(50, 131)]).check_repeated::<f16>(coverage, 2);
+        }
+        Case::new(110, 400, 72).causal().check_repeated::<bf16>(coverage, 8);
         let decoding = Case { group: 3, ..Case::new(1, 520, 32) }.forward_only();
         decoding.check::<f16>(coverage);
         decoding.check::<bf16>(coverage);

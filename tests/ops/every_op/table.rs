@@ -158,14 +158,6 @@ fn attention<T: Float>(
     Ok((op.backward(stream, q, q, keys, keys, &y, &lse)?, y))
 }
 
-/// The forward pass on the start of `x`, in so many batches that they get the tallest tiles.
-fn repeated_attention<T: Float>(stream: &Stream, x: &Tensor<T>) -> Result<Tensor<bf16>> {
-    let (x, batches) = (cast::<T, bf16>(stream, x)?, 2 * stream.device().multiprocessors() as usize);
-    let row = x.reshape([x.len()])?.slice(0, ..72)?;
-    let (q, keys) = (row.broadcast([batches, 8, 16, 72])?, row.broadcast([batches, 1, 16, 72])?);
-    Attention::new().forward(stream, q, keys, keys)
-}
-
 /// Both passes of a norm.
 macro_rules! both_passes {
     ($stream:expr, $norm:expr, $x:expr) => {
@@ -230,7 +222,6 @@ fn table<T: Float>(stream: &Stream, shape: [usize; 2]) -> Vec<Call> {
         attention(s, x, 2, 1000);
         attention(s, x, 1, 2);
         attention(s, x, x.len() / 128, 16);
-        repeated_attention(s, x);
 
         inputs.dropout().forward_saving(s, x);
         inputs.dropout().backward(s, dy);

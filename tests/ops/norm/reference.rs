@@ -54,8 +54,8 @@ impl Reference {
         let width = (x.values.len() / shape.iter().product::<usize>().max(1)).max(1);
         let (mut means, mut rstds, mut standard) = (Vec::new(), Vec::new(), x.clone());
         for row in standard.values.chunks_mut(width) {
-            let mean = if kind.is_centred() { row.iter().sum::<f64>() / width as f64 } else { 0.0 };
-            let variance = row.iter().map(|x| (x - mean) * (x - mean)).sum::<f64>() / width as f64;
+            let mean = if kind.is_centred() { sum(row.iter().copied()) / width as f64 } else { 0.0 };
+            let variance = sum(row.iter().map(|x| (x - mean) * (x - mean))) / width as f64;
             let rstd = (variance + EPS).sqrt().recip();
             row.iter_mut().for_each(|x| *x = (*x - mean) * rstd);
             means.push(mean);
@@ -80,8 +80,9 @@ impl Reference {
         let mut dx = self.by_parameter(dy.clone(), weight, |dy, weight| dy * weight);
         let rows = dx.values.chunks_mut(self.width).zip(self.standard.values.chunks(self.width));
         for ((row, standard), rstd) in rows.zip(&self.rstd.values) {
-            let along = row.iter().zip(standard).map(|(g, x)| g * x).sum::<f64>() / self.width as f64;
-            let mean = if self.kind.is_centred() { row.iter().sum::<f64>() / self.width as f64 } else { 0.0 };
+            let along = sum(row.iter().zip(standard).map(|(g, x)| g * x)) / self.width as f64;
+            let mean =
+                if self.kind.is_centred() { sum(row.iter().copied()) / self.width as f64 } else { 0.0 };
             row.iter_mut().zip(standard).for_each(|(g, x)| *g = (*g - mean - x * along) * rstd);
         }
         dx
@@ -95,7 +96,9 @@ impl Reference {
         let shape = self.kind.parameter_shape(&dy.shape);
         let (len, channel_len) = (shape.iter().product(), self.kind.channel_len(&dy.shape));
         let mut sums = vec![0.0; len];
-        dy.values.iter().enumerate().for_each(|(i, dy)| sums[i / channel_len % len] += dy);
+        for (i, channel) in dy.values.chunks(channel_len.max(1)).enumerate() {
+            sums[i % len] += sum(channel.iter().copied());
+        }
         Array::new(&shape, sums)
     }
 
@@ -109,4 +112,15 @@ impl Reference {
         }
         x
     }
+}
+
+/// With Kahan's compensation. A plain sum of millions of terms would be less exact than the f64 kernels.
+fn sum(terms: impl Iterator<Item = f64>) -> f64 {
+    let (mut total, mut excess) = (0.0f64, 0.0);
+    for term in terms {
+        let next = total + (term - excess);
+        excess = if next.is_finite() { (next - total) - (term - excess) } else { 0.0 };
+        total = next;
+    }
+    total
 }

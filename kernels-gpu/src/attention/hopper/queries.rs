@@ -11,6 +11,7 @@ use crate::attention::order::Piece;
 use warpsmith_blocks::tile::specialized::PingPong;
 use warpsmith_blocks::tile::strip::{self, Strip};
 use warpsmith_blocks::tile::{PATCH_COLUMNS, Panel, Stage};
+use warpsmith_simt::compact::Each;
 use warpsmith_simt::{thread, tma, wgmma};
 
 type Args = Mapped<Backward, 6>;
@@ -71,7 +72,8 @@ fn consume<T: Half, const P: usize, const S: usize, const N: usize>(
     let rows = Rows::new(piece.batch, piece.head, top, problem.queries, |query| mask.sees(query));
 
     let (lse, queries) = (LogSumExps::load(args, &rows), kept.wait());
-    let [q, dy, y] = Panel::<T, P, S>::several::<3>(queries.buffer(), ROWS).map(|panel| panel.strip(own_row));
+    let [q, dy, y] =
+        Panel::<T, P, S>::several::<3>(queries.buffer(), ROWS).each(|panel| panel.strip(own_row));
     let statistics = lse.with_means::<T, P>(&dy, &y, &rows);
     // The rest of a step, once its scores are under way.
     let score_gradients = |mut weights: Strip<N>, stage, step, ping_pong: &PingPong| {

@@ -9,7 +9,7 @@ use crate::attention::order::Piece;
 use crate::attention::softmax::{HIDDEN, Softmax};
 use warpsmith_blocks::tile::Panel;
 use warpsmith_blocks::tile::strip::{self, Packed, Strip};
-use warpsmith_simt::compact::from_fn;
+use warpsmith_simt::compact::{Each, from_fn};
 use warpsmith_simt::{Shared, async_copy, thread};
 
 /// A warp's part of a tile of `M` times [`ROWS`]: one strip in each.
@@ -30,7 +30,7 @@ impl<'a, const P: usize, const M: usize> Strips<'a, P, M> {
         let mask = if M > 1 { mask.uniform() } else { mask };
         let (top, split) =
             (piece.rank_from_end / args.splits * M as u32 * ROWS, piece.rank_from_end % args.splits);
-        let [first, last] = [top, top + M as u32 * ROWS - 1].map(|row| problem.group.div_rem(row).0);
+        let [first, last] = [top, top + M as u32 * ROWS - 1].each(|row| problem.group.div_rem(row).0);
         let sweep = mask.keys_seen_by(first..last + 1, ROWS).part(split, args.splits);
         let softmax = [Softmax::new(problem.binary_scale); M];
         (Self { args, piece, mask, top: top + strip_top(), softmax, y: [[[0.0; _]; P]; M] }, sweep)
@@ -38,13 +38,13 @@ impl<'a, const P: usize, const M: usize> Strips<'a, P, M> {
 
     fn rows(&self, strip: usize) -> Rows {
         let (problem, piece) = (&self.args.problem, self.piece);
-        let places = strip::rows(self.top + strip as u32 * ROWS).map(|row| problem.group.div_rem(row));
+        let places = strip::rows(self.top + strip as u32 * ROWS).each(|row| problem.group.div_rem(row));
         Rows {
             batch: piece.batch,
-            heads: places.map(|(_, member)| piece.head * problem.group.divisor + member),
-            positions: places.map(|(query, _)| query),
-            exist: places.map(|(query, _)| query < problem.queries),
-            live: places.map(|(query, _)| self.mask.sees(query)),
+            heads: places.each(|(_, member)| piece.head * problem.group.divisor + member),
+            positions: places.each(|(query, _)| query),
+            exist: places.each(|(query, _)| query < problem.queries),
+            live: places.each(|(query, _)| self.mask.sees(query)),
         }
     }
 

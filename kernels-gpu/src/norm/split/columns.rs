@@ -9,7 +9,7 @@ use warpsmith_blocks::element::{Element, Float};
 use warpsmith_blocks::kernels;
 use warpsmith_blocks::real::Real;
 use warpsmith_blocks::row::Rows;
-use warpsmith_simt::compact::from_fn;
+use warpsmith_simt::compact::{Each, from_fn};
 use warpsmith_simt::{Arch, Bounds, Global, Plain, Shared, thread};
 
 /// Threads in a block.
@@ -147,7 +147,7 @@ fn moments<T: Float, const V: usize>(args: &Args<ForwardArgs>) {
         count = count + T::Real::ONE;
     });
     let per_row = T::Real::of(worker.len.into()).recip();
-    let means = worker.sum(from_fn(|lane| count.fma(origin[lane], sums[lane]))).map(|sum| sum * per_row);
+    let means = worker.sum(from_fn(|lane| count.fma(origin[lane], sums[lane]))).each(|sum| sum * per_row);
     let spreads = worker.sum(from_fn(|lane| {
         let offset = origin[lane] - means[lane];
         offset.fma(count.fma(offset, sums[lane] + sums[lane]), squares[lane])

@@ -7,6 +7,7 @@ use warpsmith_blocks::kernels;
 use warpsmith_blocks::real::Real;
 use warpsmith_blocks::row::{Budget, Expression, Fragment, Mapping, Residence, Row, Share, ShareOf, Team};
 use warpsmith_simt::Global;
+use warpsmith_simt::compact::Each;
 
 /// The arguments of these kernels. They end in the strides of `x` along `[N, C, L]`.
 pub type Args<Pass> = super::Args<Pass, [usize; 3]>;
@@ -43,7 +44,7 @@ impl Split {
         row.by_pack(move |item, exists| {
             let (part, channel) = self.group_channels.div_rem(if exists { item } else { 0 });
             let sums =
-                self.partials_of(sample, part, first + channel).map(|at| at.load_if(exists, S::Real::ZERO));
+                self.partials_of(sample, part, first + channel).each(|at| at.load_if(exists, S::Real::ZERO));
             value(Item { part, channel: first + channel, sums })
         })
     }

@@ -18,7 +18,7 @@ use warpsmith_blocks::element::Float;
 use warpsmith_blocks::kernel::Listed;
 use warpsmith_blocks::real::Real;
 use warpsmith_blocks::row::Parameter;
-use warpsmith_simt::compact::from_fn;
+use warpsmith_simt::compact::{Each, from_fn};
 use warpsmith_simt::{Global, Plain};
 
 /// This module's kernels.
@@ -86,7 +86,7 @@ impl Split {
 
     /// What was merged for `group`.
     fn merged<R: Plain, const N: usize>(&self, group: usize) -> [R; N] {
-        self.merged_at(group).map(Global::load)
+        self.merged_at(group).each(Global::load)
     }
 
     fn weight<T: Float>(&self, channel: usize) -> T::Real {

@@ -5,6 +5,7 @@ use crate::norm::{Backward, BackwardArgs, ForwardArgs, Norm, standardised_again}
 use warpsmith_blocks::real::Real;
 use warpsmith_blocks::row::{Budget, GradientRows, Part, Parts, Row, RowsMut, Share, Team};
 use warpsmith_blocks::row_kernels;
+use warpsmith_simt::compact::Each;
 
 /// The arguments of these kernels.
 pub type Args<Pass> = super::Args<Pass, Parts>;
@@ -39,8 +40,8 @@ impl Norm {
 
 impl BackwardArgs {
     fn of_part<S: Share>(&self, part: Part) -> Self {
-        let [x, dy, dx] = [self.x, self.dy, self.dx.rows].map(|rows| rows.skip::<S::Element>(part.first));
-        let partials = self.partials.map(|rows| rows.skip::<S::Real>(part.first));
+        let [x, dy, dx] = [self.x, self.dy, self.dx.rows].each(|rows| rows.skip::<S::Element>(part.first));
+        let partials = self.partials.each(|rows| rows.skip::<S::Real>(part.first));
         Self {
             norm: self.norm.of_part::<S>(part),
             x,
@@ -95,7 +96,7 @@ fn backward_by_column<S: Share>(Args { pass, split, cut }: &Args<BackwardArgs>) 
     let (args, has_dx) = (pass.of_part::<S>(part), pass.dx.rows.is_present());
     let mut pass = Backward::new(&team, &args);
     team.for_each_row(|row| {
-        let means = split.merged_at(row.index()).map(|at| at.load_if(has_dx & row.exists(), S::Real::ZERO));
+        let means = split.merged_at(row.index()).each(|at| at.load_if(has_dx & row.exists(), S::Real::ZERO));
         pass.inputs.prefetch(row);
         let (standard, gradient) = pass.add(row);
         if has_dx {

@@ -4,7 +4,7 @@ use super::SCALARS;
 use crate::element::Float;
 use crate::real::Real;
 use crate::walk::Walk;
-use warpsmith_simt::compact::from_fn;
+use warpsmith_simt::compact::{Each, from_fn};
 
 /// The arguments of a formula with `I` inputs and `O` outputs.
 #[repr(C)]
@@ -30,12 +30,12 @@ pub fn map<T: Float, const V: usize, const I: usize, const O: usize>(
 ) {
     let share = args.walk.share::<V>();
     let packs: [_; I] = from_fn(|input| share.load::<T>(input));
-    let scalars = args.scalars.map(Real::of);
+    let scalars = args.scalars.each(Real::of);
     share.for_each(|slot| {
         let inputs: [_; I] = from_fn(|input| T::widen(packs[input][slot]));
         let results: [_; V] = from_fn(|i| formula(from_fn(|input| inputs[input][i]), scalars));
         for output in 0..O {
-            let values = results.map(|result| result[output]);
+            let values = results.each(|result| result[output]);
             if Args::<I, O>::CAN_ACCUMULATE {
                 share.store::<T>(output, slot, values);
             } else {

@@ -9,6 +9,7 @@ use crate::chunk::{self, Chunk};
 use crate::element::{Float, PACK_BYTES};
 use crate::real::Real;
 use warpsmith_simt::async_copy::LINE_BYTES;
+use warpsmith_simt::compact::{Each, repeat};
 use warpsmith_simt::{Global, Plain};
 
 /// Rows to read. Each row's elements are adjacent.
@@ -279,7 +280,7 @@ impl<S: Share> Row<'_, S> {
             let write = [writer(to[0]), writer(to[1])];
             self.for_all(|slot| {
                 let packs = [first.pack(slot), second.pack(slot)];
-                (0..2).for_each(|i| write[i](slot, packs[i]));
+                repeat(2, |i| write[i](slot, packs[i]));
             });
         };
         if !S::HELD || to[0].accumulate || to[1].accumulate { store(true) } else { store(false) }
@@ -296,7 +297,7 @@ impl<S: Share> Row<'_, S> {
             let store = |i: usize, to: RowsMut| self.store(to, Fragment::new(|slot| packs(slot)[i]));
             return (0..N).for_each(|i| to[i].iter().for_each(|&to| store(i, to)));
         }
-        let writers = to.map(|to| to.map(|to| self.writer(to.into(), false)));
+        let writers = to.each(|to| to.map(|to| self.writer(to.into(), false)));
         self.for_all(|slot| {
             let packs = packs(slot);
             (0..N).for_each(|i| writers[i].iter().for_each(|write| write(slot, packs[i])));

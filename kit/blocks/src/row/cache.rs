@@ -21,6 +21,7 @@ use super::share::{Array, Share, Slot};
 use super::team::Row;
 use crate::chunk::{CHUNK_BYTES, Chunk, cut};
 use warpsmith_simt::async_copy::{self, SECTOR_BYTES};
+use warpsmith_simt::compact::Each;
 use warpsmith_simt::warp::{self, WARP_SIZE};
 use warpsmith_simt::{Global, Plain, Shared, thread};
 
@@ -86,7 +87,7 @@ impl<S: Share> Cached<S> {
         if let Some(skew) = slot.skew {
             let shift = self.shift() + skew.columns * size_of::<S::Element>() as u32;
             let chunks = area.cast::<Chunk>().offset(lane + shift / CHUNK_BYTES);
-            let both = || cut([0, 1].map(|next| chunks.offset(next).load()), shift);
+            let both = || cut([0, 1].each(|next| chunks.offset(next).load()), shift);
             return if skew.in_step { chunks.load() } else { both() }.cast();
         }
         let first = area.offset(self.shift()).cast::<S::Element>().offset(lane);

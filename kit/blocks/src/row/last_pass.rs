@@ -7,6 +7,7 @@ use super::fragment::Expression;
 use super::share::{Share, Skew, Slot};
 use super::team::Row;
 use crate::element::PACK_BYTES;
+use warpsmith_simt::compact::repeat;
 use warpsmith_simt::{Global, Plain, thread};
 
 /// The most packs whose loads overlap.
@@ -31,7 +32,7 @@ impl<S: Share> Row<'_, S> {
             let visit_group = |group| {
                 self.write_together(count, |next| self.held_slot(group * count + next), values, &write)
             };
-            return (0..S::SLOTS / count).for_each(visit_group);
+            return repeat(S::SLOTS / count, visit_group);
         }
         if !S::CACHED && !S::PACKED {
             return self.for_all(visit);
@@ -84,11 +85,11 @@ impl<S: Share> Row<'_, S> {
         write: &impl Fn(Slot, S::Pack<S::Real>),
     ) {
         if !self.loads_first && (S::HELD || S::CACHED) {
-            return (0..count).for_each(|next| write(nth(next), values.pack(nth(next))));
+            return repeat(count, |next| write(nth(next), values.pack(nth(next))));
         }
         let mut packs = <[S::Pack<S::Real>; MOST_TOGETHER]>::ZEROED;
-        (0..count).for_each(|next| packs[next] = values.pack(nth(next)));
-        (0..count).for_each(|next| write(nth(next), packs[next]));
+        repeat(count, |next| packs[next] = values.pack(nth(next)));
+        repeat(count, |next| write(nth(next), packs[next]));
     }
 
     fn skewed_slot(self, index: usize, skew: Skew) -> Slot {

@@ -10,7 +10,7 @@ use super::share::{Share, Slot};
 use super::team::{Row, Team};
 use crate::chunk::{CHUNK_BYTES, Chunk};
 use crate::element::{Element, PACK_BYTES, Type};
-use warpsmith_simt::compact::from_fn;
+use warpsmith_simt::compact::{Each, from_fn};
 use warpsmith_simt::warp::{self, WARP_SIZE};
 use warpsmith_simt::{Global, Plain, Shared, async_copy, thread};
 
@@ -67,7 +67,7 @@ impl<S: Share> Lookahead<S> {
         let before = thread::thread_idx_x() / WARP_SIZE * Self::PART.bytes;
         let cells = Shared::base().offset(reduction_shared_bytes(S::MOST_WARPS) + before);
         let mut lookahead =
-            Self { operands, vectors: vectors.map(Global::cast), scalars: Plain::ZEROED, cells };
+            Self { operands, vectors: vectors.each(Global::cast), scalars: Plain::ZEROED, cells };
         lookahead.request(team.row());
         lookahead
     }
@@ -162,7 +162,7 @@ impl<S: Share> Lookahead<S> {
 
     /// What is outside the rows becomes zeros.
     fn request(&mut self, row: Row<S>) {
-        self.scalars = self.vectors.map(|vector| row.load_scalar(vector));
+        self.scalars = self.vectors.each(|vector| row.load_scalar(vector));
         if !Self::STAGED {
             return;
         }

@@ -8,8 +8,8 @@ use crate::real::Real;
 use core::cell::Cell;
 // An `if` would become a branch around each pack, which costs registers.
 use core::hint::select_unpredictable;
-use core::marker::PhantomData;
 use warpsmith_simt::async_copy::LINE_BYTES;
+use warpsmith_simt::compact::outlined_mut;
 use warpsmith_simt::mbarrier::{self, Mbarrier};
 use warpsmith_simt::warp::{self, WARP_SIZE};
 use warpsmith_simt::{Plain, Shared, cluster, thread};
@@ -33,47 +33,51 @@ const fn buffer_bytes(warps: u32) -> u32 {
 ///
 /// Reductions take turns with two buffers. A warp can only start on the next but one after every warp has
 /// contributed to the next, and so has read this one: one barrier a reduction is enough.
-pub(super) struct Exchange<S> {
+pub(super) struct Exchange {
     /// The team's threads in this block.
     threads: u32,
     /// The team's first thread in this block.
     first_thread: u32,
     subwarp_log2: u32,
     done: Cell<u32>,
-    share: PhantomData<S>,
+    // Constants of the share. As fields, they have the CPU compile each reduction once for all shares.
+    clustered: bool,
+    ragged: bool,
+    most_warps: u32,
 }
 
-impl<S: Share> Exchange<S> {
-    const BUFFER_BYTES: u32 = buffer_bytes(S::MOST_WARPS);
-
-    pub fn new(threads: u32, subwarp_log2: u32, team_in_block: u32) -> Self {
-        if S::CLUSTERED {
-            if thread::thread_idx_x() == 0 {
-                Self::barrier(0).init(1);
-                Self::barrier(1).init(1);
-                mbarrier::fence_init();
-            }
-            // The first reduction waits for this, by when the loads have hidden its latency.
-            cluster::arrive_relaxed();
-        }
-        Self {
+impl Exchange {
+    pub fn new<S: Share>(threads: u32, subwarp_log2: u32, team_in_block: u32) -> Self {
+        let exchange = Self {
             threads,
             first_thread: team_in_block * threads,
             // A constant where the team is sure to be whole warps.
             subwarp_log2: if S::CLUSTERED { WARP_SIZE.ilog2() } else { subwarp_log2 },
             done: Cell::new(0),
-            share: PhantomData,
+            clustered: S::CLUSTERED,
+            ragged: S::RAGGED,
+            most_warps: S::MOST_WARPS,
+        };
+        if S::CLUSTERED {
+            if thread::thread_idx_x() == 0 {
+                exchange.barrier(0).init(1);
+                exchange.barrier(1).init(1);
+                mbarrier::fence_init();
+            }
+            // The first reduction waits for this, by when the loads have hidden its latency.
+            cluster::arrive_relaxed();
         }
+        exchange
     }
 
     /// Whether the team is one subwarp, whose reductions need no barrier.
     fn is_one_subwarp(&self) -> bool {
-        !S::CLUSTERED && self.threads >> self.subwarp_log2 == 1
+        !self.clustered && self.threads >> self.subwarp_log2 == 1
     }
 
     /// Every thread's `value`, combined. `combine` is commutative, so all threads get the same bits.
     fn reduce<X: Plain>(&self, value: X, identity: X, combine: impl Fn(X, X) -> X + Copy) -> X {
-        self.reduce_while(value, identity, combine, || ())
+        self.reduce_while(value, identity, combine, |()| ())
     }
 
     /// The same, with other work to do while a cluster's messages travel.
@@ -82,14 +86,14 @@ impl<S: Share> Exchange<S> {
         value: X,
         identity: X,
         combine: impl Fn(X, X) -> X + Copy,
-        mut meanwhile: impl FnMut(),
+        mut meanwhile: impl FnMut(()),
     ) -> X {
-        if !S::CLUSTERED {
-            meanwhile();
+        if !self.clustered {
+            meanwhile(());
         }
         let value = match self.subwarp_log2 == WARP_SIZE.ilog2() {
             true => block::over_warp(value, combine),
-            false if S::RAGGED && self.subwarp_log2 == 0 => value,
+            false if self.ragged && self.subwarp_log2 == 0 => value,
             false => butterfly(value, self.subwarp_log2, combine),
         };
         if self.is_one_subwarp() {
@@ -97,13 +101,13 @@ impl<S: Share> Exchange<S> {
         }
         let (partials, count) = self.publish(value, meanwhile);
         // Each subwarp adds them up for itself, since the next may be another team's.
-        let most_lanes = S::MOST_WARPS.min(WARP_SIZE);
+        let most_lanes = self.most_warps.min(WARP_SIZE);
         let lanes = most_lanes.min(1 << self.subwarp_log2);
         let partial = |round: u32| {
             let index = round * lanes + (warp::lane_id_x() & (lanes - 1));
             if index < count { partials.offset(index).load() } else { identity }
         };
-        let (rounds, usual_rounds) = (S::MOST_WARPS / most_lanes, 2);
+        let (rounds, usual_rounds) = (self.most_warps / most_lanes, 2);
         let mut value = (1..rounds.min(usual_rounds)).map(partial).fold(partial(0), combine);
         if count > usual_rounds * lanes {
             value = (usual_rounds..rounds).map(partial).fold(value, combine);
@@ -118,13 +122,13 @@ impl<S: Share> Exchange<S> {
     }
 
     /// Shares this subwarp's `value`, and returns those of all the team's subwarps, and their number.
-    fn publish<X: Plain>(&self, value: X, meanwhile: impl FnOnce()) -> (Shared<X>, u32) {
+    fn publish<X: Plain>(&self, value: X, meanwhile: impl FnOnce(())) -> (Shared<X>, u32) {
         let turn = self.done.replace(self.done.get() + 1);
-        let buffer = Shared::<u8>::base().offset(turn % 2 * Self::BUFFER_BYTES).cast::<X>();
+        let buffer = Shared::<u8>::base().offset(turn % 2 * buffer_bytes(self.most_warps)).cast::<X>();
         let subwarp_log2 = self.subwarp_log2;
         let (subwarp, subwarps) = (thread::thread_idx_x() >> subwarp_log2, self.threads >> subwarp_log2);
         let lane = thread::thread_idx_x() - (subwarp << subwarp_log2);
-        if !S::CLUSTERED {
+        if !self.clustered {
             if lane == 0 {
                 buffer.offset(subwarp).store(value);
             }
@@ -135,20 +139,20 @@ impl<S: Share> Exchange<S> {
             cluster::wait();
         }
         // Messages, since a cluster-wide barrier would also wait for the last row's stores to land.
-        let (barrier, count) = (Self::barrier(turn % 2), cluster::size() * subwarps);
+        let (barrier, count) = (self.barrier(turn % 2), cluster::size() * subwarps);
         if thread::thread_idx_x() == 0 {
             barrier.arrive_expecting(count * size_of::<X>() as u32);
         }
         if lane < cluster::size() {
             cluster::send(lane, buffer.offset(cluster::block_rank() * subwarps + subwarp), value, barrier);
         }
-        meanwhile();
+        meanwhile(());
         barrier.wait(turn / 2 % 2);
         (buffer, count)
     }
 
-    fn barrier(buffer: u32) -> Mbarrier {
-        Mbarrier::at(Shared::<u8>::base().offset(2 * Self::BUFFER_BYTES).cast().offset(buffer))
+    fn barrier(&self, buffer: u32) -> Mbarrier {
+        Mbarrier::at(Shared::<u8>::base().offset(2 * buffer_bytes(self.most_warps)).cast().offset(buffer))
     }
 }
 
@@ -199,9 +203,13 @@ impl<S: Share> Row<'_, S> {
 
     /// The sums of every thread's `pair`. In a cluster, `meanwhile` runs while they travel.
     #[inline]
-    pub(super) fn sum_pairs(self, pair: [S::Real; 2], meanwhile: impl FnMut()) -> [S::Real; 2] {
-        let add_both = |a: [S::Real; 2], b: [S::Real; 2]| [a[0] + b[0], a[1] + b[1]];
-        self.team.exchange.reduce_while(pair, [S::Real::ZERO; 2], add_both, meanwhile)
+    pub(super) fn sum_pairs(self, pair: [S::Real; 2], mut meanwhile: impl FnMut()) -> [S::Real; 2] {
+        self.team.exchange.reduce_while(
+            pair,
+            [S::Real::ZERO; 2],
+            add_both,
+            outlined_mut(&mut |()| meanwhile()),
+        )
     }
 
     /// The mean of the row's `values`, as exact as a division of their sum would make it.
@@ -291,4 +299,8 @@ impl<S: Share> Row<'_, S> {
 
 fn add<R: Real>(a: R, b: R) -> R {
     a + b
+}
+
+fn add_both<R: Real>(a: [R; 2], b: [R; 2]) -> [R; 2] {
+    [a[0] + b[0], a[1] + b[1]]
 }

@@ -8,6 +8,7 @@ use super::team::{Row, Teams};
 use crate::divisor::Divisor;
 use crate::real::Real;
 use core::hint::select_unpredictable;
+use warpsmith_simt::compact::Each;
 use warpsmith_simt::warp::{self, WARP_SIZE};
 
 impl Teams {
@@ -37,7 +38,7 @@ impl<S: Share> Row<'_, S> {
             let sums =
                 (1..S::LANES).fold([a[0] * b[0], a[0]], |[dot, sum], i| [a[i].fma(b[i], dot), sum + a[i]]);
             totals =
-                [0, 1].map(|i| select_unpredictable(slot.has(0), sums[i].fma(weight, totals[i]), totals[i]));
+                [0, 1].each(|i| select_unpredictable(slot.has(0), sums[i].fma(weight, totals[i]), totals[i]));
             sums
         });
         self.sum_pairs(totals, || write.iter().for_each(|write| self.write_segments(by_pack, len, write)))

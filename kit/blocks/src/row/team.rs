@@ -6,6 +6,7 @@ use super::window::window_bytes;
 use crate::divisor::ShortDivisor;
 use crate::real::Scalar;
 use core::cell::Cell;
+use core::marker::PhantomData;
 use warpsmith_simt::warp::WARP_SIZE;
 use warpsmith_simt::{Shared, cluster, thread};
 
@@ -78,7 +79,8 @@ pub struct Team<S: Share> {
     pub(super) member: u32,
     /// Threads in the team.
     pub(super) members: u32,
-    pub(super) exchange: Exchange<S>,
+    pub(super) exchange: Exchange,
+    share: PhantomData<S>,
     /// The address of the row that it caches.
     pub(super) cached: Cell<u64>,
 }
@@ -106,8 +108,17 @@ impl<S: Share> Team<S> {
             let in_block = (thread * teams.threads_inverse) >> 20;
             (in_block, thread - in_block * threads, threads)
         };
-        let exchange = Exchange::new(threads, teams.subwarp_log2, in_block);
-        Self { teams: *teams, group, in_block, member, members, exchange, cached: Cell::new(0) }
+        let exchange = Exchange::new::<S>(threads, teams.subwarp_log2, in_block);
+        Self {
+            teams: *teams,
+            group,
+            in_block,
+            member,
+            members,
+            exchange,
+            share: PhantomData,
+            cached: Cell::new(0),
+        }
     }
 
     /// The team's row, in a grid with a team for each.

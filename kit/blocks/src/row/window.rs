@@ -16,6 +16,7 @@ use super::team::Row;
 use crate::chunk::{CHUNK_BYTES, Chunk, funnel};
 use crate::element::PACK_BYTES;
 use core::hint::select_unpredictable;
+use warpsmith_simt::compact::Each;
 use warpsmith_simt::warp::{self, WARP_SIZE};
 use warpsmith_simt::{Global, Plain, Shared, thread};
 
@@ -47,7 +48,7 @@ impl<'a, S: Share> Window<'a, S> {
     pub fn new(area: Shared<u8>, row: Row<'a, S>, rows: Rows) -> Self {
         let (team, lane, width) = (row.team, warp::lane_id_x(), row.width() as u32);
         let (lanes, first_row, len, origin) = if (team.members < WARP_SIZE) & (rows.stride == row.width()) {
-            let [before, all] = [lane, WARP_SIZE].map(|lanes| lanes >> team.teams.subwarp_log2);
+            let [before, all] = [lane, WARP_SIZE].each(|lanes| lanes >> team.teams.subwarp_log2);
             let first_row = row.index - before as usize;
             let count = team.teams.rows.saturating_sub(first_row).min(all as usize) as u32;
             (WARP_SIZE, first_row, count * width, (before * width) as i32)

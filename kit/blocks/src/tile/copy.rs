@@ -3,6 +3,7 @@
 use super::swizzle::{ROW_BYTES, Tile};
 use crate::chunk::Chunk;
 use crate::element::PACK_BYTES;
+use warpsmith_simt::compact::Each;
 use warpsmith_simt::{Global, Plain, async_copy, thread};
 
 /// The parts in which a tile is copied. All at once, the copies would hold up the loads of the product.
@@ -68,7 +69,7 @@ impl<T: Plain, const TRANSPOSED: bool> TileCopy<T, TRANSPOSED> {
         let (this, rows_a_pass) = (*self, threads / THREADS_A_ROW);
         let left = [self.rest.lines.min(lines as usize), self.rest.depth.min(Self::DEPTH as usize)];
         // What exists from this thread's first element on.
-        let room = [0, 1].map(|i| left[i] as i32 - self.lane[i] as i32);
+        let room = [0, 1].each(|i| left[i] as i32 - self.lane[i] as i32);
         let ends_in_a_pack = !TRANSPOSED && !(left[1] as u32).is_multiple_of(Self::PACK);
         if self.by_elements & (left[1] > 0) {
             self.copy_elements(tile, lines, threads, room);

@@ -3,7 +3,7 @@
 use super::swizzle::{ROW_BYTES, Tile};
 use crate::element::Float;
 use crate::real::Real;
-use warpsmith_simt::compact::from_fn;
+use warpsmith_simt::compact::{Each, from_fn};
 use warpsmith_simt::tma::{self, Eviction, TensorMap};
 use warpsmith_simt::warp::WARP_SIZE;
 use warpsmith_simt::{Global, Plain, Shared, async_copy, mma, thread, warp};
@@ -155,7 +155,7 @@ impl TmaStaging {
         let slot = self.take_slot::<T>();
         for half in 0..2 {
             let rows: [_; 2] = from_fn(|i| Self::row(slot, 2 * half + i));
-            let values: [f32; 16] = T::widen(rows.map(mma::load_matrices::<false>).cast());
+            let values: [f32; 16] = T::widen(rows.each(mma::load_matrices::<false>).cast());
             let results: [[u32; 4]; 2] = T::round(function(16 * half, values)).cast();
             for i in 0..2 {
                 mma::store_matrices(rows[i], results[i]);

@@ -4,7 +4,7 @@ use super::copy::PARTS;
 use super::patch::{MOST_PATCHES, Patch, Staging};
 use super::swizzle::Tile;
 use crate::element::Float;
-use warpsmith_simt::compact::from_fn;
+use warpsmith_simt::compact::{Each, from_fn};
 use warpsmith_simt::float::{Bf16, F16};
 use warpsmith_simt::mma::{self, Factor};
 use warpsmith_simt::{Plain, warp};
@@ -116,7 +116,7 @@ impl Product for f64 {
             let (g, t) = (warp::lane_id_x() / 4, warp::lane_id_x() % 4);
             let (lane, line) = ([g, 2 * ((2 * t + t / 2) ^ half)], line as u32);
             if TRANSPOSED {
-                [0, 1].map(|k| tile.at(lane, [line, k]).load())
+                [0, 1].each(|k| tile.at(lane, [line, k]).load())
             } else {
                 tile.at(lane, [line, 0]).load()
             }
@@ -124,7 +124,7 @@ impl Product for f64 {
 
         (0..PARTS).for_each(copy);
         for half in (0..2 / slices).map(|half| slice + half) {
-            let a: [_; P] = from_fn(|i| [0, 8].map(|row| load(a, 16 * i + row, half)));
+            let a: [_; P] = from_fn(|i| [0, 8].each(|row| load(a, 16 * i + row, half)));
             for j in 0..8 {
                 let b = load(b, 8 * j, half);
                 for i in 0..P {

@@ -5,7 +5,7 @@ use super::patch::{PATCH_ROWS, Patch, Staging};
 use super::product::{Portion, Product};
 use super::swizzle::Tile;
 use crate::real::Real;
-use warpsmith_simt::compact::from_fn;
+use warpsmith_simt::compact::{Each, from_fn};
 use warpsmith_simt::warp::WARP_SIZE;
 use warpsmith_simt::{thread, warp};
 
@@ -34,8 +34,8 @@ impl<const LANES: u32, const TRANSPOSED: bool> Lines<LANES, TRANSPOSED> {
     fn load(self, tile: Tile<f32, TRANSPOSED>, first: usize, count: usize, k: u32) -> [[f32; 4]; 4] {
         let load = |i, step| self.vector(tile, i, k, step);
         if TRANSPOSED && count > 0 {
-            let steps = [0, 1, 2, 3].map(|step| load(first, step));
-            from_fn(|i| steps.map(|lines| lines[i]))
+            let steps = [0, 1, 2, 3].each(|step| load(first, step));
+            from_fn(|i| steps.each(|lines| lines[i]))
         } else {
             from_fn(|i| if i < count { load(first + i, 0) } else { [0.0; 4] })
         }
@@ -108,7 +108,7 @@ impl Product for f32 {
         }
         // Unrolled, the loop would outgrow the instruction cache.
         for k in (0..thread::opaque(quads)).map(k_of) {
-            let a = [0, 4].map(|first| rows.load(a, first, (2 * P).saturating_sub(first), k));
+            let a = [0, 4].each(|first| rows.load(a, first, (2 * P).saturating_sub(first), k));
             // A pass has four loads of `b`: one k of all columns if it is transposed, or else all k of four.
             let load = |pass: usize| -> [[f32; 4]; 4] {
                 from_fn(|i| {

@@ -5,7 +5,7 @@
 use super::patch::Patch;
 use crate::element::Float;
 use core::hint::select_unpredictable;
-use warpsmith_simt::compact::from_fn;
+use warpsmith_simt::compact::{Each, from_fn};
 use warpsmith_simt::{Plain, warp};
 
 /// A lane's share of `N` patches.
@@ -16,7 +16,7 @@ pub type Packed<const N: usize> = [[u32; 16]; N];
 
 /// This lane's two rows, in a strip that starts at row `top`.
 pub fn rows(top: u32) -> [u32; 2] {
-    [0, 8].map(|half| top + half + warp::lane_id_x() / 4)
+    [0, 8].each(|half| top + half + warp::lane_id_x() / 4)
 }
 
 /// This lane's first column.

@@ -12,7 +12,7 @@ use crate::element::Float;
 use crate::formula::Kind;
 use crate::tile::warpgroup::SLAB_ROWS;
 use crate::tile::{MOST_PATCHES, PATCH_COLUMNS, Patch, TmaStaging, with_nth};
-use warpsmith_simt::compact::from_fn;
+use warpsmith_simt::compact::{Each, from_fn};
 use warpsmith_simt::tma::TensorMap;
 use warpsmith_simt::{async_copy, thread, warp};
 
@@ -42,10 +42,10 @@ impl Patches {
 
     /// This lane's two rows of the matrix whose corner is at `row` and `column`.
     fn run(self, args: &Args, [row, column]: [u32; 2]) -> Run {
-        let (row, [rows, columns]) = (row + warp::lane_id_x() / 4, args.size.map(|size| size as u32));
+        let (row, [rows, columns]) = (row + warp::lane_id_x() / 4, args.size.each(|size| size as u32));
         let count = if column < columns { rows.saturating_sub(row).div_ceil(8) } else { 0 };
         Run {
-            first: [self.result[0], self.result[1], row, column].map(|index| index as usize),
+            first: [self.result[0], self.result[1], row, column].each(|index| index as usize),
             step: 8,
             count,
         }
@@ -70,7 +70,7 @@ impl Vectors {
             (Some(Kind::PerRow), input) => from_fn(|slab| match (slab as u32) < patches.down {
                 true => {
                     let run = patches.run(args, [patches.top + slab as u32 * SLAB_ROWS, 0]);
-                    input.load::<f32, 1, 2>(run).map(|[value]| value)
+                    input.load::<f32, 1, 2>(run).each(|[value]| value)
                 }
                 false => [0.0; 2],
             }),
@@ -114,9 +114,9 @@ pub const fn slotted(kinds: &[Kind]) -> Option<usize> {
 
 /// Starts loading the patches of `input` from the `first` on, as many as there are slots for.
 pub fn fetch<T: Float>(args: &Args, input: &Matrix, patches: Patches, first: u32, outgoing: &mut TmaStaging) {
-    let [outer, inner] = patches.result.map(|index| index as usize);
+    let [outer, inner] = patches.result.each(|index| index as usize);
     let matrix = input.start.cast::<T>().offset(outer * input.strides[0] + inner * input.strides[1]);
-    let (size, count) = (args.size.map(|size| size as u32), patches.across * patches.down);
+    let (size, count) = (args.size.each(|size| size as u32), patches.across * patches.down);
     outgoing.fill(matrix, input.strides[2], size, count, |slot| patches.corner(first + slot));
 }
 
@@ -137,7 +137,7 @@ impl Finishing<'_> {
         } else if E::only_scales(self.args) {
             let scale = self.args.scalars[0] as f32;
             for (patch, sums) in (0..).zip(self.sums) {
-                outgoing.store::<T>(sums.map(|sum| scale * sum), self.maps[0], self.patches.place(patch));
+                outgoing.store::<T>(sums.each(|sum| scale * sum), self.maps[0], self.patches.place(patch));
             }
         } else {
             self.by_patches::<T, E>(outgoing);

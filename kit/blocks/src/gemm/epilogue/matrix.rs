@@ -1,7 +1,7 @@
 //! An epilogue's accesses to global memory.
 
 use crate::element::Float;
-use warpsmith_simt::compact::from_fn;
+use warpsmith_simt::compact::{Each, from_fn};
 use warpsmith_simt::{Global, Plain};
 
 /// An operand, broadcast to the result's shape.
@@ -49,7 +49,7 @@ impl Matrix {
     pub(super) fn load<E: Float, const W: usize, const G: usize>(&self, run: Run) -> [[E::Real; W]; G] {
         let addresses = self.addresses::<E, W, G>(run);
         // All loads are under way before the first is widened.
-        from_fn(|i| if (i as u32) < run.count { addresses[i].load() } else { Plain::ZEROED }).map(E::widen)
+        from_fn(|i| if (i as u32) < run.count { addresses[i].load() } else { Plain::ZEROED }).each(E::widen)
     }
 
     pub(super) fn put<T: Float, const W: usize, const G: usize>(&self, values: &[[T::Real; W]; G], run: Run) {

@@ -11,7 +11,7 @@ use crate::formula::Kind;
 use crate::real::Real;
 use crate::tile::{PATCH_COLUMNS, PATCH_ROWS, Staging};
 use core::marker::PhantomData;
-use warpsmith_simt::compact::from_fn;
+use warpsmith_simt::compact::{Each, from_fn};
 use warpsmith_simt::{thread, warp};
 
 /// Finishes a warp's `patches` of the `result` with these batch indices. For each patch's index, `corner` gives its
@@ -132,7 +132,7 @@ impl<T: Float, Sums: Fn(usize) -> [T::Real; W], const W: usize, const G: usize, 
                 [input.get::<T, W, 1>(Run { first: [0, 0, 0, run.first[3]], ..run })[0]; G]
             }
             Kind::Columns => [[-T::Real::ZERO; W]; G],
-            Kind::PerRow => input.load::<T::Real, 1, G>(run).map(|[value]| [value; W]),
+            Kind::PerRow => input.load::<T::Real, 1, G>(run).each(|[value]| [value; W]),
         };
         from_fn(|i| groups[i / W][i % W])
     }

@@ -17,6 +17,7 @@ use crate::gemm::{Work, epilogue};
 use crate::tile::specialized::{Consumer, GROUP_WARPS};
 use crate::tile::warpgroup::{SLAB_ROWS, start_product};
 use crate::tile::{MOST_PATCHES, PATCH_ROWS, Patch, ROW_BYTES, Ring, Stage, Tile};
+use warpsmith_simt::compact::Each;
 use warpsmith_simt::mma::Factor;
 use warpsmith_simt::tma::TensorMap;
 use warpsmith_simt::wgmma;
@@ -52,7 +53,7 @@ impl<'a> Multiplier<'a> {
             return ring.skip(work.steps);
         }
         let first_line = if shape.is_ping_pong() { 0 } else { group * SLAB_ROWS };
-        let ([top, left], [down, across]) = (work.corner.map(|index| index as u32), shape.patches());
+        let ([top, left], [down, across]) = (work.corner.each(|index| index as u32), shape.patches());
         let patches =
             Patches { result: work.result, top: top + first_line + row_in_slab, left, across, down };
         // With a few rows, the other warps only lend their tensor cores.
@@ -82,7 +83,7 @@ impl<'a> Multiplier<'a> {
     /// Multiplies `steps` stages into the sums. It returns the last stage, whose product is still under way.
     fn start_products<T: Factor>(&mut self, ring: &mut Ring, first_line: u32, steps: u32) -> Stage {
         // Transposing is part of the instruction, for 16-bit types. The loops are short, so one entry has all four.
-        let [a, b] = self.transposed.map(|transposed| size_of::<T>() == 2 && transposed);
+        let [a, b] = self.transposed.each(|transposed| size_of::<T>() == 2 && transposed);
         match (a, b) {
             (false, false) => self.main_loop::<T, false, false>(ring, first_line, steps),
             (false, true) => self.main_loop::<T, false, true>(ring, first_line, steps),
@@ -100,7 +101,7 @@ impl<'a> Multiplier<'a> {
         let (shape, mut last) = (self.shape, ring.upcoming());
         for step in 0..steps {
             let stage = ring.wait();
-            let [a, b] = [first_line, shape.rows].map(|line| stage.buffer().offset(line * ROW_BYTES).cast());
+            let [a, b] = [first_line, shape.rows].each(|line| stage.buffer().offset(line * ROW_BYTES).cast());
             start_product::<T, A, B>(
                 self.sums,
                 shape.patches()[1] as usize,

@@ -5,6 +5,7 @@ use crate::gemm::epilogue::direct::{self, Finishing, Patches, Vectors};
 use crate::gemm::epilogue::{Args, Epilogue, staged};
 use crate::tile::{Patch, TmaStaging};
 use core::marker::PhantomData;
+use warpsmith_simt::compact::Each;
 use warpsmith_simt::tma::TensorMap;
 
 /// [`Direct`] or [`Staged`]. An entry has one, since with both it would take too long to compile.
@@ -54,7 +55,7 @@ impl<T: Float<Real = f32>, E: Epilogue> Ending<T> for Staged<E> {
         outgoing: &mut TmaStaging,
     ) {
         let (staging, corner) =
-            (outgoing.unrounded(), |patch| patches.corner(patch).map(|index| index as usize));
+            (outgoing.unrounded(), |patch| patches.corner(patch).each(|index| index as usize));
         let (count, stage) = (sums.len() as u32, |patch| staging.put(sums, patch));
         // More inputs leave registers for fewer packs.
         if const { E::INPUTS.len() <= 2 } {
