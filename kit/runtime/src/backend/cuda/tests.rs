@@ -12,7 +12,7 @@ use std::sync::mpsc::channel;
 use std::time::Duration;
 use warpsmith_blocks::element::Type;
 use warpsmith_blocks::kernel::Kernel;
-use warpsmith_blocks::row::Budget;
+use warpsmith_blocks::row::{Budget, Mapping, Residence};
 use warpsmith_blocks::walk::Width;
 use warpsmith_simt::{Arch, Capabilities, Entry, Geometry};
 
@@ -28,8 +28,9 @@ fn open(pose: Pose, may_overlap: bool) -> Result<Device> {
 
 /// Launches a kernel as if on rows that take the largest cluster, and gives the log since the device was opened.
 fn wide_rows(device: &Device) -> Result<Vec<String>> {
+    let mappings = [Mapping::new(true, Residence::Block, Budget::ONE_ROW)].into_iter();
     let Team { mapping, threads, blocks } =
-        Team::choose(151_936, true, Type::Bf16, Budget::ONE_ROW, device.capabilities());
+        Team::choose(151_936, true, Type::Bf16, mappings, device.capabilities());
     // The fake driver runs nothing, so any PTX will do.
     let entry =
         Box::leak(Box::new(Entry { bounds: mapping.bounds(), ..*FILL.get(Type::U8, Width::Packed).entry() }));
