@@ -107,7 +107,9 @@ fn each_gpu_gets_the_kernels_and_the_clusters_that_it_can_run() -> Result<()> {
     for (sm, arch, cluster_blocks, kibibytes, launched) in [
         ([9, 0], Arch::Sm90a, 16, 227, 16),
         ([9, 0], Arch::Sm90a, 8, 227, 8),
-        ([9, 0], Arch::Sm90a, 4, 227, 1),
+        ([9, 0], Arch::Sm90a, 4, 227, 4),
+        // Half the row is more than its shared memory.
+        ([12, 0], Arch::Sm90, 2, 99, 1),
         ([9, 0], Arch::Sm90a, 1, 227, 1),
         ([10, 0], Arch::Sm90, 16, 227, 16),
         ([12, 0], Arch::Sm90, 8, 99, 8),
