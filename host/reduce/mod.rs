@@ -1,6 +1,7 @@
 //! Sums, means, maxima and minima.
 
 mod global_norm;
+mod short;
 mod stage;
 mod teams;
 

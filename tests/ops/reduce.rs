@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use warpsmith::*;
 
-pub const FAMILIES: &[&str] = &["reduce_rows", "reduce_columns"];
+pub const FAMILIES: &[&str] = &["reduce_rows", "reduce_short_rows", "reduce_columns"];
 
 const NAN: f64 = f64::NAN;
 const EXACT: Tolerance = Tolerance { relative: 0.0, absolute: 0.0 };
@@ -82,6 +82,11 @@ fn check_norm<T: Float>(coverage: &Coverage) {
     Array::download(stream, &norm).assert_close(&want, Tolerance::of::<T::Accumulator>(0.0), "global norm");
 }
 
+/// Just enough rows that short ones go to a thread each. The last block has few.
+fn many_rows(stream: &Stream) -> usize {
+    256 * stream.device().multiprocessors() as usize + 3
+}
+
 #[test]
 fn every_kernel_matches_the_reference() {
     for stream in streams() {
@@ -93,9 +98,26 @@ fn every_kernel_matches_the_reference() {
         for shape in [[1, 1, 8], [2, 3, 264], [3, 70, 8], [1, 300, 3], [2, 40, 33], [5, 17, 24]] {
             for_each_float!(check(&coverage, &shape, Some(1)));
         }
+        for width in [11, 16] {
+            for_each_float!(check(&coverage, &[many_rows(&stream), width], Some(1)));
+        }
         for_each_float!(check(&coverage, &[], None));
         for_each_float!(check_norm(&coverage));
         coverage.assert_launched_all(&Families(FAMILIES));
+    }
+}
+
+#[test]
+fn short_rows_of_any_length_and_several_for_each_thread() {
+    for stream in streams() {
+        let (coverage, rows) = (Coverage::new(&stream), many_rows(&stream));
+        for shape in [[3 * rows, 1], [2 * rows, 7], [3 * rows, 8], [rows, 24], [rows, 67]] {
+            check::<bf16>(&coverage, &shape, Some(1));
+        }
+        // The longest, and the next.
+        for width in [79, 80, 81] {
+            check::<f64>(&coverage, &[rows, width], Some(1));
+        }
     }
 }
 
@@ -118,6 +140,7 @@ fn long_axes_take_a_second_launch() {
         }
         check::<bf16>(&coverage, &[3, 11111], None);
         check::<f16>(&coverage, &[1100, 28], Some(0));
+        check::<bf16>(&coverage, &[2, 4100, 11], Some(1));
         check::<f64>(&coverage, &[2, 1100, 8], Some(1));
     }
 }
@@ -144,6 +167,9 @@ fn a_view_gives_the_bits_of_its_dense_copy() {
             check_placements::<f32>(&Coverage::new(&stream), &[3, 5, 37], axis);
             check_placements::<bf16>(&Coverage::new(&stream), &[2, 3, 40], axis);
         }
+        for width in [6, 12] {
+            check_placements::<f32>(&Coverage::new(&stream), &[many_rows(&stream), width], Some(1));
+        }
     }
 }
 
@@ -157,12 +183,16 @@ fn nan_wins_and_argmax_takes_the_first_of_ties() {
         assert_eq!(stream.download::<i32>(&argmax(&stream, &x, None).unwrap()).unwrap(), [1]);
 
         // Each line has two marks: in one pack, in different threads, and in different parts.
-        for (len, first, second) in [(7, 2, 3), (900, 301, 899), (17001, 9000, 16900)] {
+        for (len, first, second) in [(7, 2, 3), (12, 5, 11), (900, 301, 899), (17001, 9000, 16900)] {
             let lines = [(0.0, NAN), (-1.0, 2.0), (low, low), (low, -3.0), (-0.0, 0.0)];
             let line =
                 |(rest, mark)| (0..len).map(move |i| if i == first || i == second { mark } else { rest });
             let rows = Array::new(&[lines.len(), len], lines.into_iter().flat_map(line).collect());
             check_values::<f32>(&coverage, &rows, Some(1), Placement::Dense);
+            if len < 20 {
+                let many = Array::new(&[many_rows(&stream) * 5, len], rows.values.repeat(many_rows(&stream)));
+                check_values::<f32>(&coverage, &many, Some(1), Placement::Dense);
+            }
             let columns = rows.lines(0).flatten().map(|i| rows.values[i]).collect();
             check_values::<f64>(
                 &coverage,

@@ -5,30 +5,50 @@
 
 mod norm;
 mod partial;
+mod results;
+pub mod short;
 
 pub use partial::Kind;
+pub use results::Results;
 
-use partial::Partial;
+use partial::{Partial, Running};
 use warpsmith_blocks::chunk::{self, Chunk};
 use warpsmith_blocks::divisor::Divisor;
 use warpsmith_blocks::element::{Element, Float, Type};
 use warpsmith_blocks::kernels;
-use warpsmith_blocks::output::{Output, store_pack};
 use warpsmith_blocks::real::Real;
-use warpsmith_blocks::walk::Width;
-use warpsmith_simt::compact::{Each, from_fn};
+use warpsmith_simt::compact::{Each, from_fn, repeat};
+use warpsmith_simt::warp::WARP_SIZE;
 use warpsmith_simt::{Arch, Bounds, Global, Plain, thread};
 
 /// Threads in a block.
 pub const THREADS: u32 = 256;
 const BOUNDS: Bounds = Bounds::new(Arch::Sm80, THREADS, 4);
 
-/// Accesses that a thread has in flight.
-pub const fn slots(width: Width, element: Type) -> usize {
-    match width {
-        Width::Dense | Width::Packed => 4,
-        Width::Single if element.size() == size_of::<f64>() => 8,
-        Width::Single => 16,
+/// What a thread reads at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// An aligned pack.
+    Packed,
+    /// A pack of columns at any alignment. The last of a row may be partial.
+    Ragged,
+    /// One column.
+    Single,
+}
+
+impl Access {
+    /// Elements in one.
+    pub const fn lanes(self, element: Type) -> usize {
+        if matches!(self, Self::Single) { 1 } else { element.lanes() }
+    }
+
+    /// How many a thread has in flight.
+    pub const fn slots(self, element: Type) -> usize {
+        match self {
+            Self::Packed | Self::Ragged => 4,
+            Self::Single if element.size() == size_of::<f64>() => 8,
+            Self::Single => 16,
+        }
     }
 }
 
@@ -67,16 +87,10 @@ pub struct Args {
     pub stride: usize,
     /// The size of the reduced axis.
     pub len: usize,
-    /// What the inputs of a maximum are multiplied by.
-    pub sign: f64,
-    /// What the results are divided by.
-    pub divisor: f64,
-    /// Dense results. Its base is null if they are not wanted.
-    pub values: Output,
-    /// Where argmax writes its dense indices.
-    pub indices: Global<u8>,
-    /// Whether those have 64 bits rather than 32.
-    pub wide_indices: bool,
+    /// The size of the innermost axis.
+    pub inner: usize,
+    /// Where the results go.
+    pub results: Results,
     /// The index of each element of `x`, if an earlier launch chose them, and otherwise null.
     pub chosen: Global<u64>,
 }
@@ -110,17 +124,9 @@ impl<'a> Worker<'a> {
         self.args.x.cast::<T>().offset(self.outer * self.args.outer_stride)
     }
 
-    fn partial<R: Real>(&self, value: R, position: u32) -> Partial<R> {
-        let value = match self.kind {
-            Kind::Sum | Kind::Norm => value,
-            Kind::Max | Kind::Argmax => value * R::of(self.args.sign),
-        };
-        Partial { value, position }
-    }
-
     /// Shows `visit` this thread's packs in ascending order, each with its place in the part. The whole axis
     /// has `packs` of them, `stride` elements apart from `start` on. `load` reads one if it is wanted.
-    fn read<T: Plain, X: Plain, const SLOTS: usize>(
+    fn read<T: Plain, X: Copy, const SLOTS: usize>(
         &self,
         (start, stride, packs): (Global<T>, usize, usize),
         load: impl Fn(u32, Global<T>, bool) -> X,
@@ -151,14 +157,14 @@ impl<'a> Worker<'a> {
         }
     }
 
-    /// Folds this thread's packs of a row, each with its position, which counts from the `origin` that is returned.
+    /// Shows `visit` this thread's packs of a row, each with its position, which counts from the `origin` that is returned.
     ///
     /// The packs are the aligned ones that hold the row. What the first and the last have of other rows becomes `neutral`.
-    fn fold_row<T: Float, const V: usize, const SLOTS: usize, Total: Copy>(
+    fn read_row<T: Float, const V: usize, const SLOTS: usize>(
         &self,
-        (mut total, neutral): (Total, T::Real),
-        fold: impl Fn(Total, u32, [T::Real; V]) -> Total,
-    ) -> (Total, isize) {
+        neutral: T::Real,
+        mut visit: impl FnMut(u32, [T::Real; V]),
+    ) -> isize {
         let (args, (chunks, shift)) = (self.args, chunk::locate(self.start::<T>().cast()));
         let before = shift as usize / size_of::<T>();
         let origin = (self.part * args.teams.part_len * V) as isize - before as isize;
@@ -177,9 +183,9 @@ impl<'a> Worker<'a> {
                     |lane| if (start..end).contains(&(lane as i32)) { values[lane] } else { neutral },
                 );
             }
-            total = fold(total, place * V as u32, values);
+            visit(place * V as u32, values);
         });
-        (total, origin)
+        origin
     }
 
     /// The results of the team, which its first member gets.
@@ -188,30 +194,19 @@ impl<'a> Worker<'a> {
         self.kind.merge_team(own, across, across * self.members)
     }
 
-    /// Writes the team's results. Their positions count from `origin`.
-    fn finish<T: Float, const V: usize>(&self, totals: [Partial<T::Real>; V], origin: isize) {
+    /// Writes the team's results from `column` on, if there is one. Their positions count from `origin`.
+    fn finish<T: Float, const V: usize>(&self, totals: [Partial<T::Real>; V], origin: isize, column: usize) {
         let args = self.args;
-        if !self.exists || self.member > 0 {
+        if !self.exists || self.member > 0 || column >= args.inner {
             return;
         }
-        let dense = |len: usize, index: usize| {
-            ((self.outer * len + index) * args.teams.inner_items.get() + self.inner_item) * V
+        let dense = |len: usize, index: usize| (self.outer * len + index) * args.inner + column;
+        let index = |lane: usize| match (origin + totals[lane].position as isize).max(0) as usize {
+            index if args.chosen.is_null() => index as u64,
+            index => args.chosen.offset(dense(args.len, index) + lane).load(),
         };
-        let at = dense(args.teams.parts, self.part);
-        if !args.values.base.is_null() {
-            args.values.store(at, totals.each(|total| total.value / T::Real::of(args.divisor)));
-        }
-        if self.kind == Kind::Argmax {
-            let indices: [u64; V] =
-                from_fn(|lane| match (origin + totals[lane].position as isize).max(0) as usize {
-                    index if args.chosen.is_null() => index as u64,
-                    index => args.chosen.offset(dense(args.len, index) + lane).load(),
-                });
-            match args.wide_indices {
-                true => store_pack(args.indices.cast().offset(at), indices),
-                false => store_pack(args.indices.cast().offset(at), indices.each(|index| index as u32)),
-            }
-        }
+        let values = totals.each(|total| total.value);
+        args.results.store(self.kind, dense(args.teams.parts, self.part), values, || from_fn(index));
     }
 }
 
@@ -220,27 +215,38 @@ fn rows<T: Float, const V: usize, const SLOTS: usize>(args: &Args, kind: Kind) {
     if kind == Kind::Norm {
         return norm::of_row::<T, V, SLOTS>(&worker);
     }
-    let (total, origin) = worker.fold_row::<T, V, SLOTS, _>(
-        (kind.identity(), worker.partial(kind.identity().value, 0).value),
-        |total, position, pack| {
-            let element = |lane: usize| worker.partial(pack[lane], lane as u32);
-            let best = (1..V).fold(element(0), |best, lane| kind.append(best, element(lane)));
-            kind.append(total, Partial { position: best.position + position, ..best })
-        },
-    );
-    worker.finish::<T, 1>(worker.merge([total]), origin);
+    let mut running = Running::new(kind, args.results.sign);
+    let origin =
+        worker.read_row::<T, V, SLOTS>(running.neutral(), |position, pack| running.add(position, pack));
+    worker.finish::<T, 1>(worker.merge([running.finish()]), origin, 0);
 }
 
-fn columns<T: Float, const V: usize, const SLOTS: usize>(args: &Args, kind: Kind) {
+fn columns<T: Float, const V: usize, const SLOTS: usize>(args: &Args, (kind, access): (Kind, Access)) {
     let worker = Worker::new(args, kind);
-    let top = worker.start::<T>().offset(worker.inner_item * V);
-    let mut totals = [kind.identity(); V];
-    let load = |_, at: Global<T>, wanted| if wanted { at.cast().load() } else { Plain::ZEROED };
-    worker.read::<T, [T; V], SLOTS>((top, args.stride, args.len), load, |place, pack| {
-        let pack = T::widen(pack);
-        totals = from_fn(|lane| kind.append(totals[lane], worker.partial(pack[lane], place)));
-    });
-    worker.finish::<T, V>(worker.merge(totals), (worker.part * args.teams.part_len) as isize);
+    let (column, mut totals) = (worker.inner_item * V, [kind.identity(); V]);
+    let axis = (worker.start::<T>().offset(column), args.stride, args.len);
+    let mut add = |position, pack: [T; V]| {
+        let values = T::widen(pack).each(|value| kind.signed(value, args.results.sign));
+        totals = from_fn(|lane| kind.append(totals[lane], Partial { value: values[lane], position }));
+    };
+    if access == Access::Ragged {
+        let bytes = ((args.inner - column).min(V) * size_of::<T>()) as i32;
+        let load = |_, at: Global<T>, wanted| {
+            let at = chunk::locate(at.cast());
+            (chunk::load_both(at, 0..if wanted { bytes } else { 0 }), at.1)
+        };
+        worker.read::<T, _, SLOTS>(axis, load, |place, (both, shift)| {
+            add(place, chunk::cut(both, shift).cast())
+        });
+    } else {
+        let load = |_, at: Global<T>, wanted| if wanted { at.cast().load() } else { Plain::ZEROED };
+        worker.read::<T, _, SLOTS>(axis, load, add);
+    }
+    let (totals, origin) = (worker.merge(totals), (worker.part * args.teams.part_len) as isize);
+    match access {
+        Access::Ragged => repeat(V, |lane| worker.finish::<T, 1>([totals[lane]], origin, column + lane)),
+        _ => worker.finish::<T, V>(totals, origin, column),
+    }
 }
 
 kernels! {
@@ -251,21 +257,39 @@ kernels! {
         types: [f16, bf16, f32, f64],
         variants: [sum = Kind::Sum, norm = Kind::Norm, max = Kind::Max, argmax = Kind::Argmax],
         bounds: BOUNDS,
-        body: |args| rows::<T, { T::TYPE.lanes() }, { slots(Width::Packed, T::TYPE) }>(args, VARIANT),
+        body: |args| rows::<T, { T::TYPE.lanes() }, { Access::Packed.slots(T::TYPE) }>(args, VARIANT),
+    }
+
+    /// The same, for many short rows. A variant says whether they are whole packs.
+    SHORT_ROWS = "reduce_short_rows": Family<short::Args, (Kind, bool)> {
+        types: [f16, bf16, f32, f64],
+        variants: [
+            sum_packed = (Kind::Sum, true),
+            sum_single = (Kind::Sum, false),
+            max_packed = (Kind::Max, true),
+            max_single = (Kind::Max, false),
+            argmax_packed = (Kind::Argmax, true),
+            argmax_single = (Kind::Argmax, false),
+        ],
+        bounds: Bounds::new(Arch::Sm80, WARP_SIZE, 16),
+        body: |args| short::reduce::<T, { T::TYPE.lanes() }, { VARIANT.1 }>(args, VARIANT.0),
     }
 
     /// Reduces an axis that has others inside it.
-    COLUMNS = "reduce_columns": Family<Args, (Kind, Width)> {
+    COLUMNS = "reduce_columns": Family<Args, (Kind, Access)> {
         types: [f16, bf16, f32, f64],
         variants: [
-            sum_packed = (Kind::Sum, Width::Packed),
-            sum_single = (Kind::Sum, Width::Single),
-            max_packed = (Kind::Max, Width::Packed),
-            max_single = (Kind::Max, Width::Single),
-            argmax_packed = (Kind::Argmax, Width::Packed),
-            argmax_single = (Kind::Argmax, Width::Single),
+            sum_packed = (Kind::Sum, Access::Packed),
+            sum_ragged = (Kind::Sum, Access::Ragged),
+            sum_single = (Kind::Sum, Access::Single),
+            max_packed = (Kind::Max, Access::Packed),
+            max_ragged = (Kind::Max, Access::Ragged),
+            max_single = (Kind::Max, Access::Single),
+            argmax_packed = (Kind::Argmax, Access::Packed),
+            argmax_ragged = (Kind::Argmax, Access::Ragged),
+            argmax_single = (Kind::Argmax, Access::Single),
         ],
-        bounds: BOUNDS,
-        body: |args| columns::<T, { VARIANT.1.lanes(T::TYPE) }, { slots(VARIANT.1, T::TYPE) }>(args, VARIANT.0),
+        bounds: Bounds { blocks_per_sm: if matches!(VARIANT.1, Access::Ragged) { 3 } else { 4 }, ..BOUNDS },
+        body: |args| columns::<T, { VARIANT.1.lanes(T::TYPE) }, { VARIANT.1.slots(T::TYPE) }>(args, VARIANT),
     }
 }

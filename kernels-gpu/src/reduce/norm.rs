@@ -19,7 +19,7 @@ fn scales<R: Real>() -> [R; SUMS] {
     [R::ONE, R::of(1.0 / far), R::of(far)]
 }
 
-fn with_squares<R: Real, const N: usize>(sums: [R; SUMS], _: u32, values: [R; N]) -> [R; SUMS] {
+fn with_squares<R: Real, const N: usize>(sums: [R; SUMS], values: [R; N]) -> [R; SUMS] {
     from_fn(|i| {
         let scaled = |lane: usize| values[lane] * scales()[i];
         sums[i] + (1..N).fold(scaled(0) * scaled(0), |sum, lane| scaled(lane).fma(scaled(lane), sum))
@@ -27,10 +27,12 @@ fn with_squares<R: Real, const N: usize>(sums: [R; SUMS], _: u32, values: [R; N]
 }
 
 pub(super) fn of_row<T: Float, const V: usize, const SLOTS: usize>(worker: &Worker) {
-    let (own, _) = worker.fold_row::<T, V, SLOTS, _>(([T::Real::ZERO; SUMS], T::Real::ZERO), with_squares);
-    let [plain, shrunk, grown] = worker.merge(own.each(|sum| worker.partial(sum, 0))).each(|sum| sum.value);
+    let mut own = [T::Real::ZERO; SUMS];
+    worker.read_row::<T, V, SLOTS>(T::Real::ZERO, |_, pack| own = with_squares(own, pack));
+    let [plain, shrunk, grown] =
+        worker.merge(own.each(|value| Partial { value, position: 0 })).each(|sum| sum.value);
     let [_, small, large] = scales::<T::Real>();
     let usual = select(plain < small, grown.sqrt() * small, plain.sqrt());
     let value = select(plain == T::Real::INFINITY, shrunk.sqrt() * large, usual);
-    worker.finish::<T, 1>([Partial { value, position: 0 }], 0);
+    worker.finish::<T, 1>([Partial { value, position: 0 }], 0, 0);
 }

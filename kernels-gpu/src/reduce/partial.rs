@@ -26,6 +26,51 @@ pub struct Partial<R> {
     pub position: u32,
 }
 
+/// A thread's result so far, over packs of a row that come in ascending order.
+pub(super) struct Running<R, const V: usize> {
+    kind: Kind,
+    sign: f64,
+    /// Its position is that of a pack.
+    total: Partial<R>,
+    /// That pack. Argmax searches only this one for a position.
+    best: [R; V],
+}
+
+impl<R: Real, const V: usize> Running<R, V> {
+    pub fn new(kind: Kind, sign: f64) -> Self {
+        Self { kind, sign, total: kind.identity(), best: [kind.identity().value; V] }
+    }
+
+    /// A value that changes no result.
+    pub fn neutral(&self) -> R {
+        self.kind.signed(self.kind.identity().value, self.sign)
+    }
+
+    pub fn add(&mut self, position: u32, pack: [R; V]) {
+        let (kind, pack) = (self.kind, pack.each(|value| self.kind.signed(value, self.sign)));
+        let combine =
+            |value, lane| if kind.is_sum() { value + pack[lane] } else { R::max(value, pack[lane]) };
+        let own = Partial { value: (1..V).fold(pack[0], combine), position };
+        let stays = self.total.beats(own);
+        self.best = from_fn(|lane| select_unpredictable(stays, self.best[lane], pack[lane]));
+        self.total = kind.append(self.total, own);
+    }
+
+    pub fn finish(self) -> Partial<R> {
+        let Partial { value, position } = self.total;
+        let is_it = |lane: usize| (self.best[lane] == value) | self.best[lane].is_nan();
+        let lane = (0..V - 1).rfold(V - 1, |later, lane| select_unpredictable(is_it(lane), lane, later));
+        Partial { value, position: position + lane as u32 }
+    }
+}
+
+impl<R: Real> Partial<R> {
+    /// Whether argmax prefers it to a `later` one.
+    fn beats(self, later: Self) -> bool {
+        self.value.is_nan() | (later.value <= self.value)
+    }
+}
+
 impl Kind {
     /// Whether terms are added.
     pub fn is_sum(self) -> bool {
@@ -37,12 +82,17 @@ impl Kind {
         Partial { value: if self.is_sum() { R::ZERO } else { -R::INFINITY }, position: 0 }
     }
 
+    /// An input, as it is combined.
+    pub(super) fn signed<R: Real>(self, value: R, sign: f64) -> R {
+        if self == Self::Max { value * R::of(sign) } else { value }
+    }
+
     /// Combines results of which `later` is known to come second.
     pub(super) fn append<R: Real>(self, earlier: Partial<R>, later: Partial<R>) -> Partial<R> {
         match self {
             Self::Sum | Self::Norm => Partial { value: earlier.value + later.value, position: 0 },
             Self::Max => Partial { value: earlier.value.max(later.value), position: 0 },
-            Self::Argmax => select(earlier.value.is_nan() | (later.value <= earlier.value), earlier, later),
+            Self::Argmax => select(earlier.beats(later), earlier, later),
         }
     }
 
