@@ -17,8 +17,6 @@ use warpsmith_simt::{Geometry, Global};
 
 /// Comparing this many ids with each other is quicker than the launches of a sort.
 const MOST_UNSORTED: usize = 64;
-/// So many neighbouring threads fill a cache line with the widest accesses.
-const NEIGHBOURS: usize = 8;
 /// A shorter row is mostly edges, which go one by one anyway.
 const FEWEST_RAGGED_BYTES: usize = 4 * PACK_BYTES;
 
@@ -104,19 +102,10 @@ impl Move {
             _ => (Access::Bytes(unit), row_bytes / unit),
         };
         // An empty row still has a thread, to check its id.
-        let threads = accesses.div_ceil(SLOTS).next_multiple_of(NEIGHBOURS).min(accesses).max(1);
-        let geometry = Geometry::new(call.blocks((len * threads).div_ceil(THREADS as usize))?, THREADS);
-        let args = Args {
-            ids,
-            len,
-            sorted,
-            bases,
-            strides,
-            row,
-            accesses,
-            row_bytes,
-            threads: Divisor::new(threads),
-        };
+        let threads = accesses.max(1);
+        let geometry =
+            Geometry::new(call.blocks((len.div_ceil(SLOTS) * threads).div_ceil(THREADS as usize))?, THREADS);
+        let args = Args { ids, len, sorted, bases, strides, row, row_bytes, threads: Divisor::new(threads) };
         // SAFETY: both sides have rows of one shape, the kernel checks each id against the table, and no two
         // rows that it writes are the same.
         unsafe { call.launch(family.get(Type::U8, access), geometry, &args) }

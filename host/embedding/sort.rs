@@ -3,7 +3,9 @@
 use crate::{DType, Result};
 use warpsmith_blocks::element::Type;
 use warpsmith_blocks::ids::Ids;
-use warpsmith_kernels::embedding::sort::{Args, DIGIT_BITS, LONGEST_CHUNK, SHARED_BYTES, Sorted, Step, TILE};
+use warpsmith_kernels::embedding::sort::{
+    Args, DIGIT_BITS, DIGITS, LONGEST_CHUNK, SHARED_BYTES, Sorted, Step, TILE,
+};
 use warpsmith_kernels::embedding::{SORT, STARTS, THREADS};
 use warpsmith_runtime::kit::Call;
 use warpsmith_simt::{Geometry, Global};
@@ -14,8 +16,8 @@ pub fn sort(call: &mut Call, ids: Ids, len: usize, starts: Global<usize>) -> Res
     // Each block reads the counts of all, so their number does not grow with the ids'.
     let chunk_len = len.div_ceil(call.multiprocessors() as usize).next_multiple_of(TILE).min(LONGEST_CHUNK);
     let chunks = len.div_ceil(chunk_len);
-    let geometry = Geometry::new(call.blocks(chunks)?, THREADS).with_shared_bytes(SHARED_BYTES);
-    let counts = call.scratch(DType::U32, &[chunks, THREADS as usize])?.pointer();
+    let geometry = Geometry::new(call.blocks(chunks)?, DIGITS).with_shared_bytes(SHARED_BYTES);
+    let counts = call.scratch(DType::U32, &[chunks, DIGITS as usize])?.pointer();
     let buffers = call.scratch(DType::I64, &[2, len, 2])?.pointer();
 
     let mut args =

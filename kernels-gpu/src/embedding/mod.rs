@@ -41,7 +41,7 @@ kernels! {
     SORT = "sort_ids": Family<sort::Args, Step> {
         types: [u64],
         variants: [count = Step::Count, place = Step::Place],
-        bounds: Bounds { blocks_per_sm: 1, ..BOUNDS },
+        bounds: Bounds::new(Arch::Sm80, sort::DIGITS, 1),
         body: |args| sort::pass(args, VARIANT),
     }
 

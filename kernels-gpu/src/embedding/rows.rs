@@ -1,4 +1,6 @@
 //! Moving whole rows out of a table and into it. Only bits move, so everything here counts bytes.
+//!
+//! A thread makes the same access in a few neighbouring rows, so short rows keep as many bytes in flight as long ones.
 
 use super::sort::Sorted;
 use super::{THREADS, thread_in_grid};
@@ -6,10 +8,10 @@ use warpsmith_blocks::chunk::InTransit;
 use warpsmith_blocks::divisor::Divisor;
 use warpsmith_blocks::ids::Ids;
 use warpsmith_blocks::nest::Nest;
-use warpsmith_simt::compact::from_fn;
+use warpsmith_simt::compact::{Each, from_fn};
 use warpsmith_simt::{Global, Plain};
 
-/// Accesses that a thread has in flight.
+/// Rows that a thread has in flight.
 pub const SLOTS: usize = 4;
 
 /// The arguments of a move. Pairs give the source, then the destination.
@@ -27,11 +29,9 @@ pub struct Args {
     pub strides: [usize; 2],
     /// Where a row's accesses are.
     pub row: Nest<2>,
-    /// Their number.
-    pub accesses: usize,
     /// The bytes that they move.
     pub row_bytes: usize,
-    /// Threads that share a row.
+    /// Threads that share a row: one for each access, and at least one.
     pub threads: Divisor,
 }
 
@@ -44,68 +44,98 @@ pub enum Access {
     Ragged,
 }
 
+/// A row to write, if there is one, and the row that it copies, if it is not zeros.
+#[derive(Clone, Copy)]
+struct Move {
+    from: Option<usize>,
+    to: Option<usize>,
+}
+
 pub(super) fn read(args: &Args, access: Access) {
-    let (index, member) = args.threads.div_rem(thread_in_grid(THREADS));
-    if index < args.len {
-        move_row(args, access, member, args.ids.get(index, member == 0), index);
-    }
+    let Some((indices, member)) = share(args) else { return };
+    let ids = read_ids(args, indices, member);
+    let to = |index| (index < args.len).then_some(index);
+    move_rows(args, access, member, from_fn(|slot| Move { from: ids[slot], to: to(indices[slot]) }));
 }
 
 pub(super) fn write(args: &Args, access: Access) {
-    let (index, member) = args.threads.div_rem(thread_in_grid(THREADS));
-    if index < args.len
-        && let Some((from, id)) = last_of_its_id(args, index, member == 0)
-    {
-        move_row(args, access, member, Some(from), id);
+    let Some((indices, member)) = share(args) else { return };
+    let moves = match args.sorted.0.is_null() {
+        true => last_of_few(args, indices, member),
+        false => last_of_sorted(args, indices),
+    };
+    move_rows(args, access, member, moves);
+}
+
+/// The entries of this thread, if the first exists, and its rank among those who share them.
+fn share(args: &Args) -> Option<([usize; SLOTS], usize)> {
+    let (group, member) = args.threads.div_rem(thread_in_grid(THREADS));
+    (group * SLOTS < args.len).then(|| (from_fn(|slot| group * SLOTS + slot), member))
+}
+
+/// The ids that are in range. Past the last, that one is repeated.
+fn read_ids(args: &Args, indices: [usize; SLOTS], member: usize) -> [Option<usize>; SLOTS] {
+    let ids = args.ids.read_all(indices.each(|index| index.min(args.len - 1)));
+    ids.each(|id| args.ids.check(id, member == 0))
+}
+
+/// The moves of the ids that do not come again.
+fn last_of_few(args: &Args, indices: [usize; SLOTS], member: usize) -> [Move; SLOTS] {
+    let mut ids = read_ids(args, indices, member);
+    for later in indices[0] + 1..args.len {
+        let repeated = args.ids.read(later) as usize;
+        ids = from_fn(|slot| ids[slot].filter(|&id| (later <= indices[slot]) | (id != repeated)));
+    }
+    from_fn(|slot| Move::of(indices[slot], ids[slot].filter(|_| indices[slot] < args.len)))
+}
+
+/// The same, where an id's entries are adjacent.
+fn last_of_sorted(args: &Args, indices: [usize; SLOTS]) -> [Move; SLOTS] {
+    let entries: [_; SLOTS + 1] =
+        from_fn(|slot| args.sorted.get_if(indices[0] + slot < args.len, indices[0] + slot));
+    from_fn(|slot| {
+        let ([id, position], [next, _]) = (entries[slot], entries[slot + 1]);
+        Move::of(position, ((id != next) & (id < args.ids.limit)).then_some(id))
+    })
+}
+
+impl Move {
+    fn of(from: usize, to: Option<usize>) -> Self {
+        Self { from: to.map(|_| from), to }
+    }
+
+    /// Where its rows start. One that is absent stands as the first.
+    fn rows(self, args: &Args) -> [Global<u8>; 2] {
+        let rows = [self.from, self.to];
+        from_fn(|side| args.bases[side].offset(rows[side].unwrap_or(0) * args.strides[side]))
     }
 }
 
-/// The position and the id of entry `index`, if the id is in range and does not come again.
-fn last_of_its_id(args: &Args, index: usize, report: bool) -> Option<(usize, usize)> {
-    if args.sorted.0.is_null() {
-        let id = args.ids.get(index, report)?;
-        let repeats = (index + 1..args.len).filter(|&later| args.ids.get(later, false) == Some(id));
-        return (repeats.count() == 0).then_some((index, id));
-    }
-    let [id, position] = args.sorted.get(index);
-    let is_last = index + 1 == args.len || args.sorted.get(index + 1)[0] != id;
-    (is_last && id < args.ids.limit).then_some((position, id))
-}
-
-/// This thread's part of copying row `from`, or else zeros, to row `to`.
-fn move_row(args: &Args, access: Access, member: usize, from: Option<usize>, to: usize) {
-    let source = from.map(|from| args.bases[0].offset(from * args.strides[0]));
-    let destination = args.bases[1].offset(to * args.strides[1]);
+fn move_rows(args: &Args, access: Access, member: usize, moves: [Move; SLOTS]) {
     // Words stay whole, where an array of bytes would be unpacked.
     match access {
-        Access::Bytes(1) => move_values::<u8>(args, member, source, destination),
-        Access::Bytes(2) => move_values::<u16>(args, member, source, destination),
-        Access::Bytes(4) => move_values::<u32>(args, member, source, destination),
-        Access::Bytes(8) => move_values::<[u32; 2]>(args, member, source, destination),
-        Access::Bytes(_) => move_values::<[u32; 4]>(args, member, source, destination),
+        _ if args.row_bytes == 0 => {}
+        Access::Bytes(1) => move_values::<u8>(args, member, moves),
+        Access::Bytes(2) => move_values::<u16>(args, member, moves),
+        Access::Bytes(4) => move_values::<u32>(args, member, moves),
+        Access::Bytes(8) => move_values::<[u32; 2]>(args, member, moves),
+        Access::Bytes(_) => move_values::<[u32; 4]>(args, member, moves),
         Access::Ragged => {
-            let load = |slot| {
-                InTransit::load(source, destination, args.row_bytes, member + slot * args.threads.get())
-            };
-            let chunks: [_; SLOTS] = from_fn(load);
+            let chunks = moves.each(|it| {
+                let ([from, to], bytes) = (it.rows(args), if it.to.is_some() { args.row_bytes } else { 0 });
+                InTransit::load(it.from.map(|_| from), to, bytes, member)
+            });
             (0..SLOTS).for_each(|slot| chunks[slot].store());
         }
     }
 }
 
-fn move_values<X: Plain>(args: &Args, member: usize, from: Option<Global<u8>>, destination: Global<u8>) {
-    let source = from.unwrap_or(args.bases[0]);
-    let access = |slot: usize| member + slot * args.threads.get();
-    let offsets: [_; SLOTS] = from_fn(|slot| args.row.offsets(access(slot)));
-    let values: [X; SLOTS] = from_fn(|slot| match from.is_some() & (access(slot) < args.accesses) {
-        true => source.offset(offsets[slot][0]).cast().load(),
-        false => X::ZEROED,
-    });
+fn move_values<X: Plain>(args: &Args, member: usize, moves: [Move; SLOTS]) {
+    let offsets = args.row.offsets(member);
+    let at = |it: Move, side: usize| it.rows(args)[side].offset(offsets[side]).cast::<X>();
+    let values = moves.each(|it| if it.from.is_some() { at(it, 0).load() } else { X::ZEROED });
     for slot in 0..SLOTS {
         // Ids repeat, so the L2 cache is better spent on the table.
-        destination
-            .offset(offsets[slot][1])
-            .cast()
-            .store_streaming_if(access(slot) < args.accesses, values[slot]);
+        at(moves[slot], 1).store_streaming_if(moves[slot].to.is_some(), values[slot]);
     }
 }

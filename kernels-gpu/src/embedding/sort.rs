@@ -1,37 +1,34 @@
 //! A stable radix sort of ids, which brings the positions of equal ids together, in ascending order.
 //!
 //! Each pass takes one digit, from the lowest up. Every block counts the digits in its chunk of the ids, and in
-//! a second launch works out from all the counts where its own ids go. It takes its chunk a tile at a time. A
-//! tile is made of strips, each of which has an id for every lane of a warp.
+//! a second launch works out from all the counts where its own ids go. Each warp has one span of the chunk, and takes
+//! it in strips of an id for each lane.
 
 use super::{THREADS, thread_in_grid};
+use core::sync::atomic::Ordering;
 use warpsmith_blocks::ids::Ids;
-use warpsmith_simt::compact::from_fn;
+use warpsmith_simt::compact::{Each, from_fn};
 use warpsmith_simt::warp::{self, WARP_SIZE, lane_id_x};
 use warpsmith_simt::{Global, Shared, thread};
 
-/// Bits in a digit. Each thread of a block looks after one of its values.
-pub const DIGIT_BITS: u32 = THREADS.ilog2();
-/// Ids in a tile.
-pub const TILE: usize = THREADS as usize * SLOTS;
-/// A block's shared memory. For each digit: a counter for each strip, a place, and a tally for each team.
-pub const SHARED_BYTES: u32 = THREADS * (STRIPS * 4 + 8 + TEAMS * size_of::<Tally>() as u32);
+/// Bits in a digit. Two digits cover nearly every vocabulary.
+pub const DIGIT_BITS: u32 = 9;
+/// A digit's values. A block has a thread for each.
+pub const DIGITS: u32 = 1 << DIGIT_BITS;
+/// A chunk is a multiple of so many ids.
+pub const TILE: usize = DIGITS as usize * SLOTS;
+/// A block's shared memory: for each digit a counter for each warp and a place, and a total for each warp.
+pub const SHARED_BYTES: u32 = DIGITS * (WARPS * 4 + 8) + WARPS * 8;
 
 /// A position that no entry has.
 pub(super) const NOWHERE: usize = usize::MAX;
 
-/// Ids that a thread has in a tile.
+/// Strips that a warp has in flight.
 const SLOTS: usize = 4;
-const WARPS: u32 = THREADS / WARP_SIZE;
-const STRIPS: u32 = WARPS * SLOTS as u32;
-/// A thread reads the counts of four digits at once, so a block is four teams, which take the chunks in turn.
-const TEAMS: u32 = 4;
-const COUNTS_IN_FLIGHT: usize = 33;
+const WARPS: u32 = DIGITS / WARP_SIZE;
+const COUNTS_IN_FLIGHT: usize = 48;
 /// The most ids in a chunk. The counts in flight then add up in 32 bits.
 pub const LONGEST_CHUNK: usize = (u32::MAX as usize + 1) / COUNTS_IN_FLIGHT.next_power_of_two();
-
-/// How often a digit occurs in the chunks before this one, and in all.
-type Tally = [usize; 2];
 
 /// Entries of an id and its position. Ids that are out of range stand as the limit, and so sort last.
 #[derive(Clone, Copy, Debug)]
@@ -46,10 +43,6 @@ warpsmith_simt::host_only! {
 }
 
 impl Sorted {
-    pub(super) fn get(self, index: usize) -> [usize; 2] {
-        self.0.offset(index).load()
-    }
-
     /// The entry if `condition` holds, or else one whose id no entry has.
     pub(super) fn get_if(self, condition: bool, index: usize) -> [usize; 2] {
         self.0.offset(index).load_if(condition, [usize::MAX, 0])
@@ -105,122 +98,114 @@ pub struct Args {
 }
 
 pub(super) fn pass(args: &Args, step: Step) {
-    let thread = thread::thread_idx_x();
-    let strip = |slot: usize| slot as u32 * WARPS + thread / WARP_SIZE;
-    let mut first = thread::block_idx_x() as usize * args.chunk_len;
-    let end = args.len.min(first + args.chunk_len);
-    let mut entries = load_tile(args, first, end, step);
-    let mut next = if step == Step::Place { first_place(args) } else { 0 };
-    while first < end {
-        let later = if first + TILE < end { load_tile(args, first + TILE, end, step) } else { entries };
-        (0..STRIPS).for_each(|strip| counter(strip, thread).store(0));
-        let present = indices(first).map(|index| index < end);
-        let digits = entries.map(|[id, _]| (id >> args.shift) as u32 % THREADS);
-        let peers: [_; SLOTS] = from_fn(|slot| {
-            warp::lanes_with::<{ DIGIT_BITS + 1 }>(if present[slot] { digits[slot] } else { THREADS })
-        });
-        let ranks = peers.map(|peers| (peers & ((1 << lane_id_x()) - 1)).count_ones());
-        thread::sync_threads();
-
-        for slot in 0..SLOTS {
-            if present[slot] && ranks[slot] == 0 {
-                counter(strip(slot), digits[slot]).store(peers[slot].count_ones());
-            }
+    let (own_digit, own_warp) = (thread::thread_idx_x(), thread::thread_idx_x() / WARP_SIZE);
+    (0..WARPS).for_each(|warp| counter(warp, own_digit).store(0));
+    thread::sync_threads();
+    for_each_strip(args, step == Step::Count, |_, digit| {
+        if digit < DIGITS {
+            counter(own_warp, digit).fetch_add(1, Ordering::Relaxed);
         }
-        thread::sync_threads();
+    });
+    thread::sync_threads();
 
-        let counts: [_; STRIPS as usize] = from_fn(|strip| counter(strip as u32, thread).load());
-        if step == Step::Place {
-            place(thread).store(next);
-            let mut before = 0;
-            for strip in 0..STRIPS {
-                counter(strip, thread).store(before);
-                before += counts[strip as usize];
-            }
-            thread::sync_threads();
-            let places: [_; SLOTS] = from_fn(|slot| {
-                place(digits[slot]).load()
-                    + (counter(strip(slot), digits[slot]).load() + ranks[slot]) as usize
-            });
-            (0..SLOTS).for_each(|slot| args.to.0.offset(places[slot]).store_if(present[slot], entries[slot]));
-            thread::sync_threads();
-        }
-        next += counts.iter().sum::<u32>() as usize;
-        (first, entries) = (first + TILE, later);
+    let mut count = 0;
+    for warp in 0..WARPS {
+        let before = count;
+        count += counter(warp, own_digit).load();
+        counter(warp, own_digit).store(before);
     }
     if step == Step::Count {
-        args.counts.offset(thread_in_grid(THREADS)).store(next as u32);
+        args.counts.offset(thread_in_grid(DIGITS)).store(count);
         if args.from.0.is_null() && !args.starts.is_null() {
             clear_starts(args);
         }
+        return;
     }
+    place(own_digit).store(first_place(args));
+    thread::sync_threads();
+
+    for_each_strip(args, false, |entry, digit| {
+        let peers = warp::lanes_with::<{ DIGIT_BITS + 1 }>(digit);
+        let (rank, exists, digit) =
+            ((peers & ((1 << lane_id_x()) - 1)).count_ones(), digit < DIGITS, digit % DIGITS);
+        let before = counter(own_warp, digit).load();
+        args.to.0.offset(place(digit).load() + (before + rank) as usize).store_if(exists, entry);
+        warp::sync_warp();
+        if exists && rank == 0 {
+            counter(own_warp, digit).store(before + peers.count_ones());
+        }
+        warp::sync_warp();
+    });
 }
 
-/// Where this thread's ids are, in the tile that starts at `first`.
-fn indices(first: usize) -> [usize; SLOTS] {
-    from_fn(|slot| first + slot * THREADS as usize + thread::thread_idx_x() as usize)
-}
-
-/// This thread's entries in a tile. Those from `end` on repeat the last.
-fn load_tile(args: &Args, first: usize, end: usize, step: Step) -> [[usize; 2]; SLOTS] {
-    let indices = indices(first).map(|index| index.min(end - 1));
-    if !args.from.0.is_null() {
-        return indices.map(|index| args.from.get(index));
+/// Shows `visit` this lane's entry in each of its warp's strips, and its digit, or [`DIGITS`] past the last entry.
+fn for_each_strip(args: &Args, report: bool, mut visit: impl FnMut([usize; 2], u32)) {
+    let span = args.chunk_len / WARPS as usize;
+    let mut first = thread_in_grid(DIGITS) / WARP_SIZE as usize * span;
+    let (end, step) = (args.len.min(first + span), SLOTS * WARP_SIZE as usize);
+    let indices = |first: usize| -> [usize; SLOTS] {
+        from_fn(|slot| first + slot * WARP_SIZE as usize + lane_id_x() as usize)
+    };
+    let load = |first: usize| match indices(first) {
+        _ if first >= end => [[0; 2]; SLOTS],
+        indices if args.from.0.is_null() => {
+            let ids = args.ids.read_all(indices.each(|index| index.min(end - 1)));
+            from_fn(|slot| [ids[slot] as usize, indices[slot]])
+        }
+        indices => indices.each(|index| args.from.get_if(index < end, index)),
+    };
+    let mut entries = load(first);
+    while first < end {
+        let later = load(first + step);
+        for (slot, &[id, position]) in entries.iter().enumerate() {
+            let id = args.ids.check(id as i64, report & args.from.0.is_null()).unwrap_or(args.ids.limit);
+            let digit = (id >> args.shift) as u32 % DIGITS;
+            visit([id, position], if indices(first)[slot] < end { digit } else { DIGITS });
+        }
+        (first, entries) = (first + step, later);
     }
-    let ids = args.ids.read_all(indices);
-    from_fn(|slot| [args.ids.check(ids[slot], step == Step::Count).unwrap_or(args.ids.limit), indices[slot]])
 }
 
 /// Where this chunk's first id with this thread's digit goes: after all smaller digits, and after the same
 /// digit in earlier chunks.
 fn first_place(args: &Args) -> usize {
-    let digit = thread::thread_idx_x();
-    tally_chunks(args);
-    thread::sync_threads();
-    let [mut before, mut total] = (0..TEAMS).fold([0; 2], |sum, team| {
-        let part = tally(team, digit).load();
-        from_fn(|i| sum[i] + part[i])
-    });
-
+    let (digit, [mut before, mut total]) = (thread::thread_idx_x(), tally(args));
     for bit in 0..WARP_SIZE.ilog2() {
         let other_half = warp::shuffle_xor(total, 1 << bit);
         before += if digit & 1 << bit != 0 { other_half } else { 0 };
         total += other_half;
     }
-    place(digit).store(total);
+    if lane_id_x() == 0 {
+        warp_total(digit / WARP_SIZE).store(total);
+    }
     thread::sync_threads();
-    let totals: [_; WARPS as usize] = from_fn(|warp| place(warp as u32 * WARP_SIZE).load());
+    let totals: [_; WARPS as usize] = from_fn(|warp| warp_total(warp as u32).load());
     (0..WARPS)
         .fold(before, |sum, warp| sum + if warp < digit / WARP_SIZE { totals[warp as usize] } else { 0 })
 }
 
-/// Adds up the counts of this team's chunks, into its tallies.
-fn tally_chunks(args: &Args) {
-    const QUADS: u32 = THREADS / TEAMS;
-    let (team, quad) = (thread::thread_idx_x() / QUADS, thread::thread_idx_x() % QUADS);
-    let (mut tallies, mut first) = ([[0; 2]; 4], team);
+/// How often this thread's digit occurs in the chunks before this one, and in all.
+fn tally(args: &Args) -> [usize; 2] {
+    let (mut tally, mut first) = ([0; 2], 0);
     while first < thread::grid_dim_x() {
-        let chunk = |i: usize| first + i as u32 * TEAMS;
-        let at = args.counts.cast::<[u32; 4]>().offset((first * QUADS + quad) as usize).settled();
-        let counts: [_; COUNTS_IN_FLIGHT] =
-            from_fn(|i| at.offset(i * THREADS as usize).load_if(chunk(i) < thread::grid_dim_x(), [0; 4]));
-        tallies = from_fn(|digit| {
-            let sum_below = |end: u32| {
-                (0..COUNTS_IN_FLIGHT).map(|i| counts[i][digit] * u32::from(chunk(i) < end)).sum::<u32>()
-            };
-            let (before, total) = (sum_below(thread::block_idx_x()), counts.iter().map(|quad| quad[digit]));
-            [tallies[digit][0] + before as usize, tallies[digit][1] + total.sum::<u32>() as usize]
-        });
-        first = chunk(COUNTS_IN_FLIGHT);
+        let at =
+            args.counts.offset(first as usize * DIGITS as usize + thread::thread_idx_x() as usize).settled();
+        let is_below = |i: usize, end: u32| first + (i as u32) < end;
+        let counts: [u32; COUNTS_IN_FLIGHT] =
+            from_fn(|i| at.offset(i * DIGITS as usize).load_if(is_below(i, thread::grid_dim_x()), 0));
+        let before =
+            (0..COUNTS_IN_FLIGHT).map(|i| if is_below(i, thread::block_idx_x()) { counts[i] } else { 0 });
+        tally = [tally[0] + before.sum::<u32>() as usize, tally[1] + counts.iter().sum::<u32>() as usize];
+        first += COUNTS_IN_FLIGHT as u32;
     }
-    (0..4).for_each(|digit| tally(team, 4 * quad + digit).store(tallies[digit as usize]));
+    tally
 }
 
 fn clear_starts(args: &Args) {
-    let mut id = thread_in_grid(THREADS);
+    let mut id = thread_in_grid(DIGITS);
     while id < args.ids.limit {
         args.starts.offset(id).store(args.len);
-        id += thread::grid_dim_x() as usize * THREADS as usize;
+        id += thread::grid_dim_x() as usize * DIGITS as usize;
     }
 }
 
@@ -232,14 +217,14 @@ pub(super) fn find_starts(args: &Args) {
     }
 }
 
-fn counter(strip: u32, digit: u32) -> Shared<u32> {
-    Shared::base().offset(strip * THREADS + digit)
+fn counter(warp: u32, digit: u32) -> Shared<u32> {
+    Shared::base().offset(warp * DIGITS + digit)
 }
 
 fn place(digit: u32) -> Shared<usize> {
-    counter(STRIPS, 0).cast().offset(digit)
+    counter(WARPS, 0).cast().offset(digit)
 }
 
-fn tally(team: u32, digit: u32) -> Shared<Tally> {
-    place(THREADS).cast().offset(team * THREADS + digit)
+fn warp_total(warp: u32) -> Shared<usize> {
+    place(DIGITS).offset(warp)
 }

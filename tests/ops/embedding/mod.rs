@@ -73,13 +73,13 @@ fn every_kernel_matches_the_reference() {
 fn any_number_of_ids_and_rows() {
     for stream in streams() {
         // Around a group, the ids that need no sort or level, a strip and a tile of the sort, and each level.
-        for len in [1, 32, 33, 64, 65, 128, 129, 256, 257, 1024, 1025, 4096, 4097] {
+        for len in [1, 32, 33, 64, 65, 128, 129, 256, 257, 2048, 2049, 4096, 4097] {
             check::<f32>(&Coverage::new(&stream), &Case::new(&[3, 4], &[len]));
         }
         // On a large GPU, more chunks than the sort reads the counts of at once.
-        backward::check::<f32, f32>(&Coverage::new(&stream), &Case::new(&[300, 1], &[72_000]));
+        backward::check::<f32, f32>(&Coverage::new(&stream), &Case::new(&[300, 1], &[100_000]));
         // Around the digits of the sort.
-        for rows in [1, 255, 256, 257, 65_535, 65_536] {
+        for rows in [1, 511, 512, 513, 262_143, 262_144] {
             let mut case = Case::new(&[rows, 1], &[1500]);
             case.ids[7] = rows as u32 - 1;
             check::<f32>(&Coverage::new(&stream), &case);
