@@ -12,10 +12,11 @@ use warpsmith_kernels::norm::{self, BackwardArgs, ForwardArgs, Norm};
 use warpsmith_runtime::kit::{Call, Dims, Operand, RawView, RowShape};
 use warpsmith_simt::Global;
 
-/// Up to this width, the later passes over a streamed row find it in the L2 cache.
-const WIDEST_STREAMED: usize = 1 << 16;
-/// A cluster that caches a larger row leaves its multiprocessors too few warps to wait for a weight in each column.
-const MOST_CACHED_BYTES: usize = 1400 << 10;
+/// A cluster that caches a larger row leaves its multiprocessors too few warps to wait for the weights: of a spread
+/// row, and of a packed one.
+const MOST_CACHED_BYTES: [usize; 2] = [800 << 10, 1400 << 10];
+/// The same for a GroupNorm, which has fewer weights.
+const MOST_CACHED_GROUP_BYTES: [usize; 2] = [800 << 10, 1750 << 10];
 
 #[derive(Clone, Copy, Debug)]
 pub enum Kind {
@@ -157,12 +158,8 @@ impl Spec<'_> {
             problem.save(call, statistics)?;
             let (x, y, shape) = (problem.as_read(&x)?, problem.as_read(&y)?, problem.shape);
             let is_too_wide = match self.kind {
-                _ if shape.width <= WIDEST_STREAMED => false,
-                Kind::Group { .. } => !shape.is_resident(call, &group::FORWARD),
-                _ => {
-                    shape.width * shape.dtype.size() > MOST_CACHED_BYTES
-                        || !shape.is_resident(call, &norm::FORWARD)
-                }
+                Kind::Group { .. } => shape.is_better_split(call, &group::FORWARD, MOST_CACHED_GROUP_BYTES),
+                _ => shape.is_better_split(call, &norm::FORWARD, MOST_CACHED_BYTES),
             };
             if !x.is_empty() && (is_too_wide || problem.has_channels_in_packs()) {
                 return Launcher::new(&problem).forward(call, &x, &y);

@@ -5,7 +5,7 @@ use super::problem::{Backward, Kind, Problem};
 use crate::Result;
 use warpsmith_blocks::divisor::Divisor;
 use warpsmith_blocks::kernel::Family;
-use warpsmith_blocks::row::{Mapping, Parameter, Rows, Teams};
+use warpsmith_blocks::row::{Mapping, PART_BYTES, Parameter, Rows, Teams};
 use warpsmith_kernels::norm::split::{Args, MERGED, Split, columns, merge, rows};
 use warpsmith_kernels::norm::{BackwardArgs, ForwardArgs, Norm};
 use warpsmith_runtime::kit::{Call, Operand, RowShape};
@@ -50,7 +50,7 @@ impl Launcher {
             (RowShape::new(dtype, samples * len, channels), part_len, Some(tiles))
         } else {
             let shape = RowShape::new(dtype, samples * channels, len);
-            (shape, shape.part_width(rows::PART_BYTES), None)
+            (shape, shape.part_width(PART_BYTES), None)
         };
         let [channels, group_channels, channel_len, parts] =
             [channels, groups.width / len, len, len.div_ceil(part_len)].map(Divisor::new);
@@ -106,7 +106,7 @@ impl Launcher {
             }
         }
         // These threads hold half as much.
-        let (grid, cut) = self.shape.split_grid(call, &rows::BACKWARD_BY_COLUMN, rows::PART_BYTES / 2)?;
+        let (grid, cut) = self.shape.split_grid(call, &rows::BACKWARD_BY_COLUMN, PART_BYTES / 2)?;
         let sums =
             PartialSums::new(call, self.shape.dtype, grid.groups, self.shape.width, backward.parameters)?;
         let pass = BackwardArgs { partials: sums.rows(), ..pass(grid.teams) };
@@ -152,7 +152,7 @@ impl Launcher {
     ) -> Result<()> {
         let (split, element) = (self.split, self.shape.dtype.on_device());
         let Some(cut) = self.tiles else {
-            let (grid, cut) = self.shape.split_grid(call, by_rows, rows::PART_BYTES)?;
+            let (grid, cut) = self.shape.split_grid(call, by_rows, PART_BYTES)?;
             let args = Args { pass: pass(grid.teams), split, cut };
             // SAFETY: the grid's parts are those of the split, and the caller vouches for the rest.
             return unsafe { grid.launch(call, &args) };

@@ -5,8 +5,8 @@ use crate::{Float, Gradient, Id, Input, Result, Stream, Tensor, View, ViewMut};
 use warpsmith_blocks::divisor::Divisor;
 use warpsmith_blocks::real::Scalar;
 use warpsmith_blocks::row::Rows;
+use warpsmith_kernels::softmax::ForwardArgs;
 use warpsmith_kernels::softmax::masked::{Args, FORWARD};
-use warpsmith_kernels::softmax::{BACKWARD, ForwardArgs};
 use warpsmith_runtime::kit::{Call, Operand, RawView, RowShape, allocating};
 
 /// `softmax(x * scale + mask)` over the keys that each query sees, in one launch. `x` is
@@ -107,7 +107,7 @@ impl<'a> MaskedSoftmax<'a> {
         dx: impl Into<Gradient<'x, T>>,
     ) -> Result<()> {
         let (op, y) = ("masked_softmax_backward", y.into().raw());
-        let backward = Backward { op, family: &BACKWARD, scale: self.checked_scale(op)? };
+        let backward = Backward { op, is_log: false, scale: self.checked_scale(op)? };
         backward.run(stream, dy.into().raw(), y, y.layout().rank().saturating_sub(1), dx.into().raw())
     }
 

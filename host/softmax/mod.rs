@@ -1,21 +1,26 @@
 //! Softmax and log-softmax.
 
 mod masked;
+mod split;
 
 pub use masked::*;
 
 use crate::{Float, Gradient, Input, Result, Stream, Tensor, View, ViewMut};
 use warpsmith_blocks::kernel::Family;
 use warpsmith_blocks::real::Scalar;
-use warpsmith_blocks::row::Mapping;
+use warpsmith_blocks::row::{Mapping, Teams};
 use warpsmith_kernels::softmax::{BACKWARD, BackwardArgs, FORWARD, ForwardArgs, LOG_BACKWARD, LOG_FORWARD};
 use warpsmith_runtime::kit::{Call, Operand, RawGradient, RawView, RowShape, allocating};
+
+/// A cluster that caches a larger row has a multiprocessor for each block, which idles while it loads.
+const MOST_CACHED_BYTES: [usize; 2] = [1600 << 10, 1750 << 10];
 
 /// Declares both forms of a forward pass, and of its backward pass.
 macro_rules! passes {
     (
-        $(#[$doc:meta])* $name:ident, $into:ident = $family:ident;
-        $(#[$backward_doc:meta])* $backward:ident, $backward_into:ident = $backward_family:ident;
+        is_log = $is_log:literal;
+        $(#[$doc:meta])* $name:ident, $into:ident;
+        $(#[$backward_doc:meta])* $backward:ident, $backward_into:ident;
     ) => {
         $(#[$doc])*
         pub fn $name<'a, T: Float>(stream: &Stream, x: impl Into<View<'a, T>>, axis: usize) -> Result<Tensor<T>> {
@@ -30,7 +35,7 @@ macro_rules! passes {
             axis: usize,
             y: impl Into<ViewMut<'a, T>>,
         ) -> Result<()> {
-            forward(stream, stringify!($name), &$family, x.into().raw(), axis, y.into().raw())
+            forward(stream, stringify!($name), $is_log, x.into().raw(), axis, y.into().raw())
         }
 
         $(#[$backward_doc])*
@@ -52,13 +57,15 @@ macro_rules! passes {
             axis: usize,
             dx: impl Into<Gradient<'a, T>>,
         ) -> Result<()> {
-            let backward = Backward { op: stringify!($backward), family: &$backward_family, scale: 1.0 };
+            let backward = Backward { op: stringify!($backward), is_log: $is_log, scale: 1.0 };
             backward.run(stream, dy.into().raw(), y.into().raw(), axis, dx.into().raw())
         }
     };
 }
 
 passes! {
+    is_log = false;
+
     /// `exp(x) / sum(exp(x))` along `axis`. A row of only -inf gives NaN, as in PyTorch.
     ///
     /// ```
@@ -68,7 +75,7 @@ passes! {
     /// assert_eq!(stream.download(&softmax(&stream, &x, 1)?)?, [0.5, 0.5, 1.0, 0.0]);
     /// # Ok::<(), Error>(())
     /// ```
-    softmax, softmax_into = FORWARD;
+    softmax, softmax_into;
 
     /// The gradient of [`softmax`]'s input, from its output `y`: `y * (dy - sum(dy * y))`.
     ///
@@ -79,10 +86,12 @@ passes! {
     /// assert_eq!(stream.download(&softmax_backward(&stream, &dy, &y, 0)?)?, [1.0, -1.0]);
     /// # Ok::<(), Error>(())
     /// ```
-    softmax_backward, softmax_backward_into = BACKWARD;
+    softmax_backward, softmax_backward_into;
 }
 
 passes! {
+    is_log = true;
+
     /// `x - log(sum(exp(x)))` along `axis`.
     ///
     /// ```
@@ -93,7 +102,7 @@ passes! {
     /// assert!((y[0] - 0.5f32.ln()).abs() < 1e-6);
     /// # Ok::<(), Error>(())
     /// ```
-    log_softmax, log_softmax_into = LOG_FORWARD;
+    log_softmax, log_softmax_into;
 
     /// The gradient of [`log_softmax`]'s input, from its output `y`: `dy - exp(y) * sum(dy)`.
     ///
@@ -104,7 +113,7 @@ passes! {
     /// assert_eq!(stream.download(&log_softmax_backward(&stream, &dy, &y, 0)?)?, [-2.0, 2.0]);
     /// # Ok::<(), Error>(())
     /// ```
-    log_softmax_backward, log_softmax_backward_into = LOG_BACKWARD;
+    log_softmax_backward, log_softmax_backward_into;
 }
 
 /// The operands, which must have the first one's shape, with `axis` last.
@@ -118,7 +127,7 @@ fn along<const N: usize>(call: &Call, axis: usize, operands: [Operand; N]) -> Re
 fn forward(
     stream: &Stream,
     op: &'static str,
-    family: &Family<ForwardArgs, Mapping>,
+    is_log: bool,
     x: Option<RawView>,
     axis: usize,
     y: RawView,
@@ -131,16 +140,35 @@ fn forward(
             return Ok(());
         }
         let shape = RowShape::of(&x, 1);
-        let grid = shape.grid(call, family)?;
-        let args = ForwardArgs { teams: grid.teams, x: shape.input(call, &x)?, y: shape.output(call, &y)? };
+        let (x, y) = (shape.input(call, &x)?, shape.output(call, &y)?);
+        let family = if is_log { &LOG_FORWARD } else { &FORWARD };
         // SAFETY: both operands have the shape's rows.
-        unsafe { grid.launch(call, &args) }
+        unsafe { launch(call, shape, (family, is_log), |teams| ForwardArgs { teams, x, y }) }
     })
+}
+
+/// # Safety
+///
+/// `pass` has operands of this call with the shape's rows, which are not empty.
+unsafe fn launch<P: split::Pass>(
+    call: &mut Call,
+    shape: RowShape,
+    (family, is_log): (&Family<P, Mapping>, bool),
+    pass: impl Fn(Teams) -> P,
+) -> Result<()> {
+    if shape.is_better_split(call, family, MOST_CACHED_BYTES) {
+        // SAFETY: the caller vouches for it.
+        return unsafe { split::launch(call, shape, is_log, pass) };
+    }
+    let grid = shape.grid(call, family)?;
+    let args = pass(grid.teams);
+    // SAFETY: likewise.
+    unsafe { grid.launch(call, &args) }
 }
 
 struct Backward {
     pub op: &'static str,
-    pub family: &'static Family<BackwardArgs, Mapping>,
+    pub is_log: bool,
     pub scale: f64,
 }
 
@@ -162,12 +190,14 @@ impl Backward {
                 return Ok(());
             }
             let shape = RowShape::of(&y, 1);
-            let grid = shape.grid(call, self.family)?;
             let (y, dy, dx) =
                 (shape.input(call, &y)?, shape.input(call, &dy)?, shape.gradient(call, Some(&dx))?);
-            let args = BackwardArgs { teams: grid.teams, y, dy, dx, scale: Scalar::new(self.scale) };
+            let (family, scale) =
+                (if self.is_log { &LOG_BACKWARD } else { &BACKWARD }, Scalar::new(self.scale));
             // SAFETY: all three operands have the shape's rows.
-            unsafe { grid.launch(call, &args) }
+            unsafe {
+                launch(call, shape, (family, self.is_log), |teams| BackwardArgs { teams, y, dy, dx, scale })
+            }
         })
     }
 }

@@ -46,4 +46,5 @@ pub static ALL: &[&dyn warpsmith_blocks::kernel::Listed] = &[
     &rope::FAMILIES,
     &softmax::FAMILIES,
     &softmax::masked::FAMILIES,
+    &softmax::split::FAMILIES,
 ];

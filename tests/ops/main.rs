@@ -53,6 +53,7 @@ const COVERED: &[&[&str]] = &[
     residual_norm::FAMILIES,
     rope::FAMILIES,
     softmax::FAMILIES,
+    softmax::SPLIT_FAMILIES,
 ];
 
 #[test]

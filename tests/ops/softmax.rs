@@ -8,6 +8,16 @@ use warpsmith::*;
 
 /// The forward passes are among the [`row_ops`](crate::row_ops).
 pub const FAMILIES: &[&str] = &["softmax_backward", "log_softmax_backward"];
+pub const SPLIT_FAMILIES: &[&str] = &[
+    "split_softmax_sums",
+    "split_softmax_merge",
+    "split_softmax",
+    "split_softmax_backward_sums",
+    "split_softmax_backward",
+];
+
+/// A GPU without clusters splits rows from here on.
+const SPLIT_FROM: usize = (1 << 16) + 1;
 
 pub fn log_softmax_reference(x: &Array, axis: usize) -> Array {
     let mut y = x.clone();
@@ -79,6 +89,17 @@ fn both_sides_of_every_dispatch_boundary() {
 }
 
 #[test]
+fn rows_that_are_split() {
+    cover_on_each_device(&Families(SPLIT_FAMILIES), |coverage| {
+        if *coverage.stream.device() == coverage.stream.device().portable() {
+            for_each_float!(check(coverage, &[1, SPLIT_FROM + 7], 1, Placement::Dense));
+            for_each_float!(check(coverage, &[2, SPLIT_FROM], 1, Placement::Dense));
+            check::<bf16>(coverage, &[2, SPLIT_FROM + 2], 1, Placement::Padded);
+        }
+    });
+}
+
+#[test]
 fn widths_around_the_powers_of_two() {
     for stream in streams() {
         for width in widths_around_powers_of_two(&stream) {
@@ -121,8 +142,8 @@ fn rank_8_and_empty_tensors() {
 
 #[test]
 fn in_place_and_accumulating() {
-    fn check<T: Float>(stream: &Stream, placement: Placement) {
-        let [x, dy] = [1, 2].map(|seed| Array::random::<T>(&[3, 40], seed));
+    fn check<T: Float>(stream: &Stream, shape: [usize; 2], placement: Placement) {
+        let [x, dy] = [1, 2].map(|seed| Array::random::<T>(&shape, seed));
         let place = |array| Placed::<T>::new(stream, array, placement);
         let [dx, log_dx, y, log_y] = all_four(stream, place(&x).view(), place(&dy).view()).unwrap();
         let expect = |old, want: &Tensor<T>, added: bool, call: &dyn Fn(ViewMut<T>) -> Result<()>| {
@@ -147,7 +168,8 @@ fn in_place_and_accumulating() {
         });
     }
     for stream in streams() {
-        Placement::ALL.into_iter().for_each(|placement| for_each_float!(check(&stream, placement)));
+        Placement::ALL.into_iter().for_each(|placement| for_each_float!(check(&stream, [3, 40], placement)));
+        check::<f32>(&stream, [1, SPLIT_FROM], Placement::Dense);
     }
 }
 
@@ -167,7 +189,7 @@ fn a_view_or_a_row_alone_gives_the_bits_of_the_dense_batch() {
         }
     }
     for stream in streams() {
-        let wide: &[usize] = if stream.device().is_gpu() { &[4096, 20_001, 40_000] } else { &[] };
+        let wide: &[usize] = if stream.device().is_gpu() { &[4096, 20_001, 40_000, 1_000_003] } else { &[] };
         [40, 203].iter().chain(wide).for_each(|&width| for_each_float!(check(&stream, width)));
     }
 }
@@ -188,8 +210,13 @@ fn large_offsets_infinities_and_nan() {
         for x in [[-inf; 3], [1.0, nan, 2.0], [1.0, inf, 2.0]] {
             for_each_float!(check(&stream, &x, &[nan; 3]));
         }
-        // Whole threads, warps and blocks see nothing but -inf.
-        for width in [3000, 20_001] {
+        for (rest, mark) in [(-inf, -inf), (1.0, nan), (1.0, inf)] {
+            let x = Vec::from_iter((0..SPLIT_FROM).map(|i| if i == 50_000 { mark } else { rest }));
+            check::<bf16>(&stream, &x, &vec![nan; SPLIT_FROM]);
+        }
+        check::<f32>(&stream, &vec![-1e7; SPLIT_FROM], &vec![-(SPLIT_FROM as f64).ln(); SPLIT_FROM]);
+        // Whole threads, warps, blocks and parts see nothing but -inf.
+        for width in [3000, 20_001, SPLIT_FROM] {
             let one_hot =
                 |value| (0..width).map(|i| if i == width - 7 { value } else { -inf }).collect::<Vec<_>>();
             check::<f32>(&stream, &one_hot(-5.0), &one_hot(0.0));

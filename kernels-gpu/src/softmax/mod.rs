@@ -1,10 +1,11 @@
 //! Softmax and log-softmax.
 
 pub mod masked;
+pub mod split;
 
 use warpsmith_blocks::activation::{softmax_weight, weight_unit};
 use warpsmith_blocks::real::{Real, Scalar};
-use warpsmith_blocks::row::{Budget, GradientRows, Rows, RowsMut, Share, Team, Teams};
+use warpsmith_blocks::row::{Budget, Expression, Fragment, GradientRows, Rows, RowsMut, Share, Team, Teams};
 use warpsmith_blocks::row_kernels;
 
 /// The arguments of a forward pass.
@@ -54,15 +55,33 @@ fn softmax_backward<S: Share>(args: &BackwardArgs) {
     let team = Team::<S>::new(&args.teams);
     let row = team.row();
     let (y, dy) = (row.load(args.y), row.load(args.dy));
-    row.store(args.dx, (dy - row.dot(dy, y)) * y * args.scale.get::<S::Real>());
+    row.store(args.dx, softmax_gradient(y, dy, row.dot(dy, y), args.scale.get()));
+}
+
+/// Given the row's sum of `dy * y`.
+fn softmax_gradient<S: Share>(
+    y: Fragment<S, impl Expression<S>>,
+    dy: Fragment<S, impl Expression<S>>,
+    sum: S::Real,
+    scale: S::Real,
+) -> impl Expression<S> {
+    (dy - sum) * y * scale
 }
 
 fn log_softmax_backward<S: Share>(args: &BackwardArgs) {
     let team = Team::<S>::new(&args.teams);
     let row = team.row();
     let (y, dy) = (row.load(args.y), row.load(args.dy));
-    let weights = y.map(softmax_weight::<S::Element>);
-    row.store(args.dx, weights.fma(-row.sum(dy) * weight_unit::<S::Element>(), dy));
+    row.store(args.dx, log_softmax_gradient(y, dy, row.sum(dy)));
+}
+
+/// Given the row's sum of `dy`.
+fn log_softmax_gradient<S: Share>(
+    y: Fragment<S, impl Expression<S>>,
+    dy: Fragment<S, impl Expression<S>>,
+    sum: S::Real,
+) -> impl Expression<S> {
+    y.map(softmax_weight::<S::Element>).fma(-sum * weight_unit::<S::Element>(), dy)
 }
 
 row_kernels! {

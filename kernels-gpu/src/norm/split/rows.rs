@@ -10,9 +10,6 @@ use warpsmith_simt::compact::Each;
 /// The arguments of these kernels.
 pub type Args<Pass> = super::Args<Pass, Parts>;
 
-/// The most bytes in a part, which four warps hold.
-pub const PART_BYTES: usize = 8 << 10;
-
 /// A row's place in the tensor.
 struct Channel {
     sample: usize,
@@ -63,7 +60,7 @@ fn moments<S: Share>(Args { pass, split, cut }: &Args<ForwardArgs>) {
 }
 
 fn forward<S: Share>(Args { pass, split, cut }: &Args<ForwardArgs>) {
-    let (team, part) = Team::<S>::of_part(&pass.teams, cut);
+    let (team, part) = Team::<S>::of_part_in_reverse(&pass.teams, cut);
     let row = team.row();
     let (x, channel) = (row.load(pass.x.skip::<S::Element>(part.first)), Channel::of(split, row));
     let [scale, shift, factor] = split.merged::<S::Real, _>(channel.group);
@@ -83,7 +80,7 @@ fn sums<S: Share>(Args { pass, split, cut }: &Args<BackwardArgs>) {
 }
 
 fn backward_by_channel<S: Share>(Args { pass, split, cut }: &Args<BackwardArgs>) {
-    let (team, part) = Team::<S>::of_part(&pass.teams, cut);
+    let (team, part) = Team::<S>::of_part_in_reverse(&pass.teams, cut);
     let (row, BackwardArgs { norm, x, dy, dx, .. }) = (team.row(), pass.of_part::<S>(part));
     let (x, dy, channel) = (row.load(x), row.load(dy), Channel::of(split, row));
     let ([mean, rstd], means) = (norm.saved(channel.group), split.merged(channel.group));

@@ -30,7 +30,7 @@ pub use lookahead::{Lookahead, lookahead_bytes};
 pub use mapping::{Budget, CACHE_THREADS, MAX_CLUSTER, Mapping, Residence};
 pub use share::{Array, Share, ShareOf, Slot};
 pub use shifted::Shifted;
-pub use team::{Part, Parts, Row, Team, Teams, subwarp_log2};
+pub use team::{PART_BYTES, Part, Parts, Row, Team, Teams, subwarp_log2};
 pub use window::window_bytes;
 
 /// Declares families of row kernels, as [`kernels!`](crate::kernels) does: each `body`, generic over its

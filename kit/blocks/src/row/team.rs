@@ -30,7 +30,7 @@ pub struct Teams {
     per_block: u32,
     /// Blocks or clusters in the grid.
     groups: u32,
-    ahead: u32,
+    ahead: i32,
 }
 
 // A formula that could make teams of its own could stray from its row.
@@ -44,10 +44,13 @@ warpsmith_simt::host_only! {
             let (columns, per_column) = (Scalar::new(width as f64), Scalar::new(1.0 / width as f64));
             let threads_inverse = (1u32 << 20).div_ceil(threads);
             let subwarp_log2 = subwarp_log2(threads);
-            Self { rows, width, columns, per_column, threads, threads_inverse, subwarp_log2, per_block, groups, ahead }
+            Self { rows, width, columns, per_column, threads, threads_inverse, subwarp_log2, per_block, groups, ahead: ahead as i32 }
         }
     }
 }
+
+/// The most bytes in one of the [`Parts`] of a row, which four warps hold.
+pub const PART_BYTES: usize = 8 << 10;
 
 /// How rows that are too wide for a team are cut up. All parts but the last have the width of the [`Teams`].
 #[derive(Clone, Copy, Debug)]
@@ -94,7 +97,17 @@ impl<S: Share> Team<S> {
     /// The same, where `teams` describes one of the `parts` of wider rows, and the grid has its blocks for each part.
     /// The team's rows are the [`Part`] that is returned.
     pub fn of_part(teams: &Teams, parts: &Parts) -> (Self, Part) {
-        let (group, index) = parts.count.div_rem(thread::block_idx_x());
+        Self::of_part_in_block(teams, parts, thread::block_idx_x())
+    }
+
+    /// The same, for a second pass. It starts with what the first read last, which is still in the L2 cache.
+    pub fn of_part_in_reverse(teams: &Teams, parts: &Parts) -> (Self, Part) {
+        let teams = Teams { ahead: -teams.ahead, ..*teams };
+        Self::of_part_in_block(&teams, parts, thread::grid_dim_x() - 1 - thread::block_idx_x())
+    }
+
+    fn of_part_in_block(teams: &Teams, parts: &Parts, block: u32) -> (Self, Part) {
+        let (group, index) = parts.count.div_rem(block);
         let first = index as usize * teams.width;
         let teams = Teams { width: teams.width.min(parts.width - first), ..*teams };
         (Self::in_group(&teams, group), Part { index: index as usize, first })
@@ -223,8 +236,8 @@ impl<S: Share> Row<'_, S> {
     /// The row that loads prefetch, and whether there is one.
     pub fn ahead(self) -> (usize, bool) {
         let Teams { ahead, rows, .. } = self.team.teams;
-        let index = self.index + ahead as usize;
-        (index, (ahead > 0) & (index < rows))
+        let index = self.index.wrapping_add(ahead as usize);
+        (index, (ahead != 0) & (index < rows))
     }
 
     /// The same row, without the packs that start at column `end` or later.

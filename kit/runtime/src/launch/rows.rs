@@ -9,6 +9,8 @@ use warpsmith_blocks::row::{GradientRows, Mapping, Parameter, Parts, Residence, 
 use warpsmith_simt::Geometry;
 use warpsmith_simt::async_copy::LINE_BYTES;
 
+/// Up to this width, the later passes over a streamed row find it in the L2 cache.
+const WIDEST_STREAMED: usize = 1 << 16;
 /// The most scratch for one gradient's partial sums, unless a single row is larger.
 const MOST_PARTIAL_BYTES: usize = 128 << 20;
 const WAVES_OF_PARTS: usize = 8;
@@ -99,6 +101,22 @@ impl RowShape {
     /// Whether `family` can keep these rows on the chip between its passes.
     pub fn is_resident<Args>(&self, call: &Call, family: &Family<Args, Mapping>) -> bool {
         self.team(call, family).mapping.residence != Residence::Streamed
+    }
+
+    /// Whether these rows are sooner done in parts, read twice, than whole by `family`. That can cache rows of so many
+    /// bytes and stay ahead: if they are spread, and if they are packed.
+    pub fn is_better_split<Args>(
+        &self,
+        call: &Call,
+        family: &Family<Args, Mapping>,
+        most_bytes: [usize; 2],
+    ) -> bool {
+        let most_bytes = if let Ok(v) = std::env::var("LAB_CACHED") {
+            [v.parse::<usize>().unwrap() << 10; 2]
+        } else {
+            most_bytes
+        let is_too_large = self.width * self.dtype.size() > most_bytes[usize::from(self.packed)];
+        self.width > WIDEST_STREAMED && (is_too_large || !self.is_resident(call, family))
     }
 
     fn team<Args>(&self, call: &Call, family: &Family<Args, Mapping>) -> Team {
