@@ -1,6 +1,7 @@
 //! Which kernel computes a product, and how its work is cut up: whatever the [model](super::cost) says is fastest.
 
-use super::cost::{HOPPER_STEPS, PORTABLE_STEPS};
+use super::cost::{HOPPER_STEPS, PORTABLE_STEPS, RAGGED_STEPS};
+use super::factor::Alignment;
 use warpsmith_blocks::element::Type;
 use warpsmith_blocks::gemm::hopper::Shape;
 use warpsmith_blocks::gemm::{Tiling, portable};
@@ -44,9 +45,10 @@ pub struct Task {
     pub n: usize,
     pub k: usize,
     pub transposed: [bool; 2],
-    /// Whether it can be read as it lies, but some rows start in the middle of a sector.
-    pub misaligned: [bool; 2],
+    pub alignment: [Alignment; 2],
     pub finish: Finish,
+    /// Whether its epilogue has kernels for [`Tile::Ragged`].
+    pub has_ragged_kernels: bool,
     pub fits_tensor_maps: bool,
     pub device: Capabilities,
     pub multiprocessors: usize,
@@ -58,13 +60,15 @@ pub enum Tile {
     /// With the blocks in a cluster.
     Hopper(Shape, u32),
     Portable(portable::Shape),
+    /// A portable tile that reads 16-bit rows at any alignment.
+    Ragged(portable::Shape),
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Choice {
     pub tile: Tile,
     pub tiling: Tiling,
-    /// The factors that are copied although the type's kernels could read them.
+    /// The factors that are copied although the tile could read them, and the 16-bit ones that it cannot.
     pub copies: [bool; 2],
 }
 
@@ -73,7 +77,7 @@ impl Tile {
     pub fn size(self) -> [usize; 2] {
         let size = match self {
             Self::Hopper(shape, cluster) => [shape.rows * cluster, shape.columns],
-            Self::Portable(shape) => [shape.rows, shape.columns],
+            Self::Portable(shape) | Self::Ragged(shape) => [shape.rows, shape.columns],
         };
         size.map(|size| size as usize)
     }
@@ -85,8 +89,6 @@ impl Tile {
 
 impl Task {
     pub fn choose(&self) -> Choice {
-        let options =
-            |i: usize| [false, true].into_iter().filter(move |&copies| !copies || self.misaligned[i]);
         let mut best = (f64::INFINITY, self.cut(Tile::Portable(portable::Shape::SQUARE), 1));
         for (tile, step) in self.tiles() {
             let whole = self.cut(tile, 1).tiling;
@@ -97,8 +99,11 @@ impl Task {
             for splits in
                 (1..2).chain(fills.into_iter().chain(few).filter(|&splits| splits > 1 && whole.steps > 1))
             {
-                for [a, b] in options(0).flat_map(|a| options(1).map(move |b| [a, b])) {
-                    let copies = [a || self.transposed[0] && !tile.takes_a_transposed(), b];
+                for copies in self
+                    .copies(tile, 0)
+                    .iter()
+                    .flat_map(|&a| self.copies(tile, 1).iter().map(move |&b| [a, b]))
+                {
                     let choice = Choice { copies, ..self.cut(tile, splits) };
                     let time = self.time(&choice, step);
                     if time < best.0 {
@@ -108,6 +113,23 @@ impl Task {
             }
         }
         best.1
+    }
+
+    /// The ways to give `tile` a factor: as it lies, or as a copy.
+    fn copies(&self, tile: Tile, factor: usize) -> &'static [bool] {
+        match (self.alignment[factor], tile) {
+            _ if factor == 0 && self.transposed[0] && !tile.takes_a_transposed() => &[true],
+            (_, Tile::Ragged(_)) => &[false],
+            (Alignment::Element, _) if self.element.size() == 2 => &[true],
+            (Alignment::Pack, _) => &[false, true],
+            (Alignment::Sector, Tile::Hopper(..)) if self.ends_within_a_panel(factor) => &[false, true],
+            _ => &[false],
+        }
+    }
+
+    /// Whether the factor is transposed, and its lines do not fill their last panel.
+    pub fn ends_within_a_panel(&self, factor: usize) -> bool {
+        self.transposed[factor] && ![self.m, self.n][factor].is_multiple_of(depth(self.element) as usize)
     }
 
     /// The tiles that the device has for it, each with the time of a step.
@@ -125,7 +147,16 @@ impl Task {
             .into_iter()
             .filter(move |&(size, ..)| !suits_hopper && size == self.element.size());
         let portable = portable.map(|(_, shape, step)| (Tile::Portable(shape), step));
-        hopper.map(|(shape, cluster, step)| (Tile::Hopper(shape, cluster), step)).chain(portable)
+        let suits_ragged = self.has_ragged_kernels
+            && self.element.size() == 2
+            && self.alignment.contains(&Alignment::Element)
+            && !self.alignment.contains(&Alignment::Scattered);
+        let ragged = RAGGED_STEPS.into_iter().filter(move |_| suits_ragged);
+        let ragged = ragged.map(|(shape, step)| (Tile::Ragged(shape), step));
+        hopper
+            .map(|(shape, cluster, step)| (Tile::Hopper(shape, cluster), step))
+            .chain(portable)
+            .chain(ragged)
     }
 
     /// The work of `tile`, with k in at most so many `splits`.
@@ -148,26 +179,30 @@ impl Task {
     pub fn room(&self, tile: Tile) -> usize {
         match tile {
             Tile::Hopper(_, cluster) => (self.multiprocessors / cluster as usize).max(1),
-            Tile::Portable(shape) => self.multiprocessors * self.resident(shape, self.stages(shape)) as usize,
+            Tile::Portable(shape) | Tile::Ragged(shape) => {
+                self.multiprocessors * self.resident(shape, self.stages(tile)) as usize
+            }
         }
     }
 
-    /// Two keep up with the products of wider elements. Otherwise they are as many as cost no resident block.
-    pub fn stages(&self, shape: portable::Shape) -> u32 {
+    /// Of a portable or ragged tile. Two keep up with the products of wider elements. Otherwise they are as many as cost
+    /// no resident block.
+    pub fn stages(&self, tile: Tile) -> u32 {
         let [fewest, most] = portable::Shape::STAGES;
+        let Tile::Portable(shape) = tile else { return fewest };
         let is_free = |&stages: &u32| self.resident(shape, stages) == self.resident(shape, fewest);
         (fewest..=most).rev().find(is_free).filter(|_| self.element.size() == 2).unwrap_or(fewest)
     }
 
     /// The shared memory to ask for. Blocks that start while the last launch is ending go wherever there is room, so
     /// they take enough that no multiprocessor gets more than its share of a wave.
-    pub fn shared_bytes(&self, shape: portable::Shape, tiling: &Tiling) -> u32 {
-        let waves = tiling.count().div_ceil(self.room(Tile::Portable(shape)));
+    pub fn shared_bytes(&self, shape: portable::Shape, Choice { tile, tiling, .. }: &Choice) -> u32 {
+        let waves = tiling.count().div_ceil(self.room(*tile));
         let share = tiling.count().div_ceil(waves * self.multiprocessors) as u32;
         let is_long =
             (shape.rows * shape.columns * depth(self.element)) as usize * tiling.steps_a_split >= LONG_BLOCK;
         let crowding = self.multiprocessor_shared_bytes / (share.max(if is_long { 1 } else { 2 }) + 1);
-        crowding.min(self.device.shared_bytes).max(shape.shared_bytes(self.element, self.stages(shape)))
+        crowding.min(self.device.shared_bytes).max(shape.shared_bytes(self.element, self.stages(*tile)))
     }
 
     /// The blocks that a multiprocessor holds.
@@ -192,8 +227,9 @@ mod tests {
             n,
             k,
             transposed: [false; 2],
-            misaligned: [false; 2],
+            alignment: [Alignment::Sector; 2],
             finish,
+            has_ragged_kernels: true,
             fits_tensor_maps: true,
             device,
             multiprocessors,
@@ -244,9 +280,29 @@ mod tests {
     #[test]
     fn a_misaligned_factor_is_copied_only_if_it_is_read_often() {
         let copies = |size| {
-            Task { misaligned: [false, true], ..h100_task(Type::Bf16, size, Finish::Direct) }.choose().copies
+            Task {
+                alignment: [Alignment::Sector, Alignment::Pack],
+                ..h100_task(Type::Bf16, size, Finish::Direct)
+            }
+            .choose()
+            .copies
         };
         assert_eq!([copies([16384, 1024, 4104]), copies([64, 1024, 4104])], [[false, true], [false; 2]]);
+    }
+
+    #[test]
+    fn unaligned_factors_are_read_in_place_unless_they_are_read_often() {
+        let choice = |size| {
+            Task { alignment: [Alignment::Element; 2], ..h100_task(Type::F16, size, Finish::Unpacked) }
+                .choose()
+        };
+        for size in [[44, 527, 71], [3, 50_257, 769]] {
+            assert!(
+                matches!(choice(size), Choice { tile: Tile::Ragged(_), copies: [false, false], .. }),
+                "{size:?}"
+            );
+        }
+        assert!(matches!(choice([4095; 3]), Choice { tile: Tile::Hopper(..), copies: [true, true], .. }));
     }
 
     #[test]
@@ -260,7 +316,7 @@ mod tests {
                 ..h100_task(Type::Bf16, [8192; 3], Finish::Packed)
             };
             assert_eq!(task.choose().tile, Tile::Portable(portable::Shape::WIDE));
-            assert_eq!(task.stages(portable::Shape::WIDE), stages);
+            assert_eq!(task.stages(Tile::Portable(portable::Shape::WIDE)), stages);
         }
     }
 

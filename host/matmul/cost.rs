@@ -3,6 +3,7 @@
 //! Times are in cycles of a multiprocessor, and only their ratios matter. Rates are bytes in a cycle, for each one.
 
 use super::choice::{Choice, Finish, Task, Tile};
+use super::factor::Alignment;
 use warpsmith_blocks::gemm::{hopper, portable};
 use warpsmith_blocks::tile::{PATCH_ROWS, depth};
 
@@ -33,6 +34,9 @@ pub const PORTABLE_STEPS: [(usize, portable::Shape, f64); 12] = [
     (8, portable::Shape::SQUARE, 1700.0),
     (8, portable::Shape::THIN, 230.0),
 ];
+/// The ragged tiles, likewise.
+pub const RAGGED_STEPS: [(portable::Shape, f64); 2] =
+    [(portable::Shape::SMALL, 750.0), (portable::Shape::THIN, 450.0)];
 /// What a portable block's step takes however few others share its multiprocessor: this share of its time, and a wait
 /// that is longer for wider elements.
 const ALONE: f64 = 0.75;
@@ -65,21 +69,27 @@ impl Task {
         let ([m, n, k], tiling) = ([self.m, self.n, self.k].map(|size| size as f64), &choice.tiling);
         let (matrices, size) = ((self.batch[0] * self.batch[1]) as f64, self.element.size() as f64);
         let moving = |bytes: f64, rate: f64| matrices * bytes / (rate * self.multiprocessors as f64);
-        let weights = [0, 1].map(|i| if self.misaligned[i] && !choice.copies[i] { MISALIGNED } else { 1.0 });
+        let is_misaligned = |i: usize| self.alignment[i] == Alignment::Pack && !choice.copies[i];
+        let weights = [0, 1].map(|i| if is_misaligned(i) { MISALIGNED } else { 1.0 });
         // Each tile across reads all of `A`, and each one down all of `B`.
         let lines = [m * tiling.tiles[1] as f64, n * tiling.tiles[0] as f64];
 
         let finish = FINISH_TIMES[if tiling.splits() > 1 { Finish::Packed } else { self.finish } as usize];
         let computing = match choice.tile {
             Tile::Hopper(shape, cluster) => {
-                let is_short =
-                    |i: usize| !self.transposed[i] && !self.k.is_multiple_of(depth(self.element) as usize);
-                let short_lines: f64 = (0..2).filter(|&i| is_short(i)).map(|i| matrices * lines[i]).sum();
+                let short_lines = [0, 1].map(|i| match self.transposed[i] {
+                    false if !self.k.is_multiple_of(depth(self.element) as usize) => lines[i],
+                    true if self.ends_within_a_panel(i) && !choice.copies[i] => {
+                        k * tiling.tiles[1 - i] as f64
+                    }
+                    _ => 0.0,
+                });
                 let own = [m.min(shape.rows.into()), n.min(shape.columns.into()) / f64::from(cluster)];
                 let step = step.max(LINE_TIME * (own[0] * weights[0] + own[1] * weights[1]));
-                self.on_hopper(choice, shape, step, finish) + SHORT_LINE_TIME * short_lines
+                let making_up = SHORT_LINE_TIME * matrices * (short_lines[0] + short_lines[1]);
+                self.on_hopper(choice, shape, step, finish) + making_up
             }
-            Tile::Portable(shape) => self.portably(choice, shape, step, finish),
+            Tile::Portable(shape) | Tile::Ragged(shape) => self.portably(choice, shape, step, finish),
         };
         let from_cache = moving((lines[0] * weights[0] + lines[1] * weights[1]) * k * size, CACHE_RATE);
         // The three overlap, though not fully.
@@ -121,7 +131,7 @@ impl Task {
     ) -> f64 {
         let waves = tiling.count().div_ceil(self.room(*tile)) as f64;
         let together = tiling.count().div_ceil(self.multiprocessors) as f64 / waves;
-        if self.element.size() == 2 && self.stages(shape) == 2 {
+        if self.element.size() == 2 && self.stages(*tile) == 2 {
             step *= TWO_STAGES;
         }
         if shape.rows == PATCH_ROWS && self.element.size() == size_of::<f32>() {

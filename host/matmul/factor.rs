@@ -1,7 +1,7 @@
 //! Factors as the kernels read them: in contiguous rows that start at multiples of 16 bytes.
 
 use warpsmith_blocks::gemm::{hopper, portable};
-use warpsmith_blocks::tile::depth;
+use warpsmith_blocks::tile::{ROW_BYTES, depth};
 use warpsmith_runtime::Result;
 use warpsmith_runtime::kit::{Call, Layout, Operand};
 use warpsmith_simt::async_copy::SECTOR_BYTES;
@@ -10,6 +10,16 @@ use warpsmith_simt::tma::TensorMap;
 /// The multiplications that are slowed by as much as copying one element takes, and starting a launch.
 const USES_FOR_A_COPY: usize = 800;
 const USES_FOR_A_LAUNCH: usize = 500_000_000;
+
+/// What the rows of a factor start at multiples of.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Alignment {
+    Sector,
+    Pack,
+    Element,
+    /// It has no contiguous rows.
+    Scattered,
+}
 
 pub struct Factor {
     /// Two batch axes, then the rows and columns as they lie in memory.
@@ -33,11 +43,16 @@ impl Factor {
         operand.dtype.size() >= 4 && uses.saturating_mul(operand.len()) < copy
     }
 
-    /// Whether its rows can be read, but some start in the middle of a sector.
-    pub fn is_misaligned(operand: &Operand) -> bool {
+    pub fn alignment(operand: &Operand) -> Alignment {
         let rows = rows_of(operand, Self::lies_transposed(operand));
-        is_readable(&rows)
-            && !(rows.layout.strides[2] * rows.dtype.size()).is_multiple_of(SECTOR_BYTES as usize)
+        match is_readable(&rows) {
+            true if (rows.layout.strides[2] * rows.dtype.size()).is_multiple_of(SECTOR_BYTES as usize) => {
+                Alignment::Sector
+            }
+            true => Alignment::Pack,
+            false if is_in_rows(&rows) => Alignment::Element,
+            false => Alignment::Scattered,
+        }
     }
 
     /// `operand`, if its rows can be read. `by_elements`, they need not be aligned.
@@ -46,18 +61,23 @@ impl Factor {
         (is_readable(&rows) || by_elements && is_in_rows(&rows)).then_some(Self { rows, transposed })
     }
 
-    /// A copy of `operand`, whose rows are padded to whole sectors.
+    /// A copy of `operand`, whose rows are padded to whole sectors. A transposed one gains lines up to whole panels,
+    /// whose sums are dropped.
     pub fn copy_of(call: &mut Call, operand: &Operand, transposed: bool) -> Result<Self> {
         let rows = rows_of(operand, transposed);
         // A matrix that is repeated is copied once.
         let mut distinct = rows.layout;
         (0..2).filter(|&axis| rows.layout.strides[axis] == 0).for_each(|axis| distinct.shape[axis] = 1);
         let mut padded = distinct.shape;
-        padded[3] = padded[3].next_multiple_of(SECTOR_BYTES as usize / operand.dtype.size());
+        let unit = if transposed { ROW_BYTES } else { SECTOR_BYTES } as usize / operand.dtype.size();
+        padded[3] = padded[3].next_multiple_of(unit);
         let mut copy = call.scratch(operand.dtype, &padded)?;
         call.prefill_for_initcheck(&copy)?;
         copy.layout.shape = distinct.shape;
         call.copy(&rows.with(distinct), &copy)?;
+        if transposed {
+            copy.layout.shape = padded;
+        }
         (0..2).filter(|&axis| distinct.shape[axis] == 1).for_each(|axis| copy.layout.strides[axis] = 0);
         Ok(Self { rows: copy, transposed })
     }

@@ -11,11 +11,12 @@ use warpsmith_blocks::formula::{Kind, elementwise};
 use warpsmith_blocks::gemm::epilogue::PACK;
 use warpsmith_blocks::gemm::hopper::{self, Shape};
 use warpsmith_blocks::gemm::{Tiled, Tiling, fold, portable};
+use warpsmith_blocks::kernel::Family;
 use warpsmith_blocks::tile::{PATCH_ROWS, specialized};
 use warpsmith_kernels::matmul::linear::ADDEND;
 use warpsmith_kernels::matmul::{
     FOLD, HOPPER, HOPPER_DIRECT, HOPPER_F64, HOPPER_RESIDUAL, HOPPER_TF32, PORTABLE, PORTABLE_F32,
-    PORTABLE_F64, dact,
+    PORTABLE_F64, RAGGED, dact,
 };
 use warpsmith_runtime::kit::{Call, Operand, Operands, Order, Recent};
 use warpsmith_simt::tma::TensorMap;
@@ -73,7 +74,7 @@ pub fn run_dact(
         let task = Task { finish: Finish::Derivative, ..describe(call, &problem, tf32) };
         let (usual, choice) = (choose(describe(call, product, tf32))?, choose(task)?);
         // Hopper's tiles all give the bits of the product alone, if they split it alike.
-        let is_alike = matches!(choice.tile, Tile::Hopper(..))
+        let is_alike = matches!((choice.tile, usual.tile), (Tile::Hopper(..), Tile::Hopper(..)))
             && choice.tiling.steps_a_split == usual.tiling.steps_a_split;
         let choice = if is_alike { choice } else { usual };
         if matches!(choice.tile, Tile::Hopper(..)) && task.fits_tensor_maps || choice.tiling.splits() > 1 {
@@ -107,8 +108,9 @@ fn describe(call: &Call, problem: &Problem, tf32: bool) -> Task {
         n: shape[3],
         k: problem.a.shape()[3],
         transposed: [&problem.a, &problem.b].map(Factor::lies_transposed),
-        misaligned: [&problem.a, &problem.b].map(Factor::is_misaligned),
+        alignment: [&problem.a, &problem.b].map(Factor::alignment),
         finish,
+        has_ragged_kernels: !matches!(problem.formula, Formula::Own(_)),
         fits_tensor_maps: problem.fits_tensor_maps(),
         device: call.capabilities(),
         multiprocessors: call.multiprocessors() as usize,
@@ -120,12 +122,16 @@ fn multiply(
     call: &mut Call,
     problem: &Problem,
     task: &Task,
-    Choice { tile, tiling, copies }: &Choice,
+    choice @ Choice { tile, tiling, copies }: &Choice,
 ) -> Result<()> {
     let is_tf32 = matches!(tile, Tile::Hopper(..)) && task.element == Type::F32;
     let mut factor = |index: usize, operand: &Operand, uses: usize| {
         let transposed = task.transposed[index] && !is_tf32 && (index == 1 || tile.takes_a_transposed());
-        let by_elements = matches!(tile, Tile::Portable(_)) && Factor::goes_by_elements(operand, uses);
+        let by_elements = match tile {
+            Tile::Hopper(..) => false,
+            Tile::Portable(_) => Factor::goes_by_elements(operand, uses),
+            Tile::Ragged(_) => true,
+        };
         match Factor::in_place(operand, transposed, by_elements).filter(|_| !copies[index]) {
             Some(factor) => Ok(factor),
             None => Factor::copy_of(call, operand, transposed),
@@ -134,7 +140,13 @@ fn multiply(
     let (a, b) = (factor(0, &problem.a, task.n)?, factor(1, &problem.b, task.m)?);
     match *tile {
         Tile::Hopper(shape, cluster) => on_hopper(call, problem, [&a, &b], tiling, shape, cluster),
-        Tile::Portable(shape) => portably(call, problem, [&a, &b], tiling, shape, task),
+        Tile::Portable(shape) => {
+            let family = portable_family(call, problem, shape);
+            portably(call, problem, (family, |dense| dense), [&a, &b], (task, choice, shape))
+        }
+        Tile::Ragged(shape) => {
+            portably(call, problem, (&RAGGED, portable::Ragged), [&a, &b], (task, choice, shape))
+        }
     }
 }
 
@@ -188,16 +200,14 @@ fn on_hopper(
     unsafe { call.launch(kernel, geometry.with_grid(clusters * cluster), &args) }
 }
 
-fn portably(
-    call: &mut Call,
-    problem: &Problem,
-    [a, b]: [&Factor; 2],
-    tiling: &Tiling,
+type PortableFamily<Loader> = Family<portable::Args<Loader, Loader>, portable::Variant>;
+
+fn portable_family<'a>(
+    call: &Call,
+    problem: &Problem<'a>,
     shape: portable::Shape,
-    task: &Task,
-) -> Result<()> {
-    let (dtype, element) = (problem.a.dtype, problem.a.dtype.on_device());
-    let family = match (problem.formula, dtype) {
+) -> &'a PortableFamily<portable::Dense> {
+    match (problem.formula, problem.a.dtype) {
         (Formula::Own(kernels), _) => &kernels.portable,
         (_, DType::F32) => &PORTABLE_F32,
         (_, DType::F64) if call.capabilities().arch >= Arch::Sm90 && shape == portable::Shape::SQUARE => {
@@ -205,19 +215,28 @@ fn portably(
         }
         (_, DType::F64) => &PORTABLE_F64,
         _ => &PORTABLE,
-    };
-    let kernel = family.get(element, (shape, a.transposed, b.transposed));
+    }
+}
+
+fn portably<Loader>(
+    call: &mut Call,
+    problem: &Problem,
+    (family, loader): (&PortableFamily<Loader>, fn(portable::Dense) -> Loader),
+    [a, b]: [&Factor; 2],
+    (task, choice, shape): (&Task, &Choice, portable::Shape),
+) -> Result<()> {
+    let kernel = family.get(task.element, (shape, a.transposed, b.transposed));
     let args = portable::Args {
-        a: a.for_portable(),
-        b: b.for_portable(),
+        a: loader(a.for_portable()),
+        b: loader(b.for_portable()),
         k: problem.a.shape()[3],
-        stages: task.stages(shape),
-        schedule: Tiled::new(tiling),
+        stages: task.stages(choice.tile),
+        schedule: Tiled::new(&choice.tiling),
         epilogue: problem.epilogue(),
     };
     let geometry = shape
-        .geometry(element, tiling.count() as u32, args.stages)
-        .with_shared_bytes(task.shared_bytes(shape, tiling));
+        .geometry(task.element, choice.tiling.count() as u32, args.stages)
+        .with_shared_bytes(task.shared_bytes(shape, choice));
     // SAFETY: copies and the epilogue stop at the problem's sizes, and each element of a result is in one block.
     unsafe { call.launch(kernel, geometry, &args) }
 }

@@ -7,7 +7,7 @@ pub mod linear;
 use linear::Linear;
 use warpsmith_blocks::gemm::fold;
 use warpsmith_blocks::gemm::hopper::{self, Direct, Shape, Staged};
-use warpsmith_blocks::gemm::portable::{self, Variant};
+use warpsmith_blocks::gemm::portable::{self, Ragged, Variant};
 use warpsmith_blocks::gemm_family;
 use warpsmith_blocks::kernel::{Family, Listed};
 
@@ -18,6 +18,7 @@ pub static FAMILIES: &[&dyn Listed] = &[
     &HOPPER,
     &HOPPER_TF32,
     &PORTABLE,
+    &RAGGED,
     &PORTABLE_F32,
     &PORTABLE_F64,
     &HOPPER_F64,
@@ -45,6 +46,12 @@ pub static HOPPER_TF32: Family<hopper::Args, Shape> =
 pub static PORTABLE: Family<portable::Args, Variant> =
     gemm_family!(portable("matmul", [f16, bf16], Linear<true>));
 
+/// The same, for factors whose rows start anywhere.
+pub static RAGGED: Family<portable::Args<Ragged, Ragged>, Variant> = gemm_family!(
+    @portable "matmul_ragged", [f16, bf16], Linear<true>, Ragged, Sm80;
+    SMALL: small_nt small_nn small_tt small_tn, THIN: thin_nt thin_nn
+);
+
 /// For f32.
 pub static PORTABLE_F32: Family<portable::Args, Variant> =
     gemm_family!(portable("matmul_single", [f32], Linear<true>));
@@ -55,7 +62,7 @@ pub static PORTABLE_F64: Family<portable::Args, Variant> =
 
 /// The same source, compiled for Hopper's larger f64 instruction.
 pub static HOPPER_F64: Family<portable::Args, Variant> =
-    gemm_family!(@portable "matmul_hopper", [f64], Linear<true>, Sm90; SQUARE: nt nn tt tn);
+    gemm_family!(@portable "matmul_hopper", [f64], Linear<true>, Dense, Sm90; SQUARE: nt nn tt tn);
 
 /// The end of a split-K product.
 pub static FOLD: Family<fold::Args> = gemm_family!(fold("matmul_fold", [f16, bf16, f32, f64], Linear<true>));

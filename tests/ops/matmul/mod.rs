@@ -16,6 +16,7 @@ pub const FAMILIES: &[&str] = &[
     "matmul",
     "matmul_double",
     "matmul_single",
+    "matmul_ragged",
     "matmul_direct",
     "matmul_residual",
     "matmul_hopper",
@@ -32,7 +33,15 @@ fn sizes_for_each_tile() -> Vec<[usize; 3]> {
     let sides = [24, 56, 120, 184, 248, 376, 504, 1016, 1528, 2040, 3064];
     let results = sides.iter().flat_map(|&n| sides.map(|m| (m, n)));
     let mut sizes: Vec<_> = results.flat_map(|(m, n)| [328, 1008].map(|k| [m, n, k])).collect();
-    sizes.extend([[9, 56, 40], [9, 56, 6000], [248, 504, 2040]]);
+    sizes.extend([
+        [9, 56, 40],
+        [9, 57, 71],
+        [57, 75, 131],
+        [121, 123, 63],
+        [761, 763, 63],
+        [9, 56, 6000],
+        [248, 504, 2040],
+    ]);
     sizes.sort_by_key(|[m, n, k]| m * n * k);
     sizes
 }

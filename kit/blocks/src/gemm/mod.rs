@@ -46,7 +46,7 @@ macro_rules! gemm_family {
     }};
     // The letters say how `A` and `B` lie in memory: `n` is row by row.
     (portable($name:expr, [f32], $epilogue:ty)) => {
-        $crate::gemm_family!(@portable $name, [f32], $epilogue, Sm80;
+        $crate::gemm_family!(@portable $name, [f32], $epilogue, Dense, Sm80;
             SQUARE: square_nt square_nn square_tt square_tn,
             MEDIUM: medium_nt medium_nn medium_tt medium_tn,
             SMALL: small_nt small_nn small_tt small_tn,
@@ -55,13 +55,13 @@ macro_rules! gemm_family {
         )
     };
     (portable($name:expr, [f64], $epilogue:ty)) => {
-        $crate::gemm_family!(@portable $name, [f64], $epilogue, Sm80;
+        $crate::gemm_family!(@portable $name, [f64], $epilogue, Dense, Sm80;
             SQUARE: square_nt square_nn square_tt square_tn,
             THIN: thin_nt thin_nn
         )
     };
     (portable($name:expr, $types:tt, $epilogue:ty)) => {
-        $crate::gemm_family!(@portable $name, $types, $epilogue, Sm80;
+        $crate::gemm_family!(@portable $name, $types, $epilogue, Dense, Sm80;
             WIDE: wide_nt wide_nn wide_tt wide_tn,
             SQUARE: square_nt square_nn square_tt square_tn,
             MEDIUM: medium_nt medium_nn medium_tt medium_tn,
@@ -69,9 +69,9 @@ macro_rules! gemm_family {
             THIN: thin_nt thin_nn
         )
     };
-    (@portable $name:expr, $types:tt, $epilogue:ty, $arch:ident;
+    (@portable $name:expr, $types:tt, $epilogue:ty, $loader:ident, $arch:ident;
         $($shape:ident: $nt:ident $nn:ident $($tt:ident $tn:ident)?),*) => {{
-        use $crate::gemm::portable::{Args, Shape, Variant, product};
+        use $crate::gemm::portable::{Args, Shape, Variant, $loader, product};
         $crate::kernels!(
             @family $types,
             [$(
@@ -79,7 +79,7 @@ macro_rules! gemm_family {
                 $nn = (Shape::$shape, false, true),
                 $($tt = (Shape::$shape, true, false), $tn = (Shape::$shape, true, true),)?
             )*],
-            $name, Args, Variant, VARIANT.0.bounds::<T>($crate::simt::Arch::$arch),
+            $name, Args<$loader, $loader>, Variant, VARIANT.0.bounds::<T>($crate::simt::Arch::$arch),
             |args| product::<T, $epilogue, { VARIANT.0.patches::<T>() }, { VARIANT.1 }, { VARIANT.2 }>(args, VARIANT.0)
         )
     }};

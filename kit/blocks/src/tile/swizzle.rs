@@ -68,7 +68,7 @@ impl<T: Plain, const TRANSPOSED: bool> Tile<T, TRANSPOSED> {
     }
 
     /// The `[line, k]` at a `row` and `column` of the memory.
-    pub(super) fn place(row: u32, column: u32) -> [u32; 2] {
+    pub(crate) fn place(row: u32, column: u32) -> [u32; 2] {
         if TRANSPOSED { [row / Self::DEPTH * Self::DEPTH + column, row % Self::DEPTH] } else { [row, column] }
     }
 

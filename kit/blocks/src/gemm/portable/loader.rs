@@ -38,21 +38,30 @@ pub struct Dense {
     pub lines: usize,
 }
 
-impl<T: Plain, const TRANSPOSED: bool> Loader<T, TRANSPOSED> for Dense {
-    type Cursor = TileCopy<T, TRANSPOSED>;
-
-    fn start(&self, Origin { batch, line }: Origin, k: Range<usize>) -> Self::Cursor {
+impl Dense {
+    pub(super) fn source<T: Plain>(
+        &self,
+        transposed: bool,
+        Origin { batch, line }: Origin,
+        k: Range<usize>,
+    ) -> Source<T> {
         let [outer, inner, stride] = self.strides;
-        let (row, column) = if TRANSPOSED { (k.start, line) } else { (line, k.start) };
-        TileCopy::new(Source {
-            start: self
-                .start
-                .cast()
-                .offset(batch[0] as usize * outer + batch[1] as usize * inner + row * stride + column),
+        let (row, column) = if transposed { (k.start, line) } else { (line, k.start) };
+        let first = batch[0] as usize * outer + batch[1] as usize * inner + row * stride + column;
+        Source {
+            start: self.start.cast().offset(first),
             stride,
             lines: self.lines - line,
             depth: k.end - k.start,
-        })
+        }
+    }
+}
+
+impl<T: Plain, const TRANSPOSED: bool> Loader<T, TRANSPOSED> for Dense {
+    type Cursor = TileCopy<T, TRANSPOSED>;
+
+    fn start(&self, origin: Origin, k: Range<usize>) -> Self::Cursor {
+        TileCopy::new(self.source(TRANSPOSED, origin, k))
     }
 
     fn fill(

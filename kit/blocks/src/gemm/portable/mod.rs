@@ -1,9 +1,11 @@
 //! The product on any GPU: a block for each tile, whose threads both copy the factors and multiply them.
 
 mod loader;
+mod ragged;
 mod shape;
 
 pub use loader::{Dense, Loader};
+pub use ragged::Ragged;
 pub use shape::{Shape, Variant};
 
 use super::epilogue::{self, Epilogue, staged};
