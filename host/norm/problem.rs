@@ -14,7 +14,7 @@ use warpsmith_simt::Global;
 
 /// A cluster that caches a larger row leaves its multiprocessors too few warps to wait for the weights: of a spread
 /// row, and of a packed one.
-const MOST_CACHED_BYTES: [usize; 2] = [800 << 10, 1400 << 10];
+const MOST_CACHED_BYTES: [usize; 2] = [900 << 10, 1050 << 10];
 /// The same for a GroupNorm, which has fewer weights.
 const MOST_CACHED_GROUP_BYTES: [usize; 2] = [800 << 10, 1750 << 10];
 

@@ -10,7 +10,7 @@ use warpsmith_simt::Geometry;
 use warpsmith_simt::warp::WARP_SIZE;
 
 /// With longer rows, a multiprocessor has shared memory for too few warps.
-const MOST_ROW_BYTES: usize = 640;
+const MOST_ROW_BYTES: usize = 1024;
 /// What a thread reads if there are rows enough, so that blocks are not started faster than a GPU can.
 const BYTES_A_THREAD: usize = 256;
 /// Fewer rows for each multiprocessor are sooner done by teams.

@@ -6,11 +6,13 @@ use crate::{DType, Result};
 use std::ops::Range;
 use warpsmith_blocks::output::Output;
 use warpsmith_kernels::reduce::{Access, Args, COLUMNS, Kind, ROWS, Results, THREADS, Teams};
-use warpsmith_runtime::kit::{Call, Operand};
+use warpsmith_runtime::kit::{Call, Layout, Operand};
 use warpsmith_simt::{Geometry, Global};
 
 /// From so many columns on, packs of them are mostly full.
 const FEWEST_RAGGED: usize = 8;
+/// From so many rows on, and so many elements for each multiprocessor, joining rows repays its launch and its sums.
+const FEWEST_JOINED: [usize; 2] = [2048, 1 << 17];
 
 /// The input of one launch: `[outer, len, inner]`, to be reduced over `len`.
 pub struct Stage {
@@ -51,6 +53,9 @@ impl Stage {
                 short::launch(call, self.kind, &self.x, [outer, len, self.strides[0]], results)
             };
         }
+        if self.is_tall_and_unaligned(call) {
+            self = self.with_rows_joined(call)?;
+        }
         loop {
             let teams = self.work().divide(call.multiprocessors());
             if teams.parts == 1 {
@@ -62,6 +67,23 @@ impl Stage {
             self.launch(call, teams, self.results(1.0, Some(x), chosen))?;
             self = Self { x, sizes, strides: dense_strides(sizes), chosen, ..self };
         }
+    }
+
+    /// The first stage of a dense matrix, as one of packs: as many rows as a pack has lanes make one that is aligned.
+    fn with_rows_joined(self, call: &mut Call) -> Result<Self> {
+        let ([_, len, inner], lanes) = (self.sizes, self.x.dtype.lanes());
+        let stage = |x, sizes| Self { x, sizes, strides: dense_strides(sizes), ..self };
+        let from =
+            |x: &Operand, row: usize| x.with(Layout { offset: x.layout.offset + row * inner, ..x.layout });
+        let joined = stage(self.x, [1, len / lanes, lanes * inner]);
+        let teams = joined.work().divide(call.multiprocessors());
+        let sizes = [1, teams.parts * lanes + 1, inner];
+        let partials = call.scratch(self.x.dtype.real(), &sizes)?;
+        joined.launch(call, teams, self.results(1.0, Some(partials), None))?;
+        // So few rows are one part.
+        stage(from(&self.x, len - len % lanes), [1, len % lanes, inner])
+            .write_parts(call, &from(&partials, sizes[1] - 1))?;
+        Ok(stage(partials, sizes))
     }
 
     /// Into how many parts the first stage of a reduction of all of `x` cuts it.
@@ -83,18 +105,30 @@ impl Stage {
             |size: usize, axis: usize| size == 1 || strides[axis] % lanes == self.strides[axis] % lanes;
         let is_aligned_as_dense = match self.has_short_rows(call) {
             true => short::can_read(&self.x, len, strides[0]),
+            false if self.is_tall_and_unaligned(call) => self.x.is_aligned() && strides[1] == inner,
             false => self.x.is_aligned() && keeps_alignment(outer, 0) && keeps_alignment(len, 1),
         };
         // Where a row's packs begin decides the order of its terms. That shows in a sum, and in which of
         // two zeros an f64 maximum takes.
         let shows_order = self.kind.is_sum() || (self.kind == Kind::Max && self.x.dtype == DType::F64);
-        let needs_alignment = if inner == 1 { shows_order } else { self.access() == Access::Packed };
+        let needs_alignment = if inner == 1 {
+            shows_order
+        } else {
+            self.access() == Access::Packed || self.is_tall_and_unaligned(call)
+        };
         (is_contiguous && (is_aligned_as_dense || !needs_alignment)).then_some(strides)
     }
 
     fn has_short_rows(&self, call: &Call) -> bool {
         let [outer, len, inner] = self.sizes;
         inner == 1 && short::suits(call, outer, len * self.x.dtype.size())
+    }
+
+    fn is_tall_and_unaligned(&self, call: &Call) -> bool {
+        let [outer, len, inner] = self.sizes;
+        let is_large =
+            len >= FEWEST_JOINED[0] && len * inner >= FEWEST_JOINED[1] * call.multiprocessors() as usize;
+        outer == 1 && is_large && self.access() != Access::Packed && self.kind != Kind::Argmax
     }
 
     fn access(&self) -> Access {

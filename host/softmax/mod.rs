@@ -13,7 +13,7 @@ use warpsmith_kernels::softmax::{BACKWARD, BackwardArgs, FORWARD, ForwardArgs, L
 use warpsmith_runtime::kit::{Call, Operand, RawGradient, RawView, RowShape, allocating};
 
 /// A cluster that caches a larger row has a multiprocessor for each block, which idles while it loads.
-const MOST_CACHED_BYTES: [usize; 2] = [1600 << 10, 1750 << 10];
+const MOST_CACHED_BYTES: [usize; 2] = [1450 << 10, 1750 << 10];
 
 /// Declares both forms of a forward pass, and of its backward pass.
 macro_rules! passes {

@@ -115,9 +115,21 @@ fn short_rows_of_any_length_and_several_for_each_thread() {
             check::<bf16>(&coverage, &shape, Some(1));
         }
         // The longest, and the next.
-        for width in [79, 80, 81] {
+        for width in [127, 128, 129] {
             check::<f64>(&coverage, &[rows, width], Some(1));
         }
+    }
+}
+
+#[test]
+fn a_tall_matrix_of_unaligned_rows() {
+    for stream in streams() {
+        let (coverage, rows) = (Coverage::new(&stream), stream.device().multiprocessors() as usize * 12_000);
+        check::<bf16>(&coverage, &[rows, 11], Some(0));
+        let x = Array::random::<f32>(&[rows + 3, 11], 2);
+        let [dense, padded] = [Placement::Dense, Placement::Padded]
+            .map(|placement| check_values::<f32>(&coverage, &x, Some(0), placement));
+        padded.assert_close(&dense, EXACT, "a view and its dense copy");
     }
 }
 

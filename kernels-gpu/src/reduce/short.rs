@@ -1,7 +1,7 @@
 //! Many short rows. A warp copies its rows to shared memory, and each thread then reduces some of them alone.
 //!
-//! Rows of whole packs lie an odd number of packs apart there, so that threads meet different banks. Other rows are
-//! dense, and stay so.
+//! Rows of a multiple of four packs get one more there, so that at most two threads meet in a bank. Rows that are not
+//! whole packs are dense in both places.
 
 use super::Results;
 use super::partial::{Kind, Running};
@@ -33,7 +33,7 @@ pub struct Args {
 
 /// Bytes from one row to the next, in shared memory.
 pub const fn pitch(row_bytes: u32) -> u32 {
-    if row_bytes.is_multiple_of(CHUNK_BYTES) { row_bytes | CHUNK_BYTES } else { row_bytes }
+    if row_bytes.is_multiple_of(4 * CHUNK_BYTES) { row_bytes + CHUNK_BYTES } else { row_bytes }
 }
 
 pub(super) fn reduce<T: Float, const V: usize, const PACKED: bool>(args: &Args, kind: Kind) {

@@ -66,7 +66,7 @@ fn forward<S: Share>(Args { pass, split, cut }: &Args<ForwardArgs>) {
     let [scale, shift, factor] = split.merged::<S::Real, _>(channel.group);
     let (weight, bias) = (split.weight::<S::Element>(channel.index), split.bias::<S::Element>(channel.index));
     let y = RowsMut(pass.y.0.skip::<S::Element>(part.first));
-    row.store(y, pass.norm.of_part::<S>(part).affine(x.fma(scale, -shift).fma(factor * weight, bias)));
+    pass.norm.of_part::<S>(part).store_affine(row, y, x.fma(scale, -shift).fma(factor * weight, bias));
 }
 
 fn sums<S: Share>(Args { pass, split, cut }: &Args<BackwardArgs>) {
