@@ -111,10 +111,6 @@ impl RowShape {
         family: &Family<Args, Mapping>,
         most_bytes: [usize; 2],
     ) -> bool {
-        let most_bytes = if let Ok(v) = std::env::var("LAB_CACHED") {
-            [v.parse::<usize>().unwrap() << 10; 2]
-        } else {
-            most_bytes
         let is_too_large = self.width * self.dtype.size() > most_bytes[usize::from(self.packed)];
         self.width > WIDEST_STREAMED && (is_too_large || !self.is_resident(call, family))
     }
