@@ -1,7 +1,8 @@
 //! Which kernel computes a product, and how its work is cut up: whatever the [model](super::cost) says is fastest.
 
-use super::cost::{HOPPER_STEPS, PORTABLE_STEPS, RAGGED_STEPS};
+use super::cost::{HOPPER_STEPS, LAUNCH_TIME, PORTABLE_STEPS, RAGGED_STEPS};
 use super::factor::Alignment;
+use std::ops::Range;
 use warpsmith_blocks::element::Type;
 use warpsmith_blocks::gemm::hopper::Shape;
 use warpsmith_blocks::gemm::{Tiling, portable};
@@ -18,6 +19,8 @@ const TMA_LIMIT: usize = (1 << 31) - 512;
 const RESERVED_BYTES: u32 = 1 << 10;
 /// The multiplications of a block from which it gains little by setting up beside the last launch's.
 const LONG_BLOCK: usize = 1 << 21;
+/// The model is not so exact that a smaller gain is worth another launch.
+const WORTH_A_CUT: f64 = 0.95;
 
 /// How much work the epilogue is.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -70,6 +73,22 @@ pub struct Choice {
     pub tiling: Tiling,
     /// The factors that are copied although the tile could read them, and the 16-bit ones that it cannot.
     pub copies: [bool; 2],
+    /// If two products are sooner done, each with a choice of its own.
+    pub parts: Option<Parts>,
+}
+
+/// The result's rows (`side` 0) or its columns, as the `first` ones and the rest.
+#[derive(Clone, Copy, Debug)]
+pub struct Parts {
+    pub side: usize,
+    first: usize,
+    len: usize,
+}
+
+impl Parts {
+    pub fn ranges(self) -> [Range<usize>; 2] {
+        [0..self.first, self.first..self.len]
+    }
 }
 
 impl Tile {
@@ -89,6 +108,39 @@ impl Tile {
 
 impl Task {
     pub fn choose(&self) -> Choice {
+        let (time, choice) = self.fastest();
+        let has_waves = choice.tiling.count() > self.room(choice.tile);
+        Choice { parts: if has_waves { self.whole_waves_and_rest(time) } else { None }, ..choice }
+    }
+
+    /// Where a last wave would be mostly empty, its part of the result can have other tiles. That must beat the `time`
+    /// of one product.
+    fn whole_waves_and_rest(&self, time: f64) -> Option<Parts> {
+        // The model does not know of other factors' copies, which would be made twice.
+        if self.tf32 || self.alignment.iter().any(|&alignment| alignment < Alignment::Pack) {
+            return None;
+        }
+        let in_whole_waves = |tile: Tile, side: usize| {
+            let (tiling, room) = (self.cut(tile, 1).tiling, self.room(tile));
+            let tiles = tiling.count() / room * room / (tiling.count() / tiling.tiles[side]);
+            Parts { side, first: tiles * tile.size()[side], len: [self.m, self.n][side] }
+        };
+        let time_of = |side: usize, len: usize| {
+            let task = if side == 0 { Self { m: len, ..*self } } else { Self { n: len, ..*self } };
+            task.fastest().0
+        };
+        self.tiles()
+            .filter(|(tile, _)| tile.size()[0] >= 128)
+            .flat_map(|(tile, _)| [0, 1].map(|side| in_whole_waves(tile, side)))
+            .filter(|parts| (1..parts.len).contains(&parts.first))
+            .map(|parts| (parts.ranges().map(|part| time_of(parts.side, part.len())), parts))
+            .map(|([first, rest], parts)| (first + rest + LAUNCH_TIME, parts))
+            .min_by(|a, b| a.0.total_cmp(&b.0))
+            .and_then(|(best, parts)| (best < WORTH_A_CUT * time).then_some(parts))
+    }
+
+    /// The best choice for one product, and its time.
+    fn fastest(&self) -> (f64, Choice) {
         let mut best = (f64::INFINITY, self.cut(Tile::Portable(portable::Shape::SQUARE), 1));
         for (tile, step) in self.tiles() {
             let whole = self.cut(tile, 1).tiling;
@@ -112,7 +164,7 @@ impl Task {
                 }
             }
         }
-        best.1
+        best
     }
 
     /// The ways to give `tile` a factor: as it lies, or as a copy.
@@ -172,7 +224,7 @@ impl Task {
             steps_a_split: steps.div_ceil(splits),
             band: if goes_by_rows { 1 } else { BAND_ROWS / rows },
         };
-        Choice { tile, tiling, copies: [false; 2] }
+        Choice { tile, tiling, copies: [false; 2], parts: None }
     }
 
     /// The pieces of work that the device runs at once.
@@ -268,6 +320,14 @@ mod tests {
             (Tile::Hopper(Shape::SMALL, 1), 1)
         );
         assert_eq!(on_h100(Type::Bf16, [3072; 3], Finish::Direct), (Tile::Hopper(Shape::MEDIUM, 2), 1));
+    }
+
+    #[test]
+    fn a_half_empty_last_wave_is_a_product_of_its_own() {
+        let cut =
+            |size| h100_task(Type::Bf16, size, Finish::Direct).choose().parts.map(|it| (it.side, it.first));
+        assert_eq!([[11456, 320, 11136], [4096; 3], [8192; 3]].map(cut), [Some((0, 66 * 128)), None, None]);
+        assert_eq!(cut([256, 18000, 8192]), Some((1, 66 * 256)));
     }
 
     #[test]

@@ -36,7 +36,7 @@ pub const PORTABLE_STEPS: [(usize, portable::Shape, f64); 12] = [
 ];
 /// The ragged tiles, likewise.
 pub const RAGGED_STEPS: [(portable::Shape, f64); 2] =
-    [(portable::Shape::SMALL, 750.0), (portable::Shape::THIN, 450.0)];
+    [(portable::Shape::SMALL, 850.0), (portable::Shape::THIN, 450.0)];
 /// What a portable block's step takes however few others share its multiprocessor: this share of its time, and a wait
 /// that is longer for wider elements.
 const ALONE: f64 = 0.75;
@@ -47,6 +47,8 @@ const BLOCK_START: f64 = 1400.0;
 
 /// The time that four warps take over each sum, for each kind of [`Finish`].
 const FINISH_TIMES: [f64; 7] = [0.09, 0.13, 0.25, 0.27, 0.12, 0.35, 0.33];
+/// What an unpacked epilogue takes besides, for each of Hopper's tiles.
+const UNPACKED_START: f64 = 900.0;
 /// How much sooner eight warps are done.
 const TWO_CONSUMERS: f64 = 0.62;
 
@@ -59,7 +61,7 @@ const MISALIGNED: f64 = 2.1;
 const CACHE_RATE: f64 = 50.0;
 const MEMORY_RATE: f64 = 14.0;
 
-const LAUNCH_TIME: f64 = 2600.0;
+pub const LAUNCH_TIME: f64 = 2600.0;
 const FOLD_RATE: f64 = 10.0;
 const FOLD_TIME_A_SPLIT: f64 = 65.0;
 
@@ -116,6 +118,7 @@ impl Task {
         let waves = tiling.count().div_ceil(self.room(*tile)) as f64;
         let (product, finish) =
             (tiling.steps_a_split as f64 * step, f64::from(shape.rows * shape.columns) * finish);
+        let finish = finish + if self.finish == Finish::Unpacked { UNPACKED_START } else { 0.0 };
         match shape.is_ping_pong() {
             true => (waves - 1.0) * product.max((product + finish) / 2.0) + product + finish,
             false => waves * (product + finish * TWO_CONSUMERS),

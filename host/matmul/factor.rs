@@ -12,13 +12,13 @@ const USES_FOR_A_COPY: usize = 800;
 const USES_FOR_A_LAUNCH: usize = 500_000_000;
 
 /// What the rows of a factor start at multiples of.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub enum Alignment {
-    Sector,
-    Pack,
-    Element,
     /// It has no contiguous rows.
     Scattered,
+    Element,
+    Pack,
+    Sector,
 }
 
 pub struct Factor {

@@ -33,7 +33,9 @@ thread_local! {
 
 pub fn run(call: &mut Call, problem: &Problem, tf32: bool) -> Result<()> {
     let task = describe(call, problem, tf32);
-    run_as(call, problem, &task, &choose(task)?)
+    let choice = choose(task)?;
+    let Some(parts) = choice.parts else { return run_as(call, problem, &task, &choice) };
+    parts.ranges().into_iter().try_for_each(|part| run(call, &problem.slice(parts.side, part)?, tf32))
 }
 
 fn choose(task: Task) -> Result<Choice> {
@@ -61,6 +63,13 @@ pub fn run_dact(
     activation: crate::Activation,
     x: &Operand,
 ) -> Result<()> {
+    let usual = choose(describe(call, product, tf32))?;
+    if let Some(parts) = usual.parts {
+        return parts.ranges().into_iter().try_for_each(|part| {
+            let x = x.with(x.layout.slice(2 + parts.side, part.clone())?);
+            run_dact(call, &product.slice(parts.side, part)?, tf32, activation, &x)
+        });
+    }
     let (kernels, pass) = match activation {
         crate::Activation::Relu => (&dact::TIMES_DRELU, &dact::DRELU),
         crate::Activation::Gelu => (&dact::TIMES_DGELU, &dact::DGELU),
@@ -72,7 +81,7 @@ pub fn run_dact(
     problem.inputs[0] = Some((Kind::Rows, *x));
     if product.is_plain() && problem.is_direct() {
         let task = Task { finish: Finish::Derivative, ..describe(call, &problem, tf32) };
-        let (usual, choice) = (choose(describe(call, product, tf32))?, choose(task)?);
+        let choice = choose(task)?;
         // Hopper's tiles all give the bits of the product alone, if they split it alike.
         let is_alike = matches!((choice.tile, usual.tile), (Tile::Hopper(..), Tile::Hopper(..)))
             && choice.tiling.steps_a_split == usual.tiling.steps_a_split;
@@ -122,7 +131,7 @@ fn multiply(
     call: &mut Call,
     problem: &Problem,
     task: &Task,
-    choice @ Choice { tile, tiling, copies }: &Choice,
+    choice @ Choice { tile, tiling, copies, .. }: &Choice,
 ) -> Result<()> {
     let is_tf32 = matches!(tile, Tile::Hopper(..)) && task.element == Type::F32;
     let mut factor = |index: usize, operand: &Operand, uses: usize| {

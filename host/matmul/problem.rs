@@ -92,6 +92,19 @@ impl Problem<'_> {
         Ok(())
     }
 
+    /// The simplified product that gives a `part` of the result's rows (`side` 0), or of its columns.
+    pub fn slice(mut self, side: usize, part: Range<usize>) -> Result<Self> {
+        let slice = |operand: &mut Operand, axis| {
+            operand.layout.slice(axis, part.clone()).map(|it| operand.layout = it)
+        };
+        slice(if side == 0 { &mut self.a } else { &mut self.b }, 2)?;
+        self.results_mut().try_for_each(|operand| slice(operand, 2 + side))?;
+        let mut vectors =
+            self.inputs.iter_mut().flatten().filter(|(kind, _)| side == 1 && *kind == Kind::Columns);
+        vectors.try_for_each(|(_, vector)| slice(vector, 0))?;
+        Ok(self)
+    }
+
     /// The same product, with its bare sums going to `out`.
     pub fn bare(&self, out: Operand) -> Self {
         let (saved, inputs, scalars) = (None, [None; _], [1.0; _]);

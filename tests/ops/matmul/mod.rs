@@ -108,6 +108,36 @@ fn the_portable_tiles_take_more_stages_where_there_is_room() {
     });
 }
 
+/// Checks the least of some tall products, and of some wide ones, that the device does in two parts.
+fn check_in_two_parts<T: Float>(coverage: &Coverage, form: Case) {
+    let multiprocessors = coverage.stream.device().multiprocessors() as usize;
+    let lengths = [1, 2, 3, 4].map(|half_waves| half_waves * multiprocessors * 64 + 40);
+    let tall = [128, 192, 256].map(|n| [128, 256, 512, 1024, 2048].map(|k| lengths.map(|m| [m, n, k])));
+    for is_wide in [false, true] {
+        let sizes = tall.as_flattened().as_flattened().iter();
+        let cases =
+            sizes.map(|&[m, n, k]| Case { size: if is_wide { [n, m, k] } else { [m, n, k] }, ..form });
+        let is_cut = |case: &Case| {
+            case.kernels::<T, T>(coverage.stream).iter().filter(|kernel| !kernel.contains("fold")).count() > 1
+        };
+        let least = cases.filter(is_cut).min_by_key(|case| case.size.iter().product::<usize>());
+        least.expect("some product is cut").check::<T, T>(coverage);
+    }
+}
+
+#[test]
+fn the_last_wave_as_a_product_of_its_own() {
+    on_every_device(|coverage| {
+        let plain = Case::plain([0; 3]);
+        check_in_two_parts::<f32>(coverage, Case { transposed: [true; 2], ..plain.fused() });
+        // The executor has too few multiprocessors for Hopper's tiles to gain.
+        let device = coverage.stream.device();
+        if device.is_gpu() || *device == device.portable() {
+            check_in_two_parts::<bf16>(coverage, Case { bias: true, ..plain });
+        }
+    });
+}
+
 /// Blocks take several tiles each, clusters hang over the last row, and the last band is short.
 #[test]
 fn many_tiles() {
