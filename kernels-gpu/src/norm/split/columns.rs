@@ -7,15 +7,15 @@ use warpsmith_blocks::chunk::Chunk;
 use warpsmith_blocks::divisor::Divisor;
 use warpsmith_blocks::element::{Element, Float};
 use warpsmith_blocks::kernels;
-use warpsmith_blocks::real::Real;
+use warpsmith_blocks::real::{Real, select};
 use warpsmith_blocks::row::Rows;
-use warpsmith_simt::compact::{Each, from_fn};
+use warpsmith_simt::compact::from_fn;
 use warpsmith_simt::{Arch, Bounds, Global, Plain, Shared, thread};
 
 /// Threads in a block.
 pub const THREADS: u32 = 256;
-/// A block's shared memory: a pack of sums for each thread.
-pub const SHARED_BYTES: u32 = THREADS * 32;
+/// A block's shared memory: for each thread, a pair of sums for each lane and one to spare.
+pub const SHARED_BYTES: u32 = THREADS * 9 * 8;
 const BOUNDS: Bounds = Bounds::new(Arch::Sm80, THREADS, 2);
 /// The rows whose loads a thread has in flight.
 const SLOTS: usize = 4;
@@ -38,36 +38,41 @@ pub type Args<Pass> = super::Args<Pass, Tiles>;
 /// One thread's place in the work, with `V` channels.
 struct Worker<'a, const V: usize> {
     split: &'a Split,
+    cut: &'a Tiles,
+    block: u32,
     sample: usize,
     part: usize,
     first_channel: usize,
-    /// Its rank among the threads that share its item, their number, and how far apart they are.
+    /// Its rank among the threads that share its item, and their number.
     member: u32,
     members: u32,
-    across: u32,
     /// The part's rows, or none past the last item.
     len: u32,
 }
 
 impl<'a, const V: usize> Worker<'a, V> {
-    fn new<Pass>(Args { split, cut, .. }: &'a Args<Pass>, block: u32) -> Self {
-        let (thread, across) = (thread::thread_idx_x(), 1 << cut.across_log2);
+    fn new(split: &'a Split, cut: &'a Tiles, [block, thread]: [u32; 2]) -> Self {
+        let across = 1 << cut.across_log2;
         let item = ((block as usize) << cut.across_log2) + (thread & (across - 1)) as usize;
         let exists = item < cut.items;
         let (parts_before, pack) = cut.packs.div_rem(if exists { item } else { 0 });
         let (sample, part) = split.parts.div_rem(parts_before);
         let (member, members) = (thread >> cut.across_log2, THREADS >> cut.across_log2);
         let len = if exists { split.len_of(part) as u32 } else { 0 };
-        Self { split, sample, part, first_channel: pack * V, member, members, across, len }
+        Self { split, cut, block, sample, part, first_channel: pack * V, member, members, len }
     }
 
     fn of_first_pass<Pass>(args: &'a Args<Pass>) -> Self {
-        Self::new(args, thread::block_idx_x())
+        Self::new(&args.split, &args.cut, [thread::block_idx_x(), thread::thread_idx_x()])
     }
 
     /// It starts with what the first pass read last, which is still in the L2 cache.
     fn of_second_pass<Pass>(args: &'a Args<Pass>) -> Self {
-        Self::new(args, thread::grid_dim_x() - 1 - thread::block_idx_x())
+        Self::new(
+            &args.split,
+            &args.cut,
+            [thread::grid_dim_x() - 1 - thread::block_idx_x(), thread::thread_idx_x()],
+        )
     }
 
     /// `value` of each of its channels and that channel's group.
@@ -107,29 +112,48 @@ impl<'a, const V: usize> Worker<'a, V> {
         }
     }
 
-    /// The sums of the `own` values of all who share the item.
-    fn sum<R: Real>(&self, own: [R; V]) -> [R; V] {
-        let cell = |thread: u32, lane: usize| Shared::<R>::base().offset(lane as u32 * THREADS + thread);
-        (0..V).for_each(|lane| cell(thread::thread_idx_x(), lane).store(own[lane]));
+    /// Has each channel of the block's items finished by one thread, which stores `merge` of its members' `own` pairs.
+    fn store_partials<R: Real>(&self, own: [[R; 2]; V], merge: impl Fn(Members<R>) -> [R; 2]) {
+        // One more than the lanes, so that neither side meets a bank twice.
+        let cell = |thread: u32, lane: u32| Shared::<[R; 2]>::base().offset(thread * (V as u32 + 1) + lane);
+        (0..V).for_each(|lane| cell(thread::thread_idx_x(), lane as u32).store(own[lane]));
         thread::sync_threads();
-        let (mut sums, mut other) = ([R::ZERO; V], thread::thread_idx_x() & (self.across - 1));
-        while other < THREADS {
-            sums = from_fn(|lane| sums[lane] + cell(other, lane).load());
-            other += self.across;
-        }
-        thread::sync_threads();
-        sums
-    }
-
-    fn store_partials<R: Real>(&self, [first, second]: [[R; V]; 2]) {
-        for lane in 0..V {
-            let place = [self.sample, self.part, self.first_channel + lane];
+        let (mut channel, across) = (thread::thread_idx_x(), 1 << self.cut.across_log2);
+        while channel < across * V as u32 {
+            let (thread, lane) = (channel / V as u32, channel % V as u32);
+            let item = Self::new(self.split, self.cut, [self.block, thread]);
+            let (first, step) = (cell(thread, lane), across * (V as u32 + 1));
+            let sums = merge(Members { first, step, count: self.members, rows: item.len });
             self.split.store_partials(
-                place,
-                [first[lane], second[lane]],
-                (self.member == 0) & (self.len > 0),
+                [item.sample, item.part, item.first_channel + lane as usize],
+                sums,
+                item.len > 0,
             );
+            channel += THREADS;
         }
+    }
+}
+
+/// The pairs of all who share one channel of a part of so many `rows`. Their `count` is a power of two.
+#[derive(Clone, Copy)]
+struct Members<R> {
+    first: Shared<[R; 2]>,
+    step: u32,
+    count: u32,
+    rows: u32,
+}
+
+impl<R: Real> Members<R> {
+    /// The sum of `term` of each one's pair and its number of rows.
+    fn sum(self, term: impl Fn([R; 2], R) -> R) -> R {
+        let (usual, longer) = (self.rows >> self.count.trailing_zeros(), self.rows & (self.count - 1));
+        let (mut sum, mut member, usual) = (R::ZERO, 0, R::of(usual.into()));
+        while member < self.count {
+            let rows = select(member < longer, usual + R::ONE, usual);
+            sum = sum + term(self.first.offset(member * self.step).load(), rows);
+            member += 1;
+        }
+        sum
     }
 }
 
@@ -146,13 +170,15 @@ fn moments<T: Float, const V: usize>(args: &Args<ForwardArgs>) {
         squares = from_fn(|lane| distances[lane].fma(distances[lane], squares[lane]));
         count = count + T::Real::ONE;
     });
-    let per_row = T::Real::of(worker.len.into()).recip();
-    let means = worker.sum(from_fn(|lane| count.fma(origin[lane], sums[lane]))).each(|sum| sum * per_row);
-    let spreads = worker.sum(from_fn(|lane| {
-        let offset = origin[lane] - means[lane];
-        offset.fma(count.fma(offset, sums[lane] + sums[lane]), squares[lane])
-    }));
-    worker.store_partials([means, spreads]);
+    let per_row = count.max(T::Real::ONE).recip();
+    let own = from_fn(|lane| {
+        let offset = sums[lane] * per_row;
+        [origin[lane] + offset, offset.fma(-sums[lane], squares[lane])]
+    });
+    worker.store_partials(own, |members| {
+        let mean = members.sum(|[own, _], rows| rows * own) / T::Real::of(members.rows.into());
+        [mean, members.sum(|[own, spread], rows| (rows * (own - mean)).fma(own - mean, spread))]
+    });
 }
 
 fn forward<T: Float, const V: usize>(args: &Args<ForwardArgs>) {
@@ -178,7 +204,8 @@ fn sums<T: Float, const V: usize>(args: &Args<BackwardArgs>) {
         along = from_fn(|lane| dy[lane].fma(standardised_value(x[lane], statistics[lane]), along[lane]));
         total = from_fn(|lane| total[lane] + dy[lane]);
     });
-    worker.store_partials([worker.sum(along), worker.sum(total)]);
+    let own = from_fn(|lane| [along[lane], total[lane]]);
+    worker.store_partials(own, |members| [members.sum(|own, _| own[0]), members.sum(|own, _| own[1])]);
 }
 
 fn backward<T: Float, const V: usize>(args: &Args<BackwardArgs>) {
