@@ -68,9 +68,9 @@ fn tiles_are_used_where_they_pay() {
 }
 
 #[test]
-fn thin_matrices() {
+fn thin_matrices_and_those_aligned_on_one_side() {
     for stream in streams() {
-        for shape in [[2, 2100], [3, 1500], [8, 2056], [9, 300], [24, 600]] {
+        for shape in [[2, 2100], [3, 1500], [8, 2056], [9, 300], [24, 600], [403, 72], [400, 67]] {
             for_each_size!(check(&Coverage::new(&stream), &shape, Transposed, Dense));
             for_each_size!(check(&Coverage::new(&stream), &shape, Dense, Transposed));
         }

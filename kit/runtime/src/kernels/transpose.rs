@@ -79,6 +79,8 @@ pub struct Args {
     pub strides: [usize; 2],
     /// The log2 of the cells in a tile.
     pub tile_log2: [u32; 2],
+    /// Whether the cells' columns are whole chunks of the destination, so that the tiles of [`RAGGED`] do not overlap.
+    pub writes_cells: bool,
 }
 
 /// A thread's cells on one side of the copy. Pairs give the axis that is strided there, then the adjacent one.
@@ -182,33 +184,53 @@ fn ragged(args: &Args) {
     let cell = [thread >> log2[1], thread & ((1 << log2[1]) - 1)];
     let ([rows, columns], corner) =
         (left(cell), from.offset((cell[0] as usize * row_stride + cell[1] as usize) * SIDE));
-    let loaded: [_; SIDE] = from_fn(|line| {
-        let beyond = line as i32 - rows;
-        let (step, len) = match beyond {
-            ..0 => (0, columns),
-            _ if runs_on && beyond < SIDE as i32 => {
-                (1usize.wrapping_sub(args.cells[0] * row_stride), columns - 1)
+    let line_at = |line: usize| corner.offset(line * row_stride);
+    let lines: [[u16; SIDE]; SIDE] = if rows < SIDE as i32 {
+        cut_lines(|line| match line as i32 - rows {
+            ..0 => (line_at(line), columns),
+            beyond if runs_on && beyond < SIDE as i32 => {
+                (line_at(line).offset(1usize.wrapping_sub(args.cells[0] * row_stride)), columns - 1)
             }
-            _ => (0, 0),
-        };
-        let at = chunk::locate(corner.offset(line * row_stride).offset(step).cast());
-        (chunk::load_both(at, 0..2 * len), at.1)
-    });
-    let lines: [[u16; SIDE]; SIDE] = from_fn(|line| chunk::cut(loaded[line].0, loaded[line].1).cast());
+            _ => (corner, 0),
+        })
+    } else if is_aligned(from, row_stride) {
+        from_fn(|line| line_at(line).cast::<Chunk>().load_part_if(columns > 0, 0..2 * columns).cast())
+    } else {
+        cut_lines(|line| (line_at(line), columns))
+    };
     (0..SIDE).for_each(|line| staged(cell, line).store(from_fn::<_, SIDE, _>(|i| lines[i][line]).cast()));
     thread::sync_threads();
 
     let cell = [thread & ((1 << log2[0]) - 1), thread >> log2[0]];
     let ([rows, columns], corner) =
         (left(cell), to.offset((cell[1] as usize * column_stride + cell[0] as usize) * SIDE));
+    if args.writes_cells {
+        for line in 0..SIDE {
+            let exists = (rows > 0) & ((line as i32) < columns);
+            corner.offset(line * column_stride).cast().store_if(exists, staged(cell, line).load());
+        }
+        return;
+    }
     if cell[0] + 1 == 1 << log2[0] {
         return;
     }
-    for line in (0..SIDE).filter(|&line| (line as i32) < columns) {
-        let start = corner.offset(line * column_stride);
+    // Where a column's chunk goes, how far into the cell that is, and the two cells' parts of the column.
+    let column = |line: usize| {
+        let start = corner.offset(line * column_stride).cast::<u8>();
         let head = (start.address() as u32).wrapping_neg() % CHUNK_BYTES;
-        let (own, below) = (staged(cell, line).load(), staged([cell[0] + 1, cell[1]], line).load());
-        let (at, room) = (start.cast::<u8>().offset(head as usize).cast(), rows - head as i32 / 2);
+        let parts = [cell[0], cell[0] + 1].map(|row| staged([row, cell[1]], line).load());
+        (start.offset(head as usize).cast::<Chunk>(), head, parts)
+    };
+    if first_row > 0 && left([1 << log2[0], 0])[0] >= 0 {
+        for line in 0..SIDE {
+            let (at, head, parts) = column(line);
+            at.store_if((line as i32) < columns, chunk::cut(parts, head));
+        }
+        return;
+    }
+    for line in (0..SIDE).filter(|&line| (line as i32) < columns) {
+        let (at, head, [own, below]) = column(line);
+        let room = rows - head as i32 / 2;
         let is_continued = runs_on & (room > 0) & (line as i32 + 1 < columns);
         chunk::store_halves(
             at,
@@ -225,6 +247,21 @@ fn ragged(args: &Args) {
             );
         }
     }
+}
+
+/// Whether lines that are `stride` apart from `start` on start at chunks.
+fn is_aligned(start: Global<u16>, stride: usize) -> bool {
+    (start.address() as u32 | (stride as u32) << 1).is_multiple_of(CHUNK_BYTES)
+}
+
+/// The packs that start where `locate` says, of which so many elements exist.
+fn cut_lines<const SIDE: usize>(locate: impl Fn(usize) -> (Global<u16>, i32)) -> [[u16; SIDE]; SIDE] {
+    let loaded: [_; SIDE] = from_fn(|line| {
+        let (start, len) = locate(line);
+        let at = chunk::locate(start.cast());
+        (chunk::load_both(at, 0..2 * len), at.1)
+    });
+    from_fn(|line| chunk::cut(loaded[line].0, loaded[line].1).cast())
 }
 
 kernel! {

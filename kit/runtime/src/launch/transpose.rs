@@ -53,9 +53,12 @@ impl Transposition {
 
         let tiling = Tiling::new(element, width);
         let cells = [rows, columns].map(|size| size.div_ceil(tiling.side));
+        let steps = batch.clone().map(|(_, [_, to])| to);
+        let writes_cells =
+            steps.chain([firsts[1], column_stride, rows]).all(|n| n.is_multiple_of(tiling.side));
         let tile_log2 =
-            if is_ragged { ragged_tile_log2(cells) } else { tile_log2(cells, tiling.cells().ilog2()) };
-        let [down, across] = [(1 << tile_log2[0]) - usize::from(is_ragged), 1 << tile_log2[1]];
+            if !writes_cells { ragged_tile_log2(cells) } else { tile_log2(cells, tiling.cells().ilog2()) };
+        let [down, across] = [(1 << tile_log2[0]) - usize::from(!writes_cells), 1 << tile_log2[1]];
         let [tall, wide] = [down, across].map(|cells| cells * tiling.side);
         let mut tiles = [
             (rows.div_ceil(tall), [tall * row_stride, tall, down, 0]),
@@ -72,6 +75,7 @@ impl Transposition {
             cells: if is_ragged { [rows, columns] } else { cells },
             strides: [row_stride, column_stride],
             tile_log2,
+            writes_cells,
         };
         Some(Self { kernel: if is_ragged { RAGGED } else { TRANSPOSE.get(element, width) }, args, tiling })
     }
