@@ -4,17 +4,20 @@ use crate::{DType, Result};
 use warpsmith_blocks::element::Type;
 use warpsmith_blocks::ids::Ids;
 use warpsmith_kernels::embedding::sort::{
-    Args, DIGIT_BITS, DIGITS, LONGEST_CHUNK, SHARED_BYTES, Sorted, Step, TILE,
+    Args, DIGIT_BITS, DIGITS, LONGEST_CHUNK, SHARED_BYTES, Sorted, Step,
 };
 use warpsmith_kernels::embedding::{SORT, STARTS, THREADS};
 use warpsmith_runtime::kit::Call;
 use warpsmith_simt::{Geometry, Global};
 
+/// Shorter chunks would each take as long, and leave more counts to read.
+const SHORTEST_CHUNK: usize = 2048;
+
 /// Sorts `len` ids, at least one, into scratch, and reports any that are out of range. Unless `starts` is null, it
 /// gets the first entry of each id below the limit, or `len` for one that does not occur.
 pub fn sort(call: &mut Call, ids: Ids, len: usize, starts: Global<usize>) -> Result<Sorted> {
     // Each block reads the counts of all, so their number does not grow with the ids'.
-    let chunk_len = len.div_ceil(call.multiprocessors() as usize).next_multiple_of(TILE).min(LONGEST_CHUNK);
+    let chunk_len = len.div_ceil(call.multiprocessors() as usize).clamp(SHORTEST_CHUNK, LONGEST_CHUNK);
     let chunks = len.div_ceil(chunk_len);
     let geometry = Geometry::new(call.blocks(chunks)?, DIGITS).with_shared_bytes(SHARED_BYTES);
     let counts = call.scratch(DType::U32, &[chunks, DIGITS as usize])?.pointer();

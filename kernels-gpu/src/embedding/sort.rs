@@ -1,8 +1,8 @@
 //! A stable radix sort of ids, which brings the positions of equal ids together, in ascending order.
 //!
 //! Each pass takes one digit, from the lowest up. Every block counts the digits in its chunk of the ids, and in
-//! a second launch works out from all the counts where its own ids go. Each warp has one span of the chunk, and takes
-//! it in strips of an id for each lane.
+//! a second launch works out from all the counts where its own ids go. It sorts them a tile at a time in shared
+//! memory, so that they leave in runs. Each warp has one span of a tile, in strips of an id for each lane.
 
 use super::{THREADS, thread_in_grid};
 use core::sync::atomic::Ordering;
@@ -15,16 +15,16 @@ use warpsmith_simt::{Global, Shared, thread};
 pub const DIGIT_BITS: u32 = 9;
 /// A digit's values. A block has a thread for each.
 pub const DIGITS: u32 = 1 << DIGIT_BITS;
-/// A chunk is a multiple of so many ids.
-pub const TILE: usize = DIGITS as usize * SLOTS;
-/// A block's shared memory: for each digit a counter for each warp and a place, and a total for each warp.
-pub const SHARED_BYTES: u32 = DIGITS * (WARPS * 4 + 8) + WARPS * 8;
+/// Ids in a tile.
+const TILE: usize = DIGITS as usize * SLOTS;
+/// A block's shared memory: a tile, for each digit a counter for each warp and a shift, and a total for each warp.
+pub const SHARED_BYTES: u32 = TILE as u32 * 16 + DIGITS * (WARPS * 2 + 8) + WARPS * 8;
 
 /// A position that no entry has.
 pub(super) const NOWHERE: usize = usize::MAX;
 
-/// Strips that a warp has in flight.
-const SLOTS: usize = 4;
+/// Strips in a span.
+const SLOTS: usize = 6;
 const WARPS: u32 = DIGITS / WARP_SIZE;
 const COUNTS_IN_FLIGHT: usize = 48;
 /// The most ids in a chunk. The counts in flight then add up in 32 bits.
@@ -98,55 +98,96 @@ pub struct Args {
 }
 
 pub(super) fn pass(args: &Args, step: Step) {
-    let (own_digit, own_warp) = (thread::thread_idx_x(), thread::thread_idx_x() / WARP_SIZE);
-    (0..WARPS).for_each(|warp| counter(warp, own_digit).store(0));
+    match step {
+        Step::Count => count(args),
+        Step::Place => place_all(args),
+    }
+}
+
+fn count(args: &Args) {
+    let counter = |digit| Shared::<u32>::base().offset(digit);
+    counter(thread::thread_idx_x()).store(0);
     thread::sync_threads();
-    for_each_strip(args, step == Step::Count, |_, digit| {
-        if digit < DIGITS {
-            counter(own_warp, digit).fetch_add(1, Ordering::Relaxed);
+    for_each_tile(args, args.from.0.is_null(), |_, digits, _| {
+        for slot in 0..SLOTS {
+            if digits[slot] < DIGITS {
+                counter(digits[slot]).fetch_add(1, Ordering::Relaxed);
+            }
         }
     });
     thread::sync_threads();
-
-    let mut count = 0;
-    for warp in 0..WARPS {
-        let before = count;
-        count += counter(warp, own_digit).load();
-        counter(warp, own_digit).store(before);
+    args.counts.offset(thread_in_grid(DIGITS)).store(counter(thread::thread_idx_x()).load());
+    if args.from.0.is_null() && !args.starts.is_null() {
+        clear_starts(args);
     }
-    if step == Step::Count {
-        args.counts.offset(thread_in_grid(DIGITS)).store(count);
-        if args.from.0.is_null() && !args.starts.is_null() {
-            clear_starts(args);
-        }
-        return;
-    }
-    place(own_digit).store(first_place(args));
-    thread::sync_threads();
+}
 
-    for_each_strip(args, false, |entry, digit| {
-        let peers = warp::lanes_with::<{ DIGIT_BITS + 1 }>(digit);
-        let (rank, exists, digit) =
-            ((peers & ((1 << lane_id_x()) - 1)).count_ones(), digit < DIGITS, digit % DIGITS);
-        let before = counter(own_warp, digit).load();
-        args.to.0.offset(place(digit).load() + (before + rank) as usize).store_if(exists, entry);
-        warp::sync_warp();
-        if exists && rank == 0 {
-            counter(own_warp, digit).store(before + peers.count_ones());
+fn place_all(args: &Args) {
+    let (own_digit, own_warp) = (thread::thread_idx_x(), thread::thread_idx_x() / WARP_SIZE);
+    // This chunk's ids go after all smaller digits, and after the same digit in earlier chunks.
+    let [in_earlier_chunks, in_all] = tally(args);
+    let mut next = in_earlier_chunks + sum_of_earlier_threads(in_all);
+    for_each_tile(args, false, |entries, digits, len| {
+        (0..WARPS).for_each(|warp| counter(warp, own_digit).store(0));
+        thread::sync_threads();
+        let ranks = digits.each(|digit| rank_in_span(own_warp, digit));
+        thread::sync_threads();
+
+        let counts: [_; WARPS as usize] = from_fn(|warp| counter(warp as u32, own_digit).load());
+        let count = usize::from(counts.iter().sum::<u16>());
+        let mut start = sum_of_earlier_threads(count);
+        shift(own_digit).store(next.wrapping_sub(start));
+        next += count;
+        for warp in 0..WARPS {
+            counter(warp, own_digit).store(start as u16);
+            start += usize::from(counts[warp as usize]);
         }
-        warp::sync_warp();
+        thread::sync_threads();
+
+        for slot in 0..SLOTS {
+            if digits[slot] < DIGITS {
+                staged(u32::from(counter(own_warp, digits[slot]).load()) + ranks[slot]).store(entries[slot]);
+            }
+        }
+        thread::sync_threads();
+        for slot in 0..SLOTS as u32 {
+            let index = slot * DIGITS + thread::thread_idx_x();
+            if index < len {
+                let entry = staged(index).load();
+                args.to
+                    .0
+                    .offset(shift(args.digit(entry[0])).load().wrapping_add(index as usize))
+                    .store(entry);
+            }
+        }
     });
 }
 
-/// Shows `visit` this lane's entry in each of its warp's strips, and its digit, or [`DIGITS`] past the last entry.
-fn for_each_strip(args: &Args, report: bool, mut visit: impl FnMut([usize; 2], u32)) {
-    let span = args.chunk_len / WARPS as usize;
-    let mut first = thread_in_grid(DIGITS) / WARP_SIZE as usize * span;
-    let (end, step) = (args.len.min(first + span), SLOTS * WARP_SIZE as usize);
-    let indices = |first: usize| -> [usize; SLOTS] {
-        from_fn(|slot| first + slot * WARP_SIZE as usize + lane_id_x() as usize)
-    };
-    let load = |first: usize| match indices(first) {
+impl Args {
+    fn digit(&self, id: usize) -> u32 {
+        (id >> self.shift) as u32 % DIGITS
+    }
+}
+
+/// How many entries of its `warp`'s span have this lane's `digit` before it. It counts the strip.
+fn rank_in_span(warp: u32, digit: u32) -> u32 {
+    let (peers, counter) = (warp::lanes_with::<{ DIGIT_BITS + 1 }>(digit), counter(warp, digit % DIGITS));
+    let (before, rank) = (u32::from(counter.load()), (peers & ((1 << lane_id_x()) - 1)).count_ones());
+    warp::sync_warp();
+    if digit < DIGITS && rank == 0 {
+        counter.store((before + peers.count_ones()) as u16);
+    }
+    warp::sync_warp();
+    before + rank
+}
+
+/// Shows `visit` this thread's entries in each tile, their digits or [`DIGITS`] past the last, and the tile's length.
+fn for_each_tile(args: &Args, report: bool, mut visit: impl FnMut([[usize; 2]; SLOTS], [u32; SLOTS], u32)) {
+    let mut first = thread::block_idx_x() as usize * args.chunk_len;
+    let end = args.len.min(first + args.chunk_len);
+    let strip = |slot: usize| thread::thread_idx_x() / WARP_SIZE * SLOTS as u32 + slot as u32;
+    let index = |first: usize, slot: usize| first + (strip(slot) * WARP_SIZE + lane_id_x()) as usize;
+    let load = |first: usize| match from_fn(|slot| index(first, slot)) {
         _ if first >= end => [[0; 2]; SLOTS],
         indices if args.from.0.is_null() => {
             let ids = args.ids.read_all(indices.each(|index| index.min(end - 1)));
@@ -154,34 +195,33 @@ fn for_each_strip(args: &Args, report: bool, mut visit: impl FnMut([usize; 2], u
         }
         indices => indices.each(|index| args.from.get_if(index < end, index)),
     };
-    let mut entries = load(first);
+    let mut loaded = load(first);
     while first < end {
-        let later = load(first + step);
-        for (slot, &[id, position]) in entries.iter().enumerate() {
-            let id = args.ids.check(id as i64, report & args.from.0.is_null()).unwrap_or(args.ids.limit);
-            let digit = (id >> args.shift) as u32 % DIGITS;
-            visit([id, position], if indices(first)[slot] < end { digit } else { DIGITS });
-        }
-        (first, entries) = (first + step, later);
+        let entries = loaded
+            .each(|[id, position]| [args.ids.check(id as i64, report).unwrap_or(args.ids.limit), position]);
+        loaded = load(first + TILE);
+        let digits =
+            from_fn(|slot| if index(first, slot) < end { args.digit(entries[slot][0]) } else { DIGITS });
+        visit(entries, digits, (end - first).min(TILE) as u32);
+        first += TILE;
     }
 }
 
-/// Where this chunk's first id with this thread's digit goes: after all smaller digits, and after the same
-/// digit in earlier chunks.
-fn first_place(args: &Args) -> usize {
-    let (digit, [mut before, mut total]) = (thread::thread_idx_x(), tally(args));
+/// The sum of the `value`s of the block's threads before this one. A barrier must come between two calls.
+fn sum_of_earlier_threads(value: usize) -> usize {
+    let (thread, mut before, mut total) = (thread::thread_idx_x(), 0, value);
     for bit in 0..WARP_SIZE.ilog2() {
         let other_half = warp::shuffle_xor(total, 1 << bit);
-        before += if digit & 1 << bit != 0 { other_half } else { 0 };
+        before += if thread & 1 << bit != 0 { other_half } else { 0 };
         total += other_half;
     }
     if lane_id_x() == 0 {
-        warp_total(digit / WARP_SIZE).store(total);
+        warp_total(thread / WARP_SIZE).store(total);
     }
     thread::sync_threads();
     let totals: [_; WARPS as usize] = from_fn(|warp| warp_total(warp as u32).load());
     (0..WARPS)
-        .fold(before, |sum, warp| sum + if warp < digit / WARP_SIZE { totals[warp as usize] } else { 0 })
+        .fold(before, |sum, warp| sum + if warp < thread / WARP_SIZE { totals[warp as usize] } else { 0 })
 }
 
 /// How often this thread's digit occurs in the chunks before this one, and in all.
@@ -217,14 +257,19 @@ pub(super) fn find_starts(args: &Args) {
     }
 }
 
-fn counter(warp: u32, digit: u32) -> Shared<u32> {
-    Shared::base().offset(warp * DIGITS + digit)
+fn staged(index: u32) -> Shared<[usize; 2]> {
+    Shared::base().offset(index)
 }
 
-fn place(digit: u32) -> Shared<usize> {
+fn counter(warp: u32, digit: u32) -> Shared<u16> {
+    staged(TILE as u32).cast().offset(warp * DIGITS + digit)
+}
+
+/// From a staged entry's index to its place.
+fn shift(digit: u32) -> Shared<usize> {
     counter(WARPS, 0).cast().offset(digit)
 }
 
 fn warp_total(warp: u32) -> Shared<usize> {
-    place(DIGITS).offset(warp)
+    shift(DIGITS).offset(warp)
 }

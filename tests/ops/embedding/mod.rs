@@ -72,7 +72,7 @@ fn every_kernel_matches_the_reference() {
 #[test]
 fn any_number_of_ids_and_rows() {
     for stream in streams() {
-        // Around a group, the ids that need no sort or level, a strip and a tile of the sort, and each level.
+        // Around a group, the ids that need no sort or level, a strip and a chunk of the sort, and each level.
         for len in [1, 32, 33, 64, 65, 128, 129, 256, 257, 2048, 2049, 4096, 4097] {
             check::<f32>(&Coverage::new(&stream), &Case::new(&[3, 4], &[len]));
         }
