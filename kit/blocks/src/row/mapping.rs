@@ -131,7 +131,7 @@ impl Mapping {
 
     /// The same, with room for so many packs of any type. A narrow row then has a team that it nearly fills.
     pub const fn with_slots(mut self, slots: usize) -> Self {
-        if slots > self.slots(Type::Bf16) {
+        if slots > self.slots(Type::Bf16) || self.budget.persistent {
             self.budget = self.budget.with_most_registers();
         }
         Self { slots: Some(slots), ..self }

@@ -44,7 +44,7 @@ pub use window::window_bytes;
 /// | `in warps` | the same, for a persistent kernel whose rows are never narrow |
 /// | `in registers` | none for streamed rows |
 /// | `in all_sizes` | also [shorter and longer shares](Mapping::with_slots), for a kernel of one row that is often narrow |
-/// | `or spread` | also [`Mapping::spread`], for a persistent kernel |
+/// | `or spread` | also [`Mapping::spread`] and a shorter ragged share, for a persistent kernel |
 #[macro_export]
 macro_rules! row_kernels {
     ($(#![list($list:ident)])? $(
@@ -90,7 +90,10 @@ macro_rules! row_kernels {
                 $aligned = Mapping::new(true, Residence::$residence, $budget)$(.with_slots($slots))?,
                 $unaligned = Mapping::new(false, Residence::$residence, $budget)$(.with_slots($slots))?,
             )*
-            $($spread = Mapping::$spread($budget),)?
+            $(
+                $spread = Mapping::$spread($budget),
+                ragged_short = Mapping::new(false, Residence::Block, $budget).with_slots(2),
+            )?
         ])
     };
     (@entries $name:literal, $body:ident, $args:ty, $variants:tt) => {{
