@@ -18,6 +18,11 @@ fn thread_in_grid(threads: u32) -> usize {
     thread::block_idx_x() as usize * threads as usize + thread::thread_idx_x() as usize
 }
 
+/// A ragged row has twice the chunks in flight.
+const fn moving(access: Access) -> Bounds {
+    Bounds { blocks_per_sm: if matches!(access, Ragged) { 3 } else { BOUNDS.blocks_per_sm }, ..BOUNDS }
+}
+
 kernels! {
     #![list(FAMILIES)]
 
@@ -25,7 +30,7 @@ kernels! {
     READ = "embedding": Family<rows::Args, Access> {
         types: [u8],
         variants: [by1 = Bytes(1), by2 = Bytes(2), by4 = Bytes(4), by8 = Bytes(8), by16 = Bytes(16), ragged = Ragged],
-        bounds: BOUNDS,
+        bounds: moving(VARIANT),
         body: |args| rows::read(args, VARIANT),
     }
 
@@ -33,7 +38,7 @@ kernels! {
     WRITE = "write_rows": Family<rows::Args, Access> {
         types: [u8],
         variants: [by1 = Bytes(1), by2 = Bytes(2), by4 = Bytes(4), by8 = Bytes(8), by16 = Bytes(16), ragged = Ragged],
-        bounds: Bounds { blocks_per_sm: if matches!(VARIANT, Ragged) { 3 } else { BOUNDS.blocks_per_sm }, ..BOUNDS },
+        bounds: moving(VARIANT),
         body: |args| rows::write(args, VARIANT),
     }
 

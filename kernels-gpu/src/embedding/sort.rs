@@ -109,9 +109,9 @@ fn count(args: &Args) {
     counter(thread::thread_idx_x()).store(0);
     thread::sync_threads();
     for_each_tile(args, args.from.0.is_null(), |_, digits, _| {
-        for slot in 0..SLOTS {
-            if digits[slot] < DIGITS {
-                counter(digits[slot]).fetch_add(1, Ordering::Relaxed);
+        for &digit in &digits {
+            if digit < DIGITS {
+                counter(digit).fetch_add(1, Ordering::Relaxed);
             }
         }
     });

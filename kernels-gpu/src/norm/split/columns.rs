@@ -160,7 +160,7 @@ impl<R: Real> Members<R> {
 /// Each thread measures from its first row. It has few, so few digits cancel.
 fn moments<T: Float, const V: usize>(args: &Args<ForwardArgs>) {
     let (worker, zero) = (Worker::<V>::of_first_pass(args), T::Real::ZERO);
-    let (mut count, mut origin, mut sums, mut squares) = (zero, [zero; V], [zero; V], [zero; V]);
+    let (mut origin, mut sums, mut squares) = ([zero; V], [zero; V], [zero; V]);
     worker.for_each_row::<T, 1>([args.pass.x], |row, [x]| {
         if row == worker.member {
             origin = x;
@@ -168,9 +168,9 @@ fn moments<T: Float, const V: usize>(args: &Args<ForwardArgs>) {
         let distances: [_; V] = from_fn(|lane| x[lane] - origin[lane]);
         sums = from_fn(|lane| sums[lane] + distances[lane]);
         squares = from_fn(|lane| distances[lane].fma(distances[lane], squares[lane]));
-        count = count + T::Real::ONE;
     });
-    let per_row = count.max(T::Real::ONE).recip();
+    let count = (worker.len + worker.members - 1 - worker.member) >> worker.members.trailing_zeros();
+    let per_row = T::Real::of(count.max(1).into()).recip();
     let own = from_fn(|lane| {
         let offset = sums[lane] * per_row;
         [origin[lane] + offset, offset.fma(-sums[lane], squares[lane])]

@@ -43,9 +43,14 @@ impl<T: Plain, const TRANSPOSED: bool> Loader<T, TRANSPOSED> for Ragged {
         let bytes = 2 * (columns as i32 - column as i32);
 
         let first = rest.start.offset(row as usize * rest.stride + column as usize).settled();
+        let mut next = first;
         let rows_before = move |pass: usize| pass as u32 * rows_a_pass;
         let loaded: [_; MOST_PASSES] = from_fn(|pass| {
-            let at = chunk::locate(first.offset(rows_before(pass) as usize * rest.stride).cast());
+            let row_start =
+                if TRANSPOSED { next } else { first.offset(rows_before(pass) as usize * rest.stride) };
+            let at = chunk::locate(row_start.cast());
+            // Worked out ahead of the product's loop, two transposed factors' offsets would not fit in the registers.
+            next = next.offset(rows_a_pass as usize * rest.stride).settled();
             let exists = rows_before(pass) < lines && row + rows_before(pass) < rows;
             (chunk::load_both(at, 0..if exists { bytes } else { 0 }), at.1)
         });
@@ -54,9 +59,9 @@ impl<T: Plain, const TRANSPOSED: bool> Loader<T, TRANSPOSED> for Ragged {
 
         let (place, kept) = (Tile::<T, TRANSPOSED>::place, leading_bytes(bytes));
         move |part| {
-            for pass in 0..MOST_PASSES {
+            for (pass, &(chunks, shift)) in loaded.iter().enumerate() {
                 if part == PARTS - 1 && rows_before(pass) < lines {
-                    let pack = chunk::cut(loaded[pass].0, loaded[pass].1);
+                    let pack = chunk::cut(chunks, shift);
                     let pack: Chunk = if TRANSPOSED { pack } else { from_fn(|word| pack[word] & kept[word]) };
                     tile.at(place(row, column), place(rows_before(pass), 0)).store(pack);
                 }
