@@ -1,13 +1,13 @@
 //! The forward pass: its choice of kernel, and its launches.
 
-use super::Attention;
-use super::problem::{
-    FEW_ROWS, Problem, heads, hopper_geometry, mapped, portable_geometry, readable, writable,
-};
+use super::operands::{mapped, readable, writable};
+use super::plan::no_cut;
+use super::problem::{FEW_ROWS, Problem, hopper_geometry, portable_geometry};
+use super::{Attention, planned};
 use crate::{DType, Result, Stream};
 use warpsmith_blocks::tile::PATCH_ROWS;
 use warpsmith_kernels::attention::{
-    COMBINE, FORWARD, Forward, HOPPER_FORWARD, Heads, combine, hopper, portable,
+    COMBINE, FORWARD, Forward, HOPPER_FORWARD, Heads, Order, Partials, combine, hopper, portable,
 };
 use warpsmith_runtime::kit::{Call, Operand, RawView};
 use warpsmith_simt::{Geometry, Global};
@@ -35,51 +35,65 @@ pub fn run(
     stream.call(OP, |call| {
         let (y, lse) = (call.output("y", y)?, call.optional_output("lse", lse)?);
         let problem = Problem::new(call, attention, inputs)?;
-        let [q, k, v] = &problem.inputs;
-        call.expect_shape(&y, &q.shape())?;
-        call.expect_shapes([lse.as_ref()], &q.shape()[..3])?;
-        if y.is_empty() {
-            return Ok(());
+        call.expect_shape(&y, &problem.given[0].shape())?;
+        problem.expect_lse(call, lse.as_ref())?;
+        let (y, lse) = (problem.forms[0].arrange(&y), lse.map(|lse| problem.forms[0].arrange(&lse)));
+        match (y.is_empty(), problem.is_planned) {
+            (true, _) => Ok(()),
+            (false, true) => planned::run(call, &problem, attention.batch_invariant, y, lse),
+            (false, false) => run_regular(call, &problem, y, lse),
         }
-        let Choice { tile, heads: tiled_heads, tiles, splits } = choose(call, &problem, y);
-        let on_hopper = tile == Tile::Hopper;
-        let order = problem.order(call, tiled_heads, tiles * splits, k)?;
-        let (q, k, v) =
-            (readable(call, q, on_hopper)?, readable(call, k, on_hopper)?, readable(call, v, on_hopper)?);
-        let (y, rows) = (writable(call, &y, on_hopper)?, y.len() / problem.width);
-        let partials = match splits {
-            1 => Global::NULL,
-            _ => call.scratch(DType::F32, &[rows, splits, combine::partial_len(problem.width)])?.pointer(),
-        };
-        let args = Forward {
-            problem: problem.on_device,
-            order,
-            q: heads(&q),
-            k: heads(&k),
-            v: heads(&v),
-            y: heads(&y),
-            lse: lse.as_ref().map_or(Heads::ABSENT, heads),
-            splits: splits as u32,
-            partials,
-        };
-        if on_hopper {
-            let tiles = [(&q, hopper::ROWS), (&k, hopper::ROWS), (&v, hopper::ROWS), (&y, PATCH_ROWS)];
-            let (geometry, args) = (hopper_geometry(call, &order), mapped(call, tiles, args)?);
-            // SAFETY: the maps keep to the operands, and each query is in one tile.
-            return unsafe { call.launch(problem.kernel(&HOPPER_FORWARD), geometry, &args) };
-        }
-        let kernel = FORWARD.get(y.dtype.on_device(), (problem.slices(), tile == Tile::Tall));
-        let geometry = portable_geometry(&order, portable::shared_bytes(problem.patches()));
-        // SAFETY: accesses stop at the problem's sizes, and each split of each query is in one block.
-        unsafe { call.launch(kernel, geometry, &args)? };
-        if splits > 1 {
-            let blocks = call.blocks(rows.div_ceil(combine::QUERIES as usize))?;
-            let kernel = COMBINE.get(y.dtype.on_device(), ());
-            // SAFETY: the first launch wrote every partial result, and each query has a warp of its own.
-            unsafe { call.launch(kernel, Geometry::new(blocks, combine::BOUNDS.threads), &args)? };
-        }
-        Ok(())
     })
+}
+
+fn run_regular(call: &mut Call, problem: &Problem, y: Operand, lse: Option<Operand>) -> Result<()> {
+    let Choice { tile, heads: tiled_heads, tiles, splits } = choose(call, problem, y);
+    let (on_hopper, queries) = (tile == Tile::Hopper, problem.batches * problem.queries);
+    let order = problem.order(call, tiled_heads, tiles * splits, &problem.inputs[1])?;
+    let mut read = |index: usize| readable(call, &problem.inputs[index], on_hopper);
+    let operands = [read(0)?, read(1)?, read(2)?, writable(call, &y, on_hopper)?];
+    let mut args = Forward { order, ..forward_args(problem, &operands, lse) };
+    if on_hopper {
+        let [q, k, v, y] = &operands;
+        let tiles = [(q, hopper::ROWS), (k, hopper::ROWS), (v, hopper::ROWS), (y, PATCH_ROWS)];
+        let (geometry, args) = (hopper_geometry(call, order.turns()), mapped(call, tiles, args)?);
+        // SAFETY: the maps keep to the operands, and each query is in one tile.
+        return unsafe { call.launch(problem.kernel(&HOPPER_FORWARD), geometry, &args) };
+    }
+    if splits > 1 {
+        let partials =
+            call.scratch(DType::F32, &[queries, splits, problem.heads, Partials::len(problem.width)])?;
+        (args.partials.start, args.partials.splits) = (partials.pointer(), splits as u32);
+    }
+    let kernel = FORWARD.get(y.dtype.on_device(), (problem.slices(), tile == Tile::Tall));
+    let geometry = portable_geometry(order.turns(), portable::forward_shared_bytes(problem.patches()));
+    // SAFETY: accesses stop at the problem's sizes, and each split of each query is in one block.
+    unsafe { call.launch(kernel, geometry, &args)? };
+    if splits > 1 { combine(call, problem, &args, queries) } else { Ok(()) }
+}
+
+/// The arguments for `q`, `k`, `v` and `y`, with no tiles and no splits yet.
+pub fn forward_args(problem: &Problem, [q, k, v, y]: &[Operand; 4], lse: Option<Operand>) -> Forward {
+    let [queries, keys] = problem.forms;
+    Forward {
+        problem: problem.on_device,
+        order: Order::new([0; 3], 1),
+        cut: no_cut(),
+        q: queries.heads(q),
+        k: keys.heads(k),
+        v: keys.heads(v),
+        y: queries.heads(y),
+        lse: lse.map_or(Heads::ABSENT, |lse| queries.heads(&lse)),
+        partials: Partials { start: Global::NULL, places: Global::NULL, splits: 1 },
+    }
+}
+
+/// Joins the splits of so many `queries`, which a launch with the same `args` has left.
+pub fn combine(call: &mut Call, problem: &Problem, args: &Forward, queries: usize) -> Result<()> {
+    let warps = call.blocks(queries * problem.heads * problem.width.div_ceil(combine::COLUMNS as usize))?;
+    let geometry = Geometry::new(warps.div_ceil(combine::WARPS), combine::BOUNDS.threads);
+    // SAFETY: that launch wrote every partial result and place, and each warp has columns of its own.
+    unsafe { call.launch(COMBINE.get(problem.inputs[0].dtype.on_device(), ()), geometry, args) }
 }
 
 #[derive(PartialEq)]

@@ -3,6 +3,9 @@
 mod backward;
 mod forward;
 mod gradients;
+mod operands;
+mod plan;
+mod planned;
 mod problem;
 
 pub use gradients::{AttentionGradients, AttentionGradientsMut};
@@ -13,8 +16,15 @@ use warpsmith_runtime::kit::{RawView, allocating};
 /// `y = softmax(scale * q k^T) v` over the keys that each query sees, with no matrix of scores in memory.
 ///
 /// `q` and `y` are `[batch, heads, queries, size]`, and `k` and `v` are `[batch, key heads, keys, size]`. They are
-/// `f16` or `bf16`, and `size` is a multiple of 8 up to 128. The key heads divide the heads (GQA): head `h` uses key head
+/// `f16` or `bf16`, and `size` is a multiple of 8 up to 256. The key heads divide the heads (GQA): head `h` uses key head
 /// `h / (heads / key heads)`. Views of a packed QKV tensor or of a KV cache are read and written where they lie.
+///
+/// Either side may be laid out otherwise. Lengths, offsets and pages are read on the device, so one graph serves any mix:
+///
+/// | with | its tensors are |
+/// |---|---|
+/// | [`query_offsets`](Self::query_offsets), [`key_offsets`](Self::key_offsets) | `[tokens, heads, size]`: sequence after sequence |
+/// | [`page_table`](Self::page_table) | `[pages, page size, key heads, size]` |
 ///
 /// With a batch's lengths `q` and `k`, query `i` sees key `j` when `i < q`, `j < k` and, if causal,
 /// `j <= i + k - q`. A query that sees no key gives 0, with a log-sum-exp of -inf. Rows past a length have no
@@ -49,6 +59,13 @@ pub struct Attention<'a> {
     causal: bool,
     query_lengths: Option<RawView<'a>>,
     key_lengths: Option<RawView<'a>>,
+    query_offsets: Option<RawView<'a>>,
+    key_offsets: Option<RawView<'a>>,
+    page_table: Option<RawView<'a>>,
+    window: Option<usize>,
+    soft_cap: Option<f64>,
+    bias: Option<RawView<'a>>,
+    batch_invariant: bool,
 }
 
 impl<'a> Attention<'a> {
@@ -77,6 +94,65 @@ impl<'a> Attention<'a> {
         Self { key_lengths: Some(lengths.into().raw()), ..self }
     }
 
+    /// Packs the queries: sequence `b` has the tokens from `offsets[b]` to `offsets[b + 1]`, so there are `[batch + 1]`.
+    /// Tokens before the first and after the last get 0.
+    ///
+    /// An offset that is out of range, or greater than the next, makes all results 0, and is an error at the next wait.
+    pub fn query_offsets<I: Id>(self, offsets: impl Into<View<'a, I>>) -> Self {
+        Self { query_offsets: Some(offsets.into().raw()), ..self }
+    }
+
+    /// Packs the keys and the values, likewise.
+    pub fn key_offsets<I: Id>(self, offsets: impl Into<View<'a, I>>) -> Self {
+        Self { key_offsets: Some(offsets.into().raw()), ..self }
+    }
+
+    /// Reads the keys and the values from pages of any size, which sequences may share. Key `j` of sequence `b` is in the
+    /// page `table[b, j / page size]`. It needs [`key_lengths`](Self::key_lengths), and has no backward pass.
+    ///
+    /// Only the pages of keys that some query sees are looked up. One that is out of range is not read, and is an error
+    /// at the next wait.
+    ///
+    /// ```
+    /// # use warpsmith::*;
+    /// let stream = Device::cpu().stream()?;
+    /// // Two pages of 16 keys, whose values are 1 and 3.
+    /// let values = [1.0, 3.0].map(|value| [bf16::from_f32(value); 16 * 8]);
+    /// let (k, v) = (stream.zeros([2, 16, 1, 8])?, stream.upload(values.as_flattened(), [2, 16, 1, 8])?);
+    /// // One sequence decodes after 32 keys, and one that shares its second page has a prompt of 2.
+    /// let (table, lengths) = (stream.upload(&[0, 1, 1, -1], [2, 2])?, stream.upload(&[32, 2], [2])?);
+    /// let (q, offsets) = (stream.zeros([3, 1, 8])?, stream.upload(&[0, 1, 3], [3])?);
+    /// let attention = Attention::new().causal(true).query_offsets(&offsets).page_table(&table).key_lengths(&lengths);
+    /// let y = attention.forward(&stream, &q, &k, &v)?;
+    /// assert_eq!(stream.download(y.select(2, 0)?)?, [2.0, 3.0, 3.0].map(bf16::from_f32));
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn page_table<I: Id>(self, table: impl Into<View<'a, I>>) -> Self {
+        Self { page_table: Some(table.into().raw()), ..self }
+    }
+
+    /// Hides the keys that are `window` or more before a query's own: it sees key `j` only if `j > i + k - q - window`.
+    pub fn window(self, window: usize) -> Self {
+        Self { window: Some(window), ..self }
+    }
+
+    /// Turns each scaled score into `cap * tanh(score / cap)`.
+    pub fn soft_cap(self, cap: f64) -> Self {
+        Self { soft_cap: Some(cap), ..self }
+    }
+
+    /// Adds `bias` to the scores, after the scale and the cap. It broadcasts to `[batch, heads, queries, keys]`, has the
+    /// type of `q` or f32, and gets no gradient. A packed or paged sequence that is longer than it is out of range.
+    pub fn bias<B: Float>(self, bias: impl Into<View<'a, B>>) -> Self {
+        Self { bias: Some(bias.into().raw()), ..self }
+    }
+
+    /// Whether the bits of a query's result depend on nothing but that query and the keys and values that it sees: not on
+    /// the rest of the batch, the layout, the pages, or how a prompt is cut into chunks. Long prompts then take longer.
+    pub fn batch_invariant(self, batch_invariant: bool) -> Self {
+        Self { batch_invariant, ..self }
+    }
+
     /// The result, as a new tensor.
     pub fn forward<'x, T: Float>(
         &self,
@@ -101,8 +177,8 @@ impl<'a> Attention<'a> {
         forward::run(stream, self, [q.into().raw(), k.into().raw(), v.into().raw()], y.into().raw(), None)
     }
 
-    /// The result, and the log-sum-exp of each query's scaled scores as `[batch, heads, queries]`, which the backward
-    /// pass needs.
+    /// The result, and the log-sum-exp of each query's scaled scores, which the backward pass needs. That has the
+    /// shape of `q` without its last axis.
     pub fn forward_saving<'x, T: Float>(
         &self,
         stream: &Stream,

@@ -1,17 +1,22 @@
-//! What both passes check, and how they hand their operands to kernels.
+//! What both passes check.
 
 use super::Attention;
+use super::operands::Form;
 use crate::{DType, Result};
+use std::f64::consts::LOG2_E;
+use warpsmith_blocks::divisor::ShortDivisor;
+use warpsmith_blocks::gemm::epilogue::Matrix;
+use warpsmith_blocks::ids::Ids;
 use warpsmith_blocks::kernel::{Family, Kernel};
-use warpsmith_blocks::tile::PATCH_COLUMNS;
 use warpsmith_blocks::tile::specialized;
-use warpsmith_kernels::attention::hopper::Mapped;
-use warpsmith_kernels::attention::{self as kernels, Heads, Order, portable};
+use warpsmith_kernels::attention::{self as kernels, Order, Pages, Scoring, Side, patches, portable};
 use warpsmith_runtime::kit::{Call, Operand, RawView};
 use warpsmith_simt::Geometry;
-use warpsmith_simt::tma::TensorMap;
 
-const WIDEST_HEAD: usize = 128;
+const WIDEST_HEAD: usize = 256;
+/// Wider heads have only planned kernels.
+const WIDEST_REGULAR_HEAD: usize = 128;
+const MOST: usize = kernels::Problem::MOST;
 /// With no more rows than this, most of a tile of Hopper's would be padding.
 pub const FEW_ROWS: usize = 32;
 /// What the tiles that run together may sweep over, and still find it in the L2 cache.
@@ -19,59 +24,129 @@ const SECTION_BYTES: usize = 20 << 20;
 
 /// The checked inputs of either pass.
 pub struct Problem {
-    /// `q`, `k` and `v`.
+    /// `q`, `k` and `v`, as the caller gave them.
+    pub given: [Operand; 3],
+    /// The same, arranged.
     pub inputs: [Operand; 3],
+    /// Of the queries, and of the keys.
+    pub forms: [Form; 2],
+    /// The sequences.
     pub batches: usize,
     pub heads: usize,
     pub key_heads: usize,
+    /// Those that a sequence has room for or, if they are packed, those of all.
     pub queries: usize,
     pub keys: usize,
     pub width: usize,
     pub causal: bool,
+    /// Whether it needs the kernels whose tasks are planned on the device.
+    pub is_planned: bool,
     pub on_device: kernels::Problem,
 }
 
 impl Problem {
     pub fn new(call: &mut Call, attention: &Attention, [q, k, v]: [RawView; 3]) -> Result<Self> {
-        let inputs @ [q, k, v] = [call.input("q", q)?, call.input("k", k)?, call.input("v", v)?];
+        let given @ [q, k, v] = [call.input("q", q)?, call.input("k", k)?, call.input("v", v)?];
         if !matches!(q.dtype, DType::F16 | DType::Bf16) {
             return Err(call.invalid("q", "f16 or bf16", q.dtype));
         }
-        let q_shape @ [batches, heads, queries, width] = sizes(call, &q)?;
-        let k_shape @ [_, key_heads, keys, _] = sizes(call, &k)?;
+        let forms = attention.forms(call)?;
+        let [query_batches, heads, queries, width] = forms[0].expect(call, &q)?;
+        let [key_batches, key_heads, key_rows, key_width] = forms[1].expect(call, &k)?;
         if !(1..=WIDEST_HEAD).contains(&width) || !width.is_multiple_of(q.dtype.lanes()) {
-            return Err(call.invalid("q", "a head size that is a multiple of 8, from 8 to 128", width));
+            return Err(call.invalid("q", "a head size that is a multiple of 8, from 8 to 256", width));
         }
-        call.expect_shapes([Some(&k), Some(&v)], &[batches, key_heads, keys, width])?;
+        let query_offsets = call.optional_input("query_offsets", attention.query_offsets)?;
+        let batches = query_offsets.map_or(Ok(query_batches), |offsets| sequences(call, &offsets))?;
+        if key_width != width || forms[1] == Form::Dense && key_batches != batches {
+            let mut expected = k.shape();
+            expected[k.rank() - 1] = width;
+            expected[0] = if forms[1] == Form::Dense { batches } else { expected[0] };
+            call.expect_shape(&k, &expected)?;
+        }
+        call.expect_shape(&v, &k.shape())?;
         if !heads.is_multiple_of(key_heads) || key_heads > heads {
             return Err(call.invalid("k", format!("a number of heads that divides q's {heads}"), key_heads));
         }
         // The rows of one key head's group are numbered together.
-        if heads / key_heads.max(1) * queries > kernels::Problem::MOST {
+        if heads / key_heads.max(1) * queries > MOST {
             return Err(call.invalid("q", "at most 2^29 rows for each key head", q.shape()));
         }
-        let scale = attention.scale.unwrap_or((width as f64).sqrt().recip());
-        if !((scale * std::f64::consts::LOG2_E) as f32).is_finite() {
-            return Err(call.invalid("scale", "a number that is finite in f32", scale));
-        }
-        let lengths = [
-            call.lengths("query_lengths", attention.query_lengths, batches, queries)?,
-            call.lengths("key_lengths", attention.key_lengths, batches, keys)?,
+        let pages = pages(call, attention.page_table, batches, [key_batches, key_rows])?;
+        let keys =
+            if forms[1] == Form::Paged { MOST.min(pages.row_len.saturating_mul(key_rows)) } else { key_rows };
+        let (bias, longest) = bias(call, attention.bias, q.dtype, forms, [batches, heads, queries, keys])?;
+        let key_offsets = call.optional_input("key_offsets", attention.key_offsets)?;
+        let sides = [
+            side(
+                call,
+                ("query_lengths", attention.query_lengths),
+                query_offsets,
+                batches,
+                [queries, longest[0]],
+            )?,
+            side(call, ("key_lengths", attention.key_lengths), key_offsets, batches, [keys, longest[1]])?,
         ];
-        let causal = attention.causal;
-        let on_device = kernels::Problem::new(q_shape, k_shape, scale, causal, lengths);
-        Ok(Self { inputs, batches, heads, key_heads, queries, keys, width, causal, on_device })
+
+        let scale = attention.scale.unwrap_or((width as f64).sqrt().recip());
+        let scoring = attention.scoring(call, scale, bias)?;
+        if attention.window == Some(0) {
+            return Err(call.invalid("window", "at least 1, since it counts the query's own key", 0));
+        }
+        let on_device = kernels::Problem {
+            batches: batches as u32,
+            heads: heads as u32,
+            group: ShortDivisor::of(heads / key_heads.max(1)),
+            width: width as u32,
+            scale: scale as f32,
+            binary_scale: if scoring.is_applied { 1.0 } else { scoring.factor },
+            causal: attention.causal,
+            window: attention.window.unwrap_or(MOST).min(MOST) as u32,
+            queries: sides[0],
+            keys: sides[1],
+            pages,
+            scoring,
+        };
+        let is_planned = forms != [Form::Dense; 2]
+            || attention.window.is_some()
+            || scoring.is_applied
+            || width > WIDEST_REGULAR_HEAD;
+        let (inputs, causal) =
+            ([forms[0].arrange(&q), forms[1].arrange(&k), forms[1].arrange(&v)], attention.causal);
+        Ok(Self {
+            given,
+            inputs,
+            forms,
+            batches,
+            heads,
+            key_heads,
+            queries,
+            keys,
+            width,
+            causal,
+            is_planned,
+            on_device,
+        })
     }
 
-    /// The patches across a head.
+    /// The shape of the log-sum-exp is that of `q`, without its last axis.
+    pub fn expect_lse(&self, call: &Call, lse: Option<&Operand>) -> Result<()> {
+        call.expect_shapes([lse], &self.given[0].shape()[..self.given[0].rank() - 1])
+    }
+
+    /// The patches across a head, in the kernels.
     pub fn patches(&self) -> usize {
-        self.width.div_ceil(PATCH_COLUMNS as usize)
+        patches(self.slices())
     }
 
     /// The fewest slices that hold a head, among those that the passes have kernels for.
     pub fn slices(&self) -> usize {
-        let mut variants = kernels::FORWARD.variants().map(|&(slices, _)| slices);
-        variants.find(|slices| 16 * slices >= self.width).expect("the width has been checked")
+        let holds = |slices: &usize| 16 * slices >= self.width;
+        let slices = match self.is_planned {
+            true => kernels::PLANNED_FORWARD.variants().copied().find(holds),
+            false => kernels::FORWARD.variants().map(|&(slices, _)| slices).find(holds),
+        };
+        slices.expect("the width has been checked")
     }
 
     pub fn kernel<Args>(&self, family: &Family<Args, usize>) -> Kernel<Args> {
@@ -95,67 +170,123 @@ impl Problem {
     }
 }
 
-fn sizes(call: &Call, operand: &Operand) -> Result<[usize; 4]> {
-    match *operand.shape() {
-        [a, b, c, d] if a.max(b).max(c) <= kernels::Problem::MOST => Ok([a, b, c, d]),
-        [_, _, _, _] => Err(call.invalid(operand.name, "axes of at most 2^29", operand.shape())),
-        _ => Err(call.invalid(operand.name, "a shape [batch, heads, positions, size]", operand.shape())),
+impl Attention<'_> {
+    fn forms(&self, call: &Call) -> Result<[Form; 2]> {
+        let conflicts = [
+            (
+                "query_lengths",
+                self.query_lengths.and(self.query_offsets),
+                "none, since there are `query_offsets`",
+            ),
+            ("key_lengths", self.key_lengths.and(self.key_offsets), "none, since there are `key_offsets`"),
+            ("key_offsets", self.key_offsets.and(self.page_table), "none, since there is a `page_table`"),
+        ];
+        if let Some((name, _, expected)) = conflicts.into_iter().find(|(_, both, _)| both.is_some()) {
+            return Err(call.invalid(name, expected, "some"));
+        }
+        if self.page_table.is_some() && self.key_lengths.is_none() {
+            return Err(call.invalid("key_lengths", "a length for each row of the `page_table`", "none"));
+        }
+        let form = |offsets: Option<RawView>| if offsets.is_some() { Form::Packed } else { Form::Dense };
+        Ok([
+            form(self.query_offsets),
+            if self.page_table.is_some() { Form::Paged } else { form(self.key_offsets) },
+        ])
+    }
+
+    fn scoring(&self, call: &Call, scale: f64, bias: Matrix) -> Result<Scoring> {
+        let factor = (scale * LOG2_E) as f32;
+        if !factor.is_finite() {
+            return Err(call.invalid("scale", "a number that is finite in f32", scale));
+        }
+        let Some(soft_cap) = self.soft_cap else {
+            // Folded into the softmax, a row's scaling would depend on its neighbours in rare cases.
+            return Ok(Scoring {
+                bias,
+                factor,
+                cap: 0.0,
+                is_applied: bias.is_present() || self.batch_invariant,
+            });
+        };
+        let (factor, cap) = ((scale / soft_cap) as f32, (soft_cap * LOG2_E) as f32);
+        if !(cap.is_normal() && cap > 0.0 && (factor.is_normal() || scale == 0.0)) {
+            return Err(call.invalid(
+                "soft_cap",
+                "a positive number that f32 holds, also over the scale",
+                soft_cap,
+            ));
+        }
+        Ok(Scoring { bias, factor, cap, is_applied: true })
     }
 }
 
-/// `operand` with no stride along its axes of size 1, if kernels can take it as it lies. TMA repeats no row.
-fn direct(operand: &Operand, by_tma: bool) -> Option<Operand> {
-    let mut layout = operand.layout;
-    let mut usable = operand.is_aligned() && layout.strides[3] == 1;
-    for axis in 0..3 {
-        match (layout.shape[axis], layout.strides[axis]) {
-            (1, _) => layout.strides[axis] = 0,
-            (_, stride) => {
-                usable &=
-                    stride.is_multiple_of(operand.dtype.lanes()) && (!by_tma || stride >= layout.shape[3]);
-            }
+fn sequences(call: &Call, offsets: &Operand) -> Result<usize> {
+    match *offsets.shape() {
+        [len @ 1..=MOST] => Ok(len - 1),
+        _ => Err(call.invalid(offsets.name, "a shape [batch + 1]", offsets.shape())),
+    }
+}
+
+fn side(
+    call: &mut Call,
+    (name, lengths): (&'static str, Option<RawView>),
+    offsets: Option<Operand>,
+    batches: usize,
+    [positions, longest]: [usize; 2],
+) -> Result<Side> {
+    call.expect_shapes([offsets.as_ref()], &[batches + 1])?;
+    Ok(Side {
+        positions: positions as u32,
+        longest: longest as u32,
+        lengths: call.lengths(name, lengths, batches, longest)?,
+        offsets: offsets.map_or(Ok(Ids::ABSENT), |offsets| call.ids(&offsets, positions + 1))?,
+    })
+}
+
+fn pages(
+    call: &mut Call,
+    table: Option<RawView>,
+    batches: usize,
+    [pages, size]: [usize; 2],
+) -> Result<Pages> {
+    let Some(table) = call.optional_input("page_table", table)? else {
+        return Ok(Pages { table: Ids::ABSENT, row_len: 0, size: ShortDivisor::of(1) });
+    };
+    match *table.shape() {
+        [rows, row_len] if rows == batches => {
+            Ok(Pages { table: call.ids(&table, pages)?, row_len, size: ShortDivisor::of(size) })
+        }
+        _ => {
+            Err(call.invalid(table.name, format!("a shape [{batches}, pages of a sequence]"), table.shape()))
         }
     }
-    (usable || operand.is_empty()).then(|| operand.with(layout))
 }
 
-/// `input`, or a copy that kernels can read.
-pub fn readable(call: &mut Call, input: &Operand, by_tma: bool) -> Result<Operand> {
-    direct(input, by_tma).map_or_else(|| call.dense_copy(input), Ok)
-}
-
-/// `output`, or scratch that kernels can write in its place.
-pub fn writable(call: &mut Call, output: &Operand, on_hopper: bool) -> Result<Operand> {
-    let output = direct(output, true).map_or_else(|| call.staged(output, false), Ok)?;
-    if on_hopper && !output.accumulate {
-        call.prefill_for_initcheck(&output)?;
+/// The bias, and the most queries and keys that a sequence may have. Packed and paged ones end where the bias does.
+fn bias(
+    call: &mut Call,
+    bias: Option<RawView>,
+    dtype: DType,
+    forms: [Form; 2],
+    mut shape: [usize; 4],
+) -> Result<(Matrix, [usize; 2])> {
+    let Some(bias) = call.optional_input("bias", bias)? else {
+        return Ok((Matrix::NONE, [shape[2], shape[3]]));
+    };
+    call.expect_type_or_wider(&bias, dtype)?;
+    let room = [shape[2], shape[3]];
+    for (side, &size) in (0..2).rev().zip(bias.shape().iter().rev()) {
+        if forms[side] != Form::Dense && size != 1 {
+            shape[2 + side] = size;
+        }
     }
-    Ok(output)
+    Ok((call.broadcast(&bias, &shape)?.matrix(dtype), [0, 1].map(|side| room[side].min(shape[2 + side]))))
 }
 
-pub fn heads(operand: &Operand) -> Heads {
-    let strides = operand.layout.strides;
-    Heads { start: operand.pointer(), strides: [strides[0], strides[1], strides[2]] }
+pub fn portable_geometry(blocks: u32, shared_bytes: u32) -> Geometry {
+    Geometry::new(blocks, portable::THREADS).with_shared_bytes(shared_bytes)
 }
 
-pub fn portable_geometry(order: &Order, shared_bytes: u32) -> Geometry {
-    Geometry::new(order.turns(), portable::THREADS).with_shared_bytes(shared_bytes)
-}
-
-pub fn hopper_geometry(call: &Call, order: &Order) -> Geometry {
-    let blocks = order.turns().min(call.multiprocessors());
-    specialized::geometry(blocks)
-}
-
-/// `args`, after a map of each operand for tiles of so many rows.
-pub fn mapped<Args, const N: usize>(
-    call: &Call,
-    tiles: [(&Operand, u32); N],
-    args: Args,
-) -> Result<Mapped<Args, N>> {
-    let mut maps = [TensorMap([0; _]); N];
-    for (map, (operand, rows)) in maps.iter_mut().zip(tiles) {
-        *map = call.tensor_map(&operand.tensor_layout(rows))?;
-    }
-    Ok(Mapped { maps, args })
+pub fn hopper_geometry(call: &Call, turns: u32) -> Geometry {
+    specialized::geometry(turns.min(call.multiprocessors()))
 }

@@ -13,6 +13,11 @@ use std::process::Command;
 /// The entries that may spill a few registers: the parts that their names have, and why.
 const ALLOWED: &[(&[&str], &str)] = &[
     (&["attention_", "_tall128"], "the sums and the scores take 192 registers"),
+    (&["attention_planned_d"], "the sums leave no registers for the loop over the tasks, around the sweep"),
+    (
+        &["attention_planned_", "_head64"],
+        "three blocks keep enough keys in flight, and have 168 registers each",
+    ),
     (&["group_norm_"], "each pack, or each element of an odd channel, finds and loads a weight of its own"),
     (&["norm_", "_f64_"], "each value takes two registers"),
     (&["norm_backward_"], "column sums fill the registers"),

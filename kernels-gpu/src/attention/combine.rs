@@ -2,6 +2,7 @@
 
 use super::Half;
 use super::operands::{Forward, Rows};
+use super::problem::Task;
 use super::softmax::{HIDDEN, Softmax, conclude, origin};
 use warpsmith_blocks::tile::strip::{self, Strip};
 use warpsmith_simt::compact::{Each, from_fn};
@@ -9,74 +10,112 @@ use warpsmith_simt::float::{exp2_flushed_f32 as exp2, fma_f32, max_f32};
 use warpsmith_simt::warp::{self, WARP_SIZE};
 use warpsmith_simt::{Arch, Bounds, Global, thread};
 
-/// A block has a warp for each of so many queries.
-pub const QUERIES: u32 = 4;
+/// A block has so many warps.
+pub const WARPS: u32 = 4;
+/// Each has so many columns of one head of one query.
+pub const COLUMNS: u32 = 4 * WARP_SIZE;
 /// The launch bounds.
-pub const BOUNDS: Bounds = Bounds::new(Arch::Sm80, QUERIES * WARP_SIZE, 1);
+pub const BOUNDS: Bounds = Bounds::new(Arch::Sm80, WARPS * WARP_SIZE, 1);
 /// The partial sums that a lane loads at once.
-const BATCH: usize = 8;
+const BATCH: usize = 16;
 
-/// The values that one split leaves for one query: its weighted sums, its largest score, its total, and padding.
-pub const fn partial_len(width: usize) -> usize {
-    width + 4
+/// What the splits leave, by query, split and head.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Partials {
+    /// Null if nothing is split.
+    pub start: Global<f32>,
+    /// For each query of a planned launch: the index of its first split, and how many it has. With one, it is done.
+    pub places: Global<[u32; 2]>,
+    /// How many every query has otherwise.
+    pub splits: u32,
+}
+
+impl Partials {
+    /// The values for one head: its weighted sums, its largest score, its total, and padding.
+    pub const fn len(width: usize) -> usize {
+        width + 4
+    }
 }
 
 impl Forward {
-    fn partial(&self, [batch, head, query]: [u32; 3], split: u32) -> Global<f32> {
-        let row =
-            (batch * self.problem.heads + head) as usize * self.problem.queries as usize + query as usize;
-        self.partials
-            .offset((row * self.splits as usize + split as usize) * partial_len(self.problem.width as usize))
+    fn partial(&self, index: u32, head: u32) -> Global<f32> {
+        let row = index as usize * self.problem.heads as usize + head as usize;
+        self.partials.start.offset(row * Partials::len(self.problem.width as usize))
+    }
+
+    /// Queries are numbered through the batches, which are so many apart.
+    fn queries_a_batch(&self) -> u32 {
+        if self.problem.queries.offsets.is_present() { 1 } else { self.problem.queries.positions }
+    }
+
+    /// Says where a planned task's sequence leaves the splits of `rows`.
+    pub(super) fn store_places(&self, task: &Task, rows: &Rows) {
+        let is_first = !self.partials.places.is_null() && task.split == 0 && strip::first_column() == 0;
+        for row in 0..2 {
+            let query = rows.batch as usize * self.queries_a_batch() as usize + rows.positions[row] as usize;
+            let place = [task.first_partial + rows.positions[row] * task.splits, task.splits];
+            self.partials
+                .places
+                .offset(query)
+                .store_if(is_first && rows.exist[row] && rows.heads[row] == 0, place);
+        }
     }
 
     /// Leaves one split's part of `rows`.
     pub(super) fn store_partials<const P: usize>(
         &self,
+        task: &Task,
         rows: &Rows,
-        split: u32,
         softmax: &Softmax,
         sums: &Strip<P>,
     ) {
         let (width, totals) = (self.problem.width, softmax.totals());
-        let starts = [0, 1].each(|row| self.partial(rows.at(row), split).settled());
-        for (i, pair) in sums.as_flattened().as_chunks::<2>().0.iter().enumerate() {
+        let index = |row: usize| task.first_partial + rows.positions[row] * task.splits + task.split;
+        let starts = [0, 1].each(|row| self.partial(index(row), rows.heads[row]).settled());
+        for (i, &pair) in sums.as_flattened().as_chunks::<2>().0.iter().enumerate() {
             let (row, column) = strip::place(2 * i);
             let at = starts[row].offset(strip::first_column() as usize).offset(column as usize);
-            at.cast().store_if(rows.exist[row] && column < width, *pair);
+            at.cast()
+                .store_if(rows.exist[row] && column < width, if rows.live[row] { pair } else { [0.0; 2] });
         }
         for row in 0..2 {
-            let is_mine = rows.exist[row] && strip::first_column() == 0;
-            starts[row].offset(width as usize).cast().store_if(is_mine, [softmax.max[row], totals[row]]);
+            let state = if rows.live[row] { [softmax.max[row], totals[row]] } else { [HIDDEN, 0.0] };
+            starts[row]
+                .offset(width as usize)
+                .cast()
+                .store_if(rows.exist[row] && strip::first_column() == 0, state);
         }
     }
 }
 
 pub(super) fn combine<T: Half>(args: &Forward) {
-    let (problem, lane) = (&args.problem, warp::lane_id_x());
-    let index = thread::block_idx_x() * QUERIES + thread::thread_idx_x() / WARP_SIZE;
-    let (head, query) = (index / problem.queries, index % problem.queries);
-    let at @ [batch, ..] = [head / problem.heads, head % problem.heads, query];
-    if batch >= problem.batches {
+    let (problem, Partials { places, splits, .. }) = (&args.problem, args.partials);
+    let (index, parts) =
+        (thread::block_idx_x() * WARPS + thread::thread_idx_x() / WARP_SIZE, problem.width.div_ceil(COLUMNS));
+    let (row, column) = (index / parts, index % parts * COLUMNS + 4 * warp::lane_id_x());
+    let (query, head) = (row / problem.heads, row % problem.heads);
+    let at = [query / args.queries_a_batch(), head, query % args.queries_a_batch()];
+    if at[0] >= if problem.queries.offsets.is_present() { problem.queries.positions } else { problem.batches }
+    {
         return;
     }
-    let live = problem.mask(batch, false).sees(query);
-    let splits = if live { args.splits } else { 0 };
-    let state = |split: u32| {
-        let state = args.partial(at, split).offset(problem.width as usize).cast::<[f32; 2]>();
-        state.load_if(split < splits, [HIDDEN, 0.0])
-    };
-    let own =
-        (0..splits.div_ceil(WARP_SIZE)).fold(HIDDEN, |max, i| max_f32(max, state(i * WARP_SIZE + lane)[0]));
-    let max = (0..WARP_SIZE.ilog2()).fold(own, |max, bit| max_f32(max, warp::shuffle_xor(max, 1 << bit)));
+    let [first, splits] = places.offset(query as usize).load_if(!places.is_null(), [query * splits, splits]);
+    if splits < 2 {
+        return;
+    }
 
-    let (column, has_columns) = (4 * lane as usize, 4 * lane < problem.width);
-    let (mut sums, mut total) = ([0.0; 4], 0.0);
-    for first in (0..splits).step_by(BATCH) {
+    let (mut sums, mut max, mut total, has_columns) = ([0.0; 4], HIDDEN, 0.0, column < problem.width);
+    for batch in (0..splits).step_by(BATCH) {
         let parts: [([f32; 2], [f32; 4]); BATCH] = from_fn(|i| {
-            let split = first + i as u32;
-            let sums = args.partial(at, split).offset(column).cast();
-            (state(split), sums.load_if(has_columns && split < splits, [0.0; 4]))
+            let (part, exists) = (args.partial(first + batch + i as u32, head), batch + (i as u32) < splits);
+            let state = part.offset(problem.width as usize).cast().load_if(exists, [HIDDEN, 0.0]);
+            (state, part.offset(column as usize).cast().load_if(exists && has_columns, [0.0; 4]))
         });
+        let earlier = max;
+        max = parts.iter().fold(max, |max, ([part_max, _], _)| max_f32(max, *part_max));
+        let factor = exp2(earlier - origin(max));
+        (sums, total) = (sums.each(|sum| sum * factor), total * factor);
         for ([part_max, part_total], part) in &parts {
             let factor = exp2(part_max - origin(max));
             sums = from_fn(|i| fma_f32(part[i], factor, sums[i]));
@@ -84,6 +123,7 @@ pub(super) fn combine<T: Half>(args: &Forward) {
         }
     }
     let (factor, lse) = conclude(max, total);
-    args.y.row::<T>(at).offset(column).cast().store_if(has_columns, T::round(sums.each(|sum| sum * factor)));
-    args.lse.row(at).store_if(args.lse.is_present() && lane == 0, lse);
+    let y = args.y.row::<T>(at).offset(column as usize);
+    y.cast().store_if(has_columns, T::round(sums.each(|sum| sum * factor)));
+    args.lse.row(at).store_if(args.lse.is_present() && column == 0, lse);
 }

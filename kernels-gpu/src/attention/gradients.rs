@@ -6,13 +6,15 @@
 use super::Half;
 use super::mask::Mask;
 use super::operands::{Backward, Rows};
+use super::problem::Task;
 use super::softmax::HIDDEN;
 use core::f32::consts::LOG2_E;
 use warpsmith_blocks::tile::PATCH_COLUMNS;
 use warpsmith_blocks::tile::strip::{self, Packed, Strip};
 use warpsmith_simt::compact::Each;
 use warpsmith_simt::float::{abs_f32, exp2_flushed_f32 as exp2, fma_f32, max_f32, min_f32};
-use warpsmith_simt::{Global, Shared, warp};
+use warpsmith_simt::integer::mul_wide;
+use warpsmith_simt::{Global, Plain, Shared, warp};
 
 /// Up to this size, the rounding of a level leaves no weight so far above 1 that 16 bits would show it.
 const FINE_LEVEL: f32 = 512.0;
@@ -108,11 +110,11 @@ pub(super) struct InRows {
 }
 
 impl InRows {
-    /// Leaves them for the second pass.
-    pub fn store(&self, args: &Backward, rows: &Rows, mask: &Mask) {
+    /// Leaves them for the second pass, as [`Statistics::at`] finds them.
+    pub fn store(&self, statistics: Statistics, matrix: u32, rows: &Rows, mask: &Mask) {
         for row in 0..2 {
             let from_end = rows.positions[row] as i32 - mask.queries;
-            let at = args.statistics_at(rows.batch, rows.heads[row], from_end);
+            let at = statistics.at(matrix, from_end);
             at.store_if(strip::first_column() == 0, self.levels[row]);
             at.offset(PATCH_COLUMNS as usize).store_if(strip::first_column() == 0, self.means[row]);
         }
@@ -169,12 +171,29 @@ impl ByQuery for InColumns {
     }
 }
 
+impl Statistics {
+    /// The level of the query that is so far `from_end` of its length, -1 for the last, in this `matrix` of all the
+    /// batches' heads.
+    pub(super) fn at(self, matrix: u32, from_end: i32) -> Global<f32> {
+        let place = if from_end < 0 { from_end + self.places as i32 } else { from_end } as u32;
+        let first: usize = mul_wide(matrix, self.places).cast();
+        self.start.offset(2 * first + (2 * place - place % PATCH_COLUMNS) as usize)
+    }
+}
+
 impl Backward {
-    /// The level of the query that is so far `from_end` of its batch's length: -1 for the last.
-    pub(super) fn statistics_at(&self, batch: u32, head: u32, from_end: i32) -> Global<f32> {
-        let Statistics { start, places } = self.statistics;
-        let place = if from_end < 0 { from_end + places as i32 } else { from_end } as u32;
-        let head = (batch * self.problem.heads + head) as usize * places as usize;
-        start.offset(2 * head + (2 * place - place % PATCH_COLUMNS) as usize)
+    /// Where a task's sequence has its statistics, and the matrix of one `head`. A planned one has only the places for
+    /// its length.
+    pub(super) fn statistics_of<const PLANNED: bool>(&self, task: &Task, head: u32) -> (Statistics, u32) {
+        if !PLANNED {
+            return (self.statistics, task.batch * self.problem.heads + head);
+        }
+        let first = match self.problem.queries.offsets.is_present() {
+            // Each sequence before it has rounded its places up by less than a tile.
+            true => (task.origins[0] / PATCH_COLUMNS + task.batch) as usize * PATCH_COLUMNS as usize,
+            false => task.batch as usize * self.statistics.places as usize,
+        };
+        let start = self.statistics.start.offset(2 * first * self.problem.heads as usize);
+        (Statistics { start, places: task.lengths[0].next_multiple_of(PATCH_COLUMNS) }, head)
     }
 }

@@ -6,41 +6,65 @@ use warpsmith_blocks::tile::{PATCH_COLUMNS, PATCH_ROWS};
 use warpsmith_simt::compact::Each;
 use warpsmith_simt::warp;
 
-/// One batch's lengths and mask.
+/// One sequence's lengths and mask.
 #[derive(Clone, Copy)]
 pub struct Mask {
     pub queries: i32,
     pub keys: i32,
     /// Query `i` sees no key from `i + lead` on.
     lead: i32,
+    /// Nor any before `i + trail`, in a kernel that has windows.
+    trail: Option<i32>,
 }
 
-/// Tiles that go back from `end`.
+/// The tiles of the other side that a block goes through.
 ///
-/// The tile that is not whole is thus the one at the start, where it is padded with zeros. What lies past a length
-/// is never loaded: it may be NaN, which a weight of 0 would not hide.
+/// What lies past a length is never loaded: it may be NaN, which a weight of 0 would not hide.
 #[derive(Clone, Copy)]
 pub struct Sweep {
-    end: i32,
-    rows: u32,
+    /// The first row of the tile that would come before the first.
+    before: i32,
+    stride: i32,
     pub steps: u32,
 }
 
 impl Sweep {
-    fn new(range: Range<i32>, rows: u32) -> Self {
-        Self { end: range.end, rows, steps: ((range.end - range.start).max(0) as u32).div_ceil(rows) }
+    /// Back from the end, so that the tile that is not whole starts below row 0, where any tensor map gives zeros.
+    pub fn backwards(range: Range<i32>, rows: u32) -> Self {
+        let steps = ((range.end - range.start).max(0) as u32).div_ceil(rows);
+        Self { before: range.end, stride: -(rows as i32), steps }
+    }
+
+    /// Through tiles that start at multiples of `rows`. They then line up with pages, and do not depend on the length.
+    pub fn forwards(range: Range<i32>, rows: u32) -> Self {
+        let first = (range.start as u32 / rows * rows) as i32;
+        let steps = ((range.end - first) as u32).div_ceil(rows);
+        Self { before: first - rows as i32, stride: rows as i32, steps }.only_if(range.start < range.end)
     }
 
     /// The first row of a step's tile, which may be negative.
     pub fn first(&self, step: u32) -> i32 {
-        self.end - ((step + 1) * self.rows) as i32
+        self.before + (step + 1) as i32 * self.stride
     }
 
     /// The part with this `index`, out of so many `parts`.
     pub fn part(self, index: u32, parts: u32) -> Self {
         let most = self.steps.div_ceil(parts);
-        let before = self.steps.min(index * most);
-        Self { end: self.end - (before * self.rows) as i32, steps: most.min(self.steps - before), ..self }
+        let skipped = self.steps.min(index * most);
+        Self {
+            before: self.before + skipped as i32 * self.stride,
+            steps: most.min(self.steps - skipped),
+            ..self
+        }
+    }
+
+    /// The same going forwards, but the parts take the tiles in turn. A tile's part then depends on its place alone.
+    pub fn interleaved_part(self, index: u32, parts: u32) -> Self {
+        let starting = self.first(0) as u32 / self.stride as u32 % parts;
+        let skipped = if index >= starting { index - starting } else { index + parts - starting };
+        let steps = self.steps.saturating_sub(skipped).div_ceil(parts);
+        let stride = self.stride * parts as i32;
+        Self { before: self.first(skipped) - stride, stride, steps }
     }
 
     /// Itself if it is `wanted`, or else no steps.
@@ -50,14 +74,20 @@ impl Sweep {
 }
 
 impl Mask {
-    pub fn new(queries: i32, keys: i32, causal: bool) -> Self {
-        Self { queries, keys, lead: if causal { keys - queries + 1 } else { keys } }
+    pub fn new([queries, keys]: [i32; 2], causal: bool, window: Option<i32>) -> Self {
+        let next = keys - queries + 1;
+        Self {
+            queries,
+            keys,
+            lead: if causal { next } else { keys },
+            trail: window.map(|window| next - window),
+        }
     }
 
     /// The same. After a shuffle, ptxas knows that all lanes agree, and keeps what follows in uniform registers.
     pub fn uniform(self) -> Self {
         let [queries, keys, lead] = warp::shuffle([self.queries, self.keys, self.lead], 0);
-        Self { queries, keys, lead }
+        Self { queries, keys, lead, trail: self.trail.map(|trail| warp::shuffle(trail, 0)) }
     }
 
     /// Whether `query` sees any key.
@@ -70,29 +100,52 @@ impl Mask {
         (key as i32) < self.keys
     }
 
-    /// The tiles of so many `rows` with the keys that any of these `queries` sees.
-    pub fn keys_seen_by(&self, queries: Range<u32>, rows: u32) -> Sweep {
-        let last = self.queries.min(queries.end as i32) - 1;
-        Sweep::new(0..self.keys.min(last + self.lead), rows).only_if(queries.start as i32 <= last)
+    /// The keys that any of these `queries` sees.
+    pub fn keys_seen(&self, queries: Range<u32>) -> Range<i32> {
+        let (first, last) = (queries.start as i32, self.queries.min(queries.end as i32) - 1);
+        self.first_key(first)..if first <= last { self.keys.min(last + self.lead) } else { 0 }
     }
 
-    /// The tiles of so many `rows` with the queries that see `key` or a later one.
-    pub fn queries_seeing(&self, key: u32, rows: u32) -> Sweep {
-        Sweep::new((key as i32 + 1 - self.lead).max(0)..self.queries, rows).only_if(self.has_key(key))
+    /// The tiles of so many `rows` that hold those, from the last one back.
+    pub fn keys_seen_by(&self, queries: Range<u32>, rows: u32) -> Sweep {
+        Sweep::backwards(self.keys_seen(queries), rows)
+    }
+
+    /// The tiles of so many `rows` with the queries that see any of these `keys`. They are counted back from the length.
+    pub fn queries_seeing(&self, keys: Range<u32>, rows: u32) -> Sweep {
+        let passed = self.trail.map_or(0, |trail| (self.queries - (keys.end as i32 - trail)).max(0) as u32);
+        let queries =
+            (keys.start as i32 + 1 - self.lead).max(0)..self.queries - (passed / rows * rows) as i32;
+        Sweep::backwards(queries, rows).only_if(self.has_key(keys.start))
+    }
+
+    fn first_key(&self, query: i32) -> i32 {
+        self.trail.map_or(0, |trail| (query + trail).max(0))
     }
 
     /// Whether [`mask_keys`](Self::mask_keys) has anything to hide.
     pub fn hides_keys<const N: usize>(&self, least: u32, first: i32) -> bool {
-        self.has_later_keys::<N>(least, first) | (first < 0)
+        self.has_later_keys::<N>(least, first) | self.has_earlier_keys(least, first)
     }
 
     fn has_later_keys<const N: usize>(&self, least: u32, first: i32) -> bool {
-        first + (N as u32 * PATCH_COLUMNS) as i32 > least as i32 + self.lead
+        first + (N as u32 * PATCH_COLUMNS) as i32 > self.end_of_keys(least)
+    }
+
+    fn has_earlier_keys(&self, least: u32, first: i32) -> bool {
+        first < self.first_key((least + PATCH_ROWS - 1) as i32)
+    }
+
+    /// Only the kernels that have windows also have tiles that pass the length.
+    fn end_of_keys(&self, query: u32) -> i32 {
+        let end = query as i32 + self.lead;
+        if self.trail.is_some() { end.min(self.keys) } else { end }
     }
 
     /// Whether [`mask_queries`](Self::mask_queries) has anything to hide.
-    pub fn hides_queries(&self, top: u32, first: i32) -> bool {
-        first + self.lead < (top + PATCH_ROWS) as i32
+    pub fn hides_queries<const N: usize>(&self, top: u32, first: i32) -> bool {
+        let last = first + (N as u32 * PATCH_COLUMNS) as i32 - 1;
+        (first + self.lead < (top + PATCH_ROWS) as i32) | (self.first_key(last) > top as i32)
     }
 
     /// Masks a strip that has a column for each key from `first` on. Its rows are this lane's `queries`, and no
@@ -107,25 +160,31 @@ impl Mask {
     ) {
         let own = first + strip::first_column() as i32;
         if self.has_later_keys::<N>(least, first) {
-            let ends = queries.each(|query| query as i32 + self.lead - own);
+            let ends = queries.each(|query| self.end_of_keys(query) - own);
             strip::update(
                 strip,
                 |value, row, column| if (column as i32) < ends[row] { value } else { hidden },
             );
         }
-        if first < 0 {
-            strip::update(strip, |value, _, column| if column as i32 >= -own { value } else { hidden });
+        if self.has_earlier_keys(least, first) {
+            let starts = queries.each(|query| self.first_key(query as i32) - own);
+            strip::update(
+                strip,
+                |value, row, column| if column as i32 >= starts[row] { value } else { hidden },
+            );
         }
     }
 
     /// Masks a strip of weights that has a row for each key from `top` on, and a column for each query from `first` on.
     pub fn mask_queries<const N: usize>(&self, weights: &mut Strip<N>, top: u32, first: i32) {
-        if self.hides_queries(top, first) {
-            let own = first + strip::first_column() as i32;
-            let lasts = strip::rows(top).each(|key| key as i32 - self.lead - own);
+        if self.hides_queries::<N>(top, first) {
+            let keys = strip::rows(top).each(|key| key as i32 - first - strip::first_column() as i32);
+            let sees = |query: i32, key: i32| {
+                query > key - self.lead && self.trail.is_none_or(|trail| query <= key - trail)
+            };
             strip::update(
                 weights,
-                |weight, row, column| if column as i32 > lasts[row] { weight } else { 0.0 },
+                |weight, row, column| if sees(column as i32, keys[row]) { weight } else { 0.0 },
             );
         }
     }

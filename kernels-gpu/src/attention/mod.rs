@@ -13,6 +13,9 @@
 //!
 //! [`hopper`] and [`portable`] move the tiles and multiply them. They share what happens between the products, in
 //! `mask`, `softmax`, `gradients` and `headroom`. Dropout would be one more step there, on the weights.
+//!
+//! A *planned* kernel has the same body, but takes its tiles from a [`plan`] that is made on the device. Only those have
+//! packed sequences, pages, windows, a [`Scoring`] and the widest heads.
 
 pub mod combine;
 mod gradients;
@@ -21,12 +24,19 @@ pub mod hopper;
 mod mask;
 mod operands;
 pub mod order;
+pub mod plan;
 pub mod portable;
+mod problem;
+mod scoring;
 mod softmax;
 
+pub use combine::Partials;
 pub use gradients::Statistics;
-pub use operands::{Backward, Forward, Heads, Problem, Target};
+pub use operands::{Backward, Forward, Heads, Target};
 pub use order::Order;
+pub use plan::Cut;
+pub use problem::{Pages, Problem, Side};
+pub use scoring::Scoring;
 
 use hopper::Mapped;
 use warpsmith_blocks::element::Float;
@@ -76,7 +86,7 @@ kernels! {
         types: [f16, bf16],
         variants: [head32 = 2, head48 = 3, head64 = 4, head80 = 5, head96 = 6, head128 = 8],
         bounds: portable::bounds(if VARIANT <= 2 { 3 } else { 2 }),
-        body: portable::backward::query_gradients::<T, { patches(VARIANT) }, VARIANT>,
+        body: portable::backward::query_gradients::<T, { patches(VARIANT) }, VARIANT, false>,
     }
 
     /// The second.
@@ -84,7 +94,7 @@ kernels! {
         types: [f16, bf16],
         variants: [head32 = 2, head48 = 3, head64 = 4, head80 = 5, head96 = 6, head128 = 8],
         bounds: portable::bounds(if VARIANT <= 2 { 3 } else { 2 }),
-        body: portable::backward::key_gradients::<T, { patches(VARIANT) }, VARIANT>,
+        body: portable::backward::key_gradients::<T, { patches(VARIANT) }, VARIANT, false>,
     }
 
     /// The forward pass on Hopper. Its maps are of `q`, `k`, `v` and `y`.
@@ -109,5 +119,45 @@ kernels! {
         variants: [head32 = 2, head48 = 3, head64 = 4, head80 = 5, head96 = 6, head128 = 8],
         bounds: specialized::BOUNDS,
         body: hopper::keys::gradients::<T, { patches(VARIANT) }, VARIANT, { hopper::backward_patches(patches(VARIANT)) }>,
+    }
+
+    /// Lists the tasks of a planned launch. The variant says whether its tiles are of keys.
+    PLAN = "attention_plan": Family<plan::Args, bool> {
+        types: [u32],
+        variants: [queries = false, keys = true],
+        bounds: plan::BOUNDS,
+        body: plan::list::<VARIANT>,
+    }
+
+    /// The planned forward pass on any GPU, and for sequences with a few queries on Hopper too.
+    PLANNED_FORWARD = "attention_planned": Family<Forward, usize> {
+        types: [f16, bf16],
+        variants: [head64 = 4, head128 = 8, head256 = 16],
+        bounds: portable::bounds(if VARIANT <= 4 { 3 } else { 2 }),
+        body: portable::forward::planned_forward::<T, { patches(VARIANT) }, VARIANT>,
+    }
+
+    /// The first planned backward pass, on any GPU.
+    PLANNED_QUERY_GRADIENTS = "attention_planned_dq": Family<Backward, usize> {
+        types: [f16, bf16],
+        variants: [head64 = 4, head128 = 8, head256 = 16],
+        bounds: portable::bounds(2),
+        body: portable::backward::query_gradients::<T, { patches(VARIANT) }, VARIANT, true>,
+    }
+
+    /// The second.
+    PLANNED_KEY_GRADIENTS = "attention_planned_dkv": Family<Backward, usize> {
+        types: [f16, bf16],
+        variants: [head64 = 4, head128 = 8, head256 = 16],
+        bounds: portable::bounds(2),
+        body: portable::backward::key_gradients::<T, { patches(VARIANT) }, VARIANT, true>,
+    }
+
+    /// The planned forward pass on Hopper, which takes no bias.
+    HOPPER_PLANNED_FORWARD = "attention_planned_hopper": Family<Mapped<hopper::planned::Args, 4>, usize> {
+        types: [f16, bf16],
+        variants: [head64 = 4, head128 = 8, head256 = 16],
+        bounds: specialized::BOUNDS,
+        body: hopper::planned::forward::<T, { patches(VARIANT) }, VARIANT, { hopper::planned::key_patches(patches(VARIANT)) }>,
     }
 }

@@ -1,54 +1,10 @@
 //! The kernels' arguments, and a lane's accesses to its two rows of an operand.
 
-use super::mask::Mask;
-use super::{Half, Order, Statistics};
-use core::f64::consts::LOG2_E;
+use super::{Cut, Half, Order, Partials, Problem, Statistics};
 use warpsmith_blocks::chunk::Chunk;
-use warpsmith_blocks::divisor::ShortDivisor;
-use warpsmith_blocks::ids::Ids;
 use warpsmith_blocks::tile::strip::{self, Packed, Strip};
 use warpsmith_simt::compact::{Each, from_fn};
 use warpsmith_simt::{Global, Plain};
-
-/// What all passes know.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Problem {
-    pub(super) batches: u32,
-    pub(super) heads: u32,
-    /// The query heads that share a key head, in GQA.
-    pub(super) group: ShortDivisor,
-    pub(super) queries: u32,
-    pub(super) keys: u32,
-    /// The size of a head.
-    pub(super) width: u32,
-    pub(super) scale: f32,
-    /// The scale for exponents of 2.
-    pub(super) binary_scale: f32,
-    causal: bool,
-    /// Of the queries, and of the keys.
-    lengths: [Ids; 2],
-}
-
-impl Problem {
-    /// The most positions, heads or batches. Sums of a few such numbers fit an `i32`.
-    pub const MOST: usize = 1 << 29;
-
-    /// For `q` and `k` of these shapes. `lengths` are those of the queries and of the keys.
-    pub fn new(q: [usize; 4], k: [usize; 4], scale: f64, causal: bool, lengths: [Ids; 2]) -> Self {
-        let [batches, heads, queries, width] = q.each(|size| size as u32);
-        let (group, keys) = (ShortDivisor::of(q[1] / k[1].max(1)), k[2] as u32);
-        let (scale, binary_scale) = (scale as f32, (scale * LOG2_E) as f32);
-        Self { batches, heads, group, queries, keys, width, scale, binary_scale, causal, lengths }
-    }
-
-    /// Who sees whom in a batch. A length that is out of range counts as 0, and some thread should `report` it.
-    pub(super) fn mask(&self, batch: u32, report: bool) -> Mask {
-        let length =
-            |ids: &Ids, all: u32| ids.get_or(batch as usize, all as usize, report).unwrap_or(0) as i32;
-        Mask::new(length(&self.lengths[0], self.queries), length(&self.lengths[1], self.keys), self.causal)
-    }
-}
 
 /// The arguments of the forward pass.
 #[derive(Clone, Copy)]
@@ -57,15 +13,15 @@ impl Problem {
 pub struct Forward {
     pub problem: Problem,
     pub order: Order,
+    /// In a planned kernel, it takes the place of `order`.
+    pub cut: Cut,
     pub q: Heads,
     pub k: Heads,
     pub v: Heads,
     pub y: Heads,
     /// An f32 for each query, if it is wanted.
     pub lse: Heads,
-    /// The blocks that share a tile's keys. More than one leave `partials` for [`combine`](super::combine).
-    pub splits: u32,
-    pub partials: Global<f32>,
+    pub partials: Partials,
 }
 
 impl Forward {
@@ -85,6 +41,8 @@ impl Forward {
 pub struct Backward {
     pub problem: Problem,
     pub order: Order,
+    /// In a planned kernel, it takes the place of `order`.
+    pub cut: Cut,
     pub q: Heads,
     pub k: Heads,
     pub v: Heads,
@@ -168,6 +126,16 @@ impl Heads {
             (0..4).for_each(|matrix| packed.as_flattened_mut()[word(index, matrix)] = words[matrix]);
         }
         packed
+    }
+
+    /// One [`slice`](strip::slice) of the `rows` that are live, for a head that is too wide to hold.
+    pub(super) fn slice<T: Half>(&self, rows: &Rows, index: usize, width: u32) -> [u32; 4] {
+        let starts =
+            [0, 1].each(|row| self.row::<T>(rows.at(row)).offset(strip::first_column() as usize).settled());
+        from_fn(|word| {
+            let (row, column) = (word % 2, 16 * index + word / 2 * 8);
+            starts[row].offset(column).cast().load_if(rows.live[row] && (column as u32) < width, 0)
+        })
     }
 
     pub(super) fn store<T: Half, const P: usize, const S: usize>(

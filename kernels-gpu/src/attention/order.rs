@@ -64,13 +64,23 @@ impl Order {
         Piece { batch, head, rank, rank_from_end: self.tiles - 1 - rank }
     }
 
-    /// The tiles of one `worker` among so many `workers`. Each round is dealt the other way round, which evens them out.
+    /// The tiles of one `worker` among so many `workers`.
     pub fn share(&self, worker: u32, workers: u32) -> impl Iterator<Item = Piece> {
-        let mut round = 0u32;
-        core::iter::from_fn(move || {
-            let turn = round * workers + if round.is_multiple_of(2) { worker } else { workers - 1 - worker };
-            round += 1;
-            (turn < self.turns).then(|| self.piece(turn))
-        })
+        deal(self.turns, worker, workers, |turn| self.piece(turn))
     }
+}
+
+/// What one `worker` is to `take` of so many `turns`. Each round is dealt the other way round, which evens them out.
+pub(super) fn deal<Taken>(
+    turns: u32,
+    worker: u32,
+    workers: u32,
+    take: impl Fn(u32) -> Taken,
+) -> impl Iterator<Item = Taken> {
+    let mut round = 0u32;
+    core::iter::from_fn(move || {
+        let turn = round * workers + if round.is_multiple_of(2) { worker } else { workers - 1 - worker };
+        round += 1;
+        (turn < turns).then(|| take(turn))
+    })
 }

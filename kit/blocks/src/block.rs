@@ -1,5 +1,6 @@
-//! Reductions over a whole block or cluster, for kernels that give it one job.
+//! Reductions and scans over a whole block or cluster, for kernels that give it one job.
 
+use core::ops::Range;
 use warpsmith_simt::mbarrier::{self, Mbarrier};
 use warpsmith_simt::warp::{self, WARP_SIZE};
 use warpsmith_simt::{Plain, Shared, cluster, thread};
@@ -27,9 +28,44 @@ pub fn reduce<X: Plain, const N: usize>(
     over_warp(if lane < N as u32 * warps { partials.offset(lane).load() } else { identity }, combine)
 }
 
+/// Has the block's threads `visit` the `indices` between them.
+pub fn in_turns(indices: Range<u32>, mut visit: impl FnMut(u32)) {
+    let mut index = indices.start + thread::thread_idx_x();
+    while index < indices.end {
+        visit(index);
+        index += thread::block_dim_x();
+    }
+}
+
 /// Every lane's `value`, combined in a fixed order.
 pub fn over_warp<X: Plain>(value: X, combine: impl Fn(X, X) -> X) -> X {
     (0..WARP_SIZE.ilog2()).fold(value, |all, step| combine(all, warp::shuffle_xor(all, 1 << step)))
+}
+
+/// The `value`s of the threads before this one, combined, and then those of all. `turn` is as in [`reduce`].
+pub fn scan<X: Plain>(turn: u32, value: X, identity: X, combine: impl Fn(X, X) -> X) -> [X; 2] {
+    let (partials, lane) =
+        (Shared::<u8>::base().offset(turn * REDUCTION_BYTES).cast::<X>(), warp::lane_id_x());
+    let (warp, warps) = (thread::thread_idx_x() / WARP_SIZE, thread::block_dim_x() / WARP_SIZE);
+    let [in_warp, of_warp] = scan_lanes(WARP_SIZE, value, identity, &combine);
+    if lane == 0 {
+        partials.offset(warp).store(of_warp);
+    }
+    thread::sync_threads();
+    let of_warp = if lane < warps { partials.offset(lane).load() } else { identity };
+    let [warps_before, all] = scan_lanes(WARP_SIZE, of_warp, identity, &combine);
+    [combine(warp::shuffle(warps_before, warp), in_warp), all]
+}
+
+/// The same within each team of so many adjacent `lanes`, which is a power of two.
+pub fn scan_lanes<X: Plain>(lanes: u32, value: X, identity: X, combine: impl Fn(X, X) -> X) -> [X; 2] {
+    let rank = warp::lane_id_x() & (lanes - 1);
+    let so_far = (0..WARP_SIZE.ilog2()).fold(value, |so_far, step| {
+        let earlier = warp::shuffle_up(so_far, 1 << step);
+        if rank >= 1 << step { combine(earlier, so_far) } else { so_far }
+    });
+    let (before, all) = (warp::shuffle_up(so_far, 1), warp::shuffle(so_far, warp::lane_id_x() | (lanes - 1)));
+    [if rank == 0 { identity } else { before }, all]
 }
 
 /// Shows each block of a cluster one value from every block, once.

@@ -26,6 +26,11 @@ warpsmith_simt::host_only! {
 }
 
 impl Ids {
+    /// Whether the call has this operand.
+    pub fn is_present(&self) -> bool {
+        !self.base.is_null()
+    }
+
     /// As [`get`](Self::get), or `absent` if the operand is.
     pub fn get_or(&self, index: usize, absent: usize, report: bool) -> Option<usize> {
         if self.base.is_null() { Some(absent) } else { self.get(index, report) }
@@ -48,6 +53,14 @@ impl Ids {
             Type::I32 => from_fn(|i| self.base.cast::<i32>().offset(indices[i]).load().into()),
             _ => from_fn(|i| self.base.cast::<u32>().offset(indices[i]).load().into()),
         }
+    }
+
+    /// The id at `index` if it is from 0 to `i32::MAX`, and otherwise some greater number. It has no branch on the type.
+    pub fn read_short(&self, index: usize) -> u32 {
+        let is_wide = self.element == Type::I64;
+        let low = self.base.cast::<u32>().offset(index << u32::from(is_wide));
+        let (low, high) = (low.load(), low.offset(1).load_if(is_wide, 0));
+        if high == 0 { low } else { u32::MAX }
     }
 
     /// `id`, or `None` if it is out of range, as in [`get`](Self::get).

@@ -109,7 +109,7 @@ fn bad_arguments_are_refused() -> Result<()> {
     let refused = |op: Attention, q: &Tensor<f16>, k: &Tensor<f16>, v: &Tensor<f16>, operand| {
         assert_refused(op.forward_saving(&stream, q, k, v), "attention", operand);
     };
-    for shape in [&[][..], &[4, 3, 32], &[2, 4, 3, 0], &[2, 4, 3, 12], &[2, 4, 3, 136]] {
+    for shape in [&[][..], &[4, 3, 32], &[2, 4, 3, 0], &[2, 4, 3, 12], &[2, 4, 3, 264]] {
         refused(op, &zeros(shape), &k, &k, "q");
     }
     for shape in

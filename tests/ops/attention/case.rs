@@ -1,7 +1,9 @@
 //! One problem, and the check of both its passes.
 
+use super::form::{Arrangement, Form};
 use super::reference::reference;
 use crate::support::{Array, Coverage, Placed, Placement, Tolerance};
+use std::ops::Range;
 use warpsmith::*;
 
 #[derive(Clone, Debug)]
@@ -17,6 +19,13 @@ pub struct Case {
     pub causal: bool,
     pub query_lengths: Option<Vec<u32>>,
     pub key_lengths: Option<Vec<i64>>,
+    pub window: Option<usize>,
+    pub soft_cap: Option<f64>,
+    /// Along which of the batches, heads, queries and keys a bias varies, if there is one.
+    pub bias: Option<[bool; 4]>,
+    /// Of the queries, and of the keys.
+    pub forms: [Form; 2],
+    pub batch_invariant: bool,
     pub placement: Placement,
     /// Which of `dq`, `dk` and `dv` to ask for.
     pub wanted: [bool; 3],
@@ -28,6 +37,7 @@ pub struct Inputs {
     pub k: Array,
     pub v: Array,
     pub dy: Array,
+    pub bias: Option<Array>,
 }
 
 impl Case {
@@ -43,6 +53,11 @@ impl Case {
             causal: false,
             query_lengths: None,
             key_lengths: None,
+            window: None,
+            soft_cap: None,
+            bias: None,
+            forms: [Form::Dense; 2],
+            batch_invariant: false,
             placement: Placement::Padded,
             wanted: [true; 3],
             accumulate: false,
@@ -57,6 +72,19 @@ impl Case {
         Self { wanted: [false; 3], ..self }
     }
 
+    pub fn window(self, window: usize) -> Self {
+        Self { window: Some(window), ..self }
+    }
+
+    pub fn packed(self) -> Self {
+        Self { forms: [Form::Packed; 2], ..self }
+    }
+
+    /// With packed queries.
+    pub fn paged(self, page_size: usize) -> Self {
+        Self { forms: [Form::Packed, Form::Paged(page_size)], ..self.forward_only() }
+    }
+
     /// A batch for each pair of a query length and a key length.
     pub fn lengths(self, pairs: &[(u32, i64)]) -> Self {
         let (queries, keys) = pairs.iter().copied().unzip();
@@ -68,9 +96,57 @@ impl Case {
         [queries, self.key_lengths.as_ref().map_or(self.keys, |lengths| lengths[batch] as usize)]
     }
 
-    pub fn keys_seen(&self, batch: usize, query: usize) -> usize {
+    pub fn keys_seen(&self, batch: usize, query: usize) -> Range<usize> {
         let [queries, keys] = self.lengths_of(batch);
-        (0..keys).filter(|key| query < queries && (!self.causal || key + queries <= query + keys)).count()
+        let after_own = (query + keys + 1).saturating_sub(queries);
+        let end = if query >= queries {
+            0
+        } else if self.causal {
+            after_own
+        } else {
+            keys
+        };
+        self.window.map_or(0, |window| after_own.saturating_sub(window)).min(end)..end
+    }
+
+    /// Of the queries, and of the keys.
+    pub fn arrangements(&self) -> [Arrangement; 2] {
+        [(0, self.queries), (1, self.keys)].map(|(side, positions)| {
+            let needed = |batch| side * self.keys_seen(batch, 0).start..self.lengths_of(batch)[side];
+            Arrangement::new(self.forms[side], positions, &Vec::from_iter((0..self.batches).map(needed)))
+        })
+    }
+
+    /// Calls `run` with the op, whose operands are then on the device.
+    pub fn with_op<T: Float, R>(
+        &self,
+        stream: &Stream,
+        bias: Option<&Array>,
+        run: impl FnOnce(Attention) -> R,
+    ) -> R {
+        let query_lengths = self.query_lengths.as_ref().map(|it| stream.upload(it, [self.batches]).unwrap());
+        let all_keys = matches!(self.forms[1], Form::Paged(_)).then(|| vec![self.keys as i64; self.batches]);
+        let key_lengths =
+            self.key_lengths.clone().or(all_keys).map(|it| stream.upload(&it, [self.batches]).unwrap());
+        let [query_ids, key_ids] = self.arrangements().map(|it| stream.upload(&it.ids.0, &it.ids.1).ok());
+        let bias = bias.map(|bias| Placed::<T>::new(stream, bias, self.placement));
+
+        let op = Attention::new().causal(self.causal).batch_invariant(self.batch_invariant);
+        let op = self.scale.into_iter().fold(op, Attention::scale);
+        let op = self.window.into_iter().fold(op, Attention::window);
+        let op = self.soft_cap.into_iter().fold(op, Attention::soft_cap);
+        let op = bias.iter().map(Placed::view).fold(op, Attention::bias);
+        let op = match self.forms[0] {
+            Form::Dense => query_lengths.iter().fold(op, Attention::query_lengths),
+            _ => query_ids.iter().fold(op, Attention::query_offsets),
+        };
+        run(match self.forms[1] {
+            Form::Dense => key_lengths.iter().fold(op, Attention::key_lengths),
+            Form::Packed => key_ids.iter().fold(op, Attention::key_offsets),
+            Form::Paged(_) => key_lengths
+                .iter()
+                .fold(key_ids.iter().fold(op, Attention::page_table), Attention::key_lengths),
+        })
     }
 
     /// Random, with NaN in every row past a length.
@@ -86,7 +162,11 @@ impl Case {
             }
             array
         };
-        Inputs { q: random(0, 1), k: random(1, 2), v: random(1, 3), dy: random(0, 4) }
+        let sizes = [self.batches, self.key_heads * self.group, self.queries, self.keys];
+        let bias = self.bias.map(|varies| {
+            Array::random::<T>(&[0, 1, 2, 3].map(|axis| if varies[axis] { sizes[axis] } else { 1 }), 6)
+        });
+        Inputs { q: random(0, 1), k: random(1, 2), v: random(1, 3), dy: random(0, 4), bias }
     }
 
     pub fn check<T: Float>(&self, coverage: &Coverage) {
@@ -116,29 +196,39 @@ impl Case {
     }
 
     pub fn check_with<T: Float>(&self, coverage: &Coverage, inputs: &Inputs) {
-        let (stream, want) = (coverage.stream, reference::<T>(self, inputs));
-        let context = |name| format!("{name} of {self:?} in {} on {}", T::DTYPE, stream.device());
-        let place = |array: &Array| Placed::<T>::new(stream, array, self.placement);
-        let [q, k, v, dy] = [&inputs.q, &inputs.k, &inputs.v, &inputs.dy].map(place);
-        let (q, k, v, dy) = (q.view(), k.view(), v.view(), dy.view());
+        self.with_op::<T, _>(coverage.stream, inputs.bias.as_ref(), |op| {
+            self.check_op::<T>(coverage, inputs, op)
+        });
+    }
 
-        let query_lengths = self.query_lengths.as_ref().map(|it| stream.upload(it, [self.batches]).unwrap());
-        let key_lengths = self.key_lengths.as_ref().map(|it| stream.upload(it, [self.batches]).unwrap());
-        let op = Attention::new().causal(self.causal);
-        let op = self.scale.map_or(op, |scale| op.scale(scale));
-        let op = query_lengths.as_ref().map_or(op, |lengths| op.query_lengths(lengths));
-        let op = key_lengths.as_ref().map_or(op, |lengths| op.key_lengths(lengths));
+    fn check_op<T: Float>(&self, coverage: &Coverage, inputs: &Inputs, op: Attention) {
+        let (stream, want, sides) = (coverage.stream, reference::<T>(self, inputs), self.arrangements());
+        let context = |name| format!("{name} of {self:?} in {} on {}", T::DTYPE, stream.device());
+        let place = |side: usize, array: &Array, filler| {
+            Placed::<T>::new(stream, &sides[side].pack(array, filler), self.placement)
+        };
+        let dense = [(0, &inputs.q), (1, &inputs.k), (1, &inputs.v), (0, &inputs.dy)];
+        let placed = dense.map(|(side, array)| place(side, array, f64::NAN));
+        let [q, k, v, dy] = placed.each_ref().map(Placed::view);
 
         let mut y = Placed::<T>::output(stream, q.shape(), self.placement);
-        let mut lse = Placed::<f32>::output(stream, &q.shape()[..3], self.placement);
+        let mut lse = Placed::<f32>::output(stream, &q.shape()[..q.shape().len() - 1], self.placement);
         coverage.run(|| op.forward_saving_into(stream, q, k, v, y.view_mut(), lse.view_mut()));
-        want.y.assert_matches(&y.read(stream), None, &context("y"));
-        lse.read(stream).assert_close(&want.lse, Tolerance::of::<f32>(1.0), &context("lse"));
+        want.y.assert_matches(
+            &sides[0].unpack(y.read(stream), inputs.q.map(|_| 0.0), 0.0),
+            None,
+            &context("y"),
+        );
+        let got = sides[0].unpack(lse.read(stream), want.lse.map(|_| f64::NEG_INFINITY), f64::NEG_INFINITY);
+        got.assert_close(&want.lse, Tolerance::of::<f32>(1.0), &context("lse"));
+        if matches!(self.forms[1], Form::Paged(_)) {
+            return;
+        }
 
         // From the reference's `y`, so that the errors of the two passes do not add up.
-        let y = place(&want.y.values);
-        let old = [q, k, v].map(|input| Array::random::<T>(input.shape(), 5));
-        let mut gradients = old.each_ref().map(place);
+        let y = place(0, &want.y.values, f64::NAN);
+        let old = [0, 1, 2].map(|i| Array::random::<T>(&dense[i].1.shape, 5));
+        let mut gradients = [0, 1, 2].map(|i| place(dense[i].0, &old[i], 1.0));
         coverage.run(|| {
             let setters = [AttentionGradientsMut::dq, AttentionGradientsMut::dk, AttentionGradientsMut::dv];
             let mut targets = AttentionGradientsMut::new();
@@ -150,8 +240,9 @@ impl Case {
             op.backward_into(stream, dy, q, k, v, y.view(), lse.view(), targets)
         });
         for (i, name) in ["dq", "dk", "dv"].into_iter().enumerate().filter(|(i, _)| self.wanted[*i]) {
-            let old = self.accumulate.then_some(&old[i]);
-            want.gradients[i].assert_matches(&gradients[i].read(stream), old, &context(name));
+            let kept = f64::from(self.accumulate);
+            let got = sides[dense[i].0].unpack(gradients[i].read(stream), old[i].map(|old| old * kept), kept);
+            want.gradients[i].assert_matches(&got, self.accumulate.then_some(&old[i]), &context(name));
         }
     }
 }

@@ -21,7 +21,7 @@ fn a_score_s_gradient_may_pass_f16_s_range() {
         for (key, dy, want) in [(0.25, 64.0, 4096.0), (2f64.powi(-14), 32768.0, 512.0)] {
             let opposed = |value: f64| Array::new(&[1, 1, 2, 64], [[value; 64], [-value; 64]].concat());
             let all = |value: f64| Array::new(&[1, 1, queries, 64], vec![value; queries * 64]);
-            let inputs = Inputs { q: all(0.0), k: opposed(key), v: opposed(32.0), dy: all(dy) };
+            let inputs = Inputs { q: all(0.0), k: opposed(key), v: opposed(32.0), dy: all(dy), bias: None };
             let [dq, dk, _] = gradients(stream, Attention::new(), &inputs);
             dq.assert_close(&all(want), Tolerance::of::<f16>(0.0), "dq");
             assert!(dk.values.iter().all(|&dk| dk == 0.0));
@@ -40,6 +40,7 @@ fn rows_that_pass_the_range_at_any_step_match_those_that_do_not() {
         let [q, k] = [&tame.q, &tame.k].map(|input| input.map(|x| x / 64.0).rounded::<f16>());
         let tame = Inputs { q, k, ..tame };
         let wild = Inputs {
+            bias: None,
             v: tame.v.map(|v| v * 512.0),
             dy: tame.dy.map(|dy| dy * 2048.0),
             q: tame.q.clone(),
@@ -61,7 +62,7 @@ fn a_large_scale_brings_back_gradients_that_f16_would_lose() {
         let opposed = |value: f64| Array::new(&[1, 1, 2, 8], [[value; 8], [-value; 8]].concat());
         let all = |value: f64| Array::new(&[1, 1, queries, 8], vec![value; queries * 8]);
         let tiny = 2f64.powi(-14);
-        let inputs = Inputs { q: all(0.0), k: opposed(64.0), v: opposed(tiny), dy: all(tiny) };
+        let inputs = Inputs { q: all(0.0), k: opposed(64.0), v: opposed(tiny), dy: all(tiny), bias: None };
         let [dq, ..] = gradients(stream, Attention::new().scale(4096.0), &inputs);
         dq.assert_close(&all(2f64.powi(-7)), Tolerance::of::<f16>(0.0), "dq");
     }

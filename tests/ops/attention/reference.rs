@@ -49,7 +49,7 @@ pub struct Reference {
     pub gradients: [Bounded; 3],
 }
 
-pub fn reference<T: Float>(case: &Case, Inputs { q, k, v, dy }: &Inputs) -> Reference {
+pub fn reference<T: Float>(case: &Case, Inputs { q, k, v, dy, bias }: &Inputs) -> Reference {
     let (width, scale) = (case.width, case.scale.unwrap_or((case.width as f64).powf(-0.5)));
     let row = |array: &Array, index: usize| array.values[index * width..][..width].to_vec();
     let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
@@ -59,10 +59,19 @@ pub fn reference<T: Float>(case: &Case, Inputs { q, k, v, dy }: &Inputs) -> Refe
 
     for query in 0..q.values.len() / width {
         let (head, position) = (query / case.queries, query % case.queries);
-        let first_key = head / case.group * case.keys;
-        let keys = first_key..first_key + case.keys_seen(head / (case.key_heads * case.group), position);
-        let (q, dy) = (row(q, query), row(dy, query));
-        let scores: Vec<_> = keys.clone().map(|key| scale * dot(&q, &row(k, key))).collect();
+        let (heads, first_key) = (case.key_heads * case.group, head / case.group * case.keys);
+        let seen = case.keys_seen(head / heads, position);
+        let (keys, q, dy) = (first_key + seen.start..first_key + seen.end, row(q, query), row(dy, query));
+        let bias = |key: usize| {
+            let Some(bias) = bias else { return 0.0 };
+            let at = [head / heads, head % heads, position, key - first_key].into_iter().zip(&bias.shape);
+            bias.values[at.fold(0, |flat, (index, size)| flat * size + index % size)]
+        };
+        let capped = |key: usize| match (scale * dot(&q, &row(k, key)), case.soft_cap) {
+            (score, None) => (score, 1.0),
+            (score, Some(cap)) => (cap * (score / cap).tanh(), (score / cap).cosh().powi(-2)),
+        };
+        let scores: Vec<_> = keys.clone().map(|key| capped(key).0 + bias(key)).collect();
         let max = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
         let level = max + scores.iter().map(|score| (score - max).exp()).sum::<f64>().ln();
         lse.push(level);
@@ -76,7 +85,8 @@ pub fn reference<T: Float>(case: &Case, Inputs { q, k, v, dy }: &Inputs) -> Refe
         let rounded = Array::new(&[width], row(&y.values, query)).rounded::<T>();
         let mean = dot(&dy, &rounded.values);
         for (key, &weight) in keys.zip(&weights) {
-            let gradient = (weight * (dot(&dy, &row(v, key)) - mean), weight * noise * width as f64);
+            let gradient =
+                (weight * capped(key).1 * (dot(&dy, &row(v, key)) - mean), weight * noise * width as f64);
             dq.add(query, scale, gradient, &row(k, key));
             dk.add(key, scale, gradient, &q);
             dv.add(key, 1.0, (weight, weight * noise), &dy);

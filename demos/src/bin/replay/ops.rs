@@ -19,7 +19,7 @@ pub fn run<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
         "cross_entropy" => training::cross_entropy(stream, case),
         "rope" => training::rope(stream, case),
         "adamw" => training::adamw(stream, case),
-        "attention" => attention(stream, case),
+        "attention" | "packed_attention" | "paged_attention" => attention(stream, case),
         "dropout" => dropout(stream, case),
         "matmul" => product(stream, case),
         "softmax" => {
@@ -67,6 +67,12 @@ fn attention<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
     let op = Attention::new().scale(case.arg("scale")?).causal(case.arg("causal")?);
     let op = case.optional_indices("key_lengths")?.map_or(op, |lengths| op.key_lengths(lengths));
     let op = case.optional_indices("query_lengths")?.map_or(op, |lengths| op.query_lengths(lengths));
+    let op = case.optional_indices("query_offsets")?.map_or(op, |offsets| op.query_offsets(offsets));
+    let op = case.optional_indices("key_offsets")?.map_or(op, |offsets| op.key_offsets(offsets));
+    let op = case.optional_indices("page_table")?.map_or(op, |table| op.page_table(table));
+    let op = case.arg::<Option<usize>>("window")?.map_or(op, |window| op.window(window));
+    let op = case.arg::<Option<f64>>("soft_cap")?.map_or(op, |cap| op.soft_cap(cap));
+    let op = case.optional("bias")?.map_or(op, |bias| op.bias(bias));
     let (q, k, v) = (case.input("q")?, case.input("k")?, case.input("v")?);
     let (y, lse) = op.forward_saving(stream, q, k, v)?;
     case.output("y", &y)?;

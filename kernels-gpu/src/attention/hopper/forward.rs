@@ -3,12 +3,16 @@
 
 use super::{Consumer, Loads, Mapped, ROWS, Rings, first_row, panel_bytes, run, store};
 use crate::attention::Half;
+use crate::attention::mask::Sweep;
 use crate::attention::operands::{Forward, Rows};
 use crate::attention::order::Piece;
+use crate::attention::problem::Task;
 use crate::attention::softmax::{HIDDEN, Softmax};
 use warpsmith_blocks::tile::strip::{self, Strip};
-use warpsmith_blocks::tile::{Panel, Stage};
-use warpsmith_simt::{tma, wgmma};
+use warpsmith_blocks::tile::warpgroup::SLAB_ROWS;
+use warpsmith_blocks::tile::{PATCH_COLUMNS, Panel, ROW_BYTES, Stage};
+use warpsmith_simt::tma::{self, TensorMap};
+use warpsmith_simt::{thread, wgmma};
 
 type Args = Mapped<Forward, 4>;
 
@@ -19,7 +23,13 @@ pub fn forward<T: Half, const P: usize, const S: usize>(args: &Args) {
         &args.args.order,
         loads,
         |rings, piece| produce::<T, P, S>(args, rings, piece),
-        |consumer, piece| consume::<T, P, S>(args, consumer, piece),
+        |consumer, piece| {
+            let (task, y) =
+                (args.args.problem.task::<false>(piece, false), &tma::in_arguments(&args.maps)[3]);
+            consume::<T, P, S, 2, false>(&args.args, consumer, &task, y, |top| {
+                [top, piece.head, piece.batch]
+            });
+        },
     );
 }
 
@@ -52,41 +62,59 @@ fn produce<T: Half, const P: usize, const S: usize>(
     }
 }
 
-fn consume<T: Half, const P: usize, const S: usize>(
-    Mapped { maps, args }: &Args,
+/// A step has `N` patches of keys. `place` gives the coordinates in `result` of the strip from some row on.
+pub(super) fn consume<T: Half, const P: usize, const S: usize, const N: usize, const PLANNED: bool>(
+    args: &Forward,
     consumer: &mut Consumer,
-    piece: Piece,
+    task: &Task,
+    result: &TensorMap,
+    place: impl Fn(u32) -> [u32; 3],
 ) {
     let (own_row, Consumer { rings: [kept, swept], ping_pong, .. }) = (first_row(consumer), &mut *consumer);
-    let panel = |stage: Stage| Panel::<T, P, S>::new(stage.buffer(), ROWS);
-    let (mask, tile) = (args.problem.mask(piece.batch, false).uniform(), piece.rank_from_end * ROWS);
-    let (sweep, top) = (mask.keys_seen_by(tile..tile + ROWS, ROWS), tile + own_row);
-    let (mut softmax, mut y) = (Softmax::new(args.problem.binary_scale), [[0.0; _]; P]);
-    let mut weigh = |scores: &mut Strip<2>, step| {
-        softmax
-            .weigh(scores, |scores| mask.mask_keys(scores, strip::rows(top), top, sweep.first(step), HIDDEN))
+    let (problem, keys) = (&args.problem, N as u32 * PATCH_COLUMNS);
+    let panel = |stage: Stage| Panel::<T, P, S>::new(stage.buffer(), keys);
+    let (mask, tile) = (problem.mask_of::<PLANNED>(task.lengths).uniform(), task.tile * ROWS);
+    let (seen, top) = (mask.keys_seen(tile..tile + ROWS), tile + own_row);
+    let sweep = if PLANNED { Sweep::forwards(seen, keys) } else { Sweep::backwards(seen, keys) };
+    let (mut softmax, mut y) = (Softmax::new(problem.binary_scale), [[0.0; _]; P]);
+    let mut weigh = |scores: &mut Strip<N>, step| {
+        softmax.weigh(scores, |scores| {
+            if PLANNED && problem.scoring.is_applied {
+                problem.scoring.cap(scores, false);
+            }
+            mask.mask_keys(scores, strip::rows(top), top, sweep.first(step), HIDDEN);
+        })
     };
 
     let queries = kept.wait();
     if sweep.steps == 0 {
         kept.release(queries);
     } else {
-        let (q, k) = (panel(queries).strip(own_row), swept.wait());
+        // The sums of the widest heads leave no registers for the queries, nor for descriptors ahead of the loop.
+        let own = |row: u32| Panel::<T, P, S>::new(queries.buffer().offset(row * ROW_BYTES), ROWS);
+        let held = (P <= 2).then(|| own(0).strip(own_row));
+        let start_scores = |k| match &held {
+            Some(q) => panel(k).start_dot::<N>(q),
+            None => panel(k).start_dot_with(own(thread::opaque(own_row) / SLAB_ROWS * SLAB_ROWS)),
+        };
+        let k = swept.wait();
         ping_pong.take();
-        let mut scores = panel(k).start_dot(&q);
+        let mut scores = start_scores(k);
         ping_pong.pass();
         wgmma::finish(scores.as_flattened_mut());
-        kept.release(queries);
+        if held.is_some() {
+            kept.release(queries);
+        }
         swept.release(k);
         weigh(&mut scores, 0);
-        let mut weights = strip::pack::<T, 2>(&scores);
+        let mut weights = strip::pack::<T, N>(&scores);
         wgmma::pin(weights.as_flattened_mut());
         wgmma::pin(strip::leading::<P, S>(&mut y));
 
         for step in 1..sweep.steps {
             let (k, v) = (swept.wait(), swept.wait());
             ping_pong.take();
-            let mut scores = panel(k).start_dot(&q);
+            let mut scores = start_scores(k);
             panel(v).start_weighing(&mut y, &weights);
             ping_pong.pass();
             wgmma::wait::<1>();
@@ -103,9 +131,12 @@ fn consume<T: Half, const P: usize, const S: usize>(
             swept.release(v);
             wgmma::pin(scores.as_flattened_mut());
             strip::update(&mut y, |sum, row, _| sum * factors[row]);
-            weights = strip::pack::<T, 2>(&scores);
+            weights = strip::pack::<T, N>(&scores);
             wgmma::pin(weights.as_flattened_mut());
             wgmma::pin(strip::leading::<P, S>(&mut y));
+        }
+        if held.is_none() {
+            kept.release(queries);
         }
         let v = swept.wait();
         panel(v).start_weighing(&mut y, &weights);
@@ -113,8 +144,8 @@ fn consume<T: Half, const P: usize, const S: usize>(
         swept.release(v);
     }
     strip::trim::<P, S>(&mut y);
-    let rows = Rows::new(piece.batch, piece.head, top, args.problem.queries, |query| mask.sees(query));
+    let rows = Rows::new(task.origins[0], task.head, top, task.positions, |query| mask.sees(query));
     let lse = softmax.finish(&mut y, &rows);
-    store::<T, P>(consumer, &y, &tma::in_arguments(maps)[3], &piece, top);
+    store::<T, P>(consumer, &y, result, place(top));
     args.store_lse(&rows, lse);
 }

@@ -37,7 +37,7 @@ fn produce<T: Half, const P: usize, const S: usize, const N: usize>(
         panel.load(tensor, [tile, piece.head, piece.batch], filled);
     }
     let (mask, group) = (args.problem.mask(piece.batch, true), &args.problem.group);
-    let sweep = mask.queries_seeing(tile, queries);
+    let sweep = mask.queries_seeing(tile..tile + ROWS, queries);
     for step in 0..sweep.steps * group.divisor {
         let (step, member) = group.div_rem(step);
         let (head, first) = (piece.head * group.divisor + member, sweep.first(step));
@@ -47,7 +47,8 @@ fn produce<T: Half, const P: usize, const S: usize, const N: usize>(
             panel.load(tensor, [first as u32, head, piece.batch], filled);
         }
         // A producer has no register for the batch's offset, were that worked out ahead of the loop.
-        let statistics = args.statistics_at(thread::opaque(piece.batch), head, first - mask.queries);
+        let matrix = thread::opaque(piece.batch) * args.problem.heads + head;
+        let statistics = args.statistics.at(matrix, first - mask.queries);
         tma::load_bytes(statistics, panels[1].end(), InColumns::bytes(queries), filled);
     }
 }
@@ -61,7 +62,7 @@ fn consume<T: Half, const P: usize, const S: usize, const N: usize>(
     let (problem, queries) = (&args.problem, N as u32 * PATCH_COLUMNS);
     let panels = |stage: Stage| Panel::<T, P, S>::several::<2>(stage.buffer(), queries);
     let (mask, tile) = (problem.mask(piece.batch, false).uniform(), piece.rank * ROWS);
-    let (sweep, top) = (mask.queries_seeing(tile, queries), tile + own_row);
+    let (sweep, top) = (mask.queries_seeing(tile..tile + ROWS, queries), tile + own_row);
     let (steps, slab) = (sweep.steps * problem.group.divisor, own_row / SLAB_ROWS * SLAB_ROWS);
 
     let keys = kept.wait();
@@ -77,9 +78,12 @@ fn consume<T: Half, const P: usize, const S: usize, const N: usize>(
         wgmma::wait::<1>();
         wgmma::pin(weights.as_flattened_mut());
         let first = sweep.first(problem.group.div_rem(step).0);
-        statistics.weigh(&mut weights, problem.binary_scale, mask.hides_queries(top, first), |weights| {
-            mask.mask_queries(weights, top, first)
-        });
+        statistics.weigh(
+            &mut weights,
+            problem.binary_scale,
+            mask.hides_queries::<N>(top, first),
+            |weights| mask.mask_queries(weights, top, first),
+        );
         wgmma::pin(weights.as_flattened_mut());
         wgmma::finish(gradients.as_flattened_mut());
         (strip::pack::<T, N>(&weights), statistics.score_gradients(&weights, gradients))
@@ -126,12 +130,12 @@ fn consume<T: Half, const P: usize, const S: usize, const N: usize>(
         release(swept, stage);
     }
 
-    let rows = Rows::new(piece.batch, piece.head, top, problem.keys, |key| mask.has_key(key));
+    let rows = Rows::new(piece.batch, piece.head, top, problem.keys.positions, |key| mask.has_key(key));
     let ([.., dk, dv], [dk_sums, dv_sums]) = (tma::in_arguments(maps), &mut sums);
     let mut finish = |target: &Target, tensor, sums: &mut Strip<P>, scales| {
         if target.heads.is_present() {
             target.complete::<T, P, S>(sums, scales, &rows, problem.width);
-            store::<T, P>(consumer, sums, tensor, &piece, top);
+            store::<T, P>(consumer, sums, tensor, [top, piece.head, piece.batch]);
         }
     };
     finish(&args.dk, dk, dk_sums, headroom.scales(problem.scale));

@@ -6,6 +6,7 @@
 
 pub(super) mod forward;
 pub(super) mod keys;
+pub mod planned;
 pub(super) mod queries;
 
 use super::Half;
@@ -69,7 +70,7 @@ impl Loads {
         let ring =
             |bytes, most| Stages { bytes, most, producers: 1, readers: CONSUMER_WARPS, multicast: false };
         // A narrow head leaves room to keep the next tile too.
-        let kept = ring(self.kept * panel_bytes(ROWS, self.patches), 2 / self.patches as u32);
+        let kept = ring(self.kept * panel_bytes(ROWS, self.patches), if self.patches == 1 { 2 } else { 1 });
         [kept, ring(self.stage_bytes, Ring::MOST_STAGES)]
     }
 }
@@ -79,22 +80,17 @@ fn first_row(consumer: &Consumer) -> u32 {
     consumer.warp * PATCH_ROWS
 }
 
-/// Starts storing a warp's strip of a result, from row `top` of the piece's head on.
+/// Starts storing a warp's strip of a result, from these coordinates on.
 ///
 /// It has a fence, which would wait for any ordinary stores just before it.
 fn store<T: Half, const P: usize>(
     consumer: &mut Consumer,
     values: &Strip<P>,
     tensor: &TensorMap,
-    piece: &Piece,
-    top: u32,
+    [row, head, batch]: [u32; 3],
 ) {
     for (patch, values) in values.iter().enumerate() {
-        consumer.outgoing.store::<T>(
-            *values,
-            tensor,
-            [patch as u32 * PATCH_COLUMNS, top, piece.head, piece.batch],
-        );
+        consumer.outgoing.store::<T>(*values, tensor, [patch as u32 * PATCH_COLUMNS, row, head, batch]);
     }
 }
 

@@ -47,7 +47,9 @@ fn produce<T: Half, const P: usize, const S: usize, const N: usize>(
     }
     // The consumers load these themselves, and can do little until they arrive.
     for query in (0..ROWS / LSE_A_LINE).map(|line| tile + line * LSE_A_LINE) {
-        args.lse.row::<f32>([piece.batch, piece.head, query]).prefetch_if(query < args.problem.queries);
+        args.lse
+            .row::<f32>([piece.batch, piece.head, query])
+            .prefetch_if(query < args.problem.queries.positions);
     }
     let sweep = sweep(args, &args.problem.mask(piece.batch, true), tile, keys);
     let head = args.problem.group.div_rem(piece.head).0;
@@ -69,7 +71,7 @@ fn consume<T: Half, const P: usize, const S: usize, const N: usize>(
     let panels = |stage: Stage| Panel::<T, P, S>::several::<2>(stage.buffer(), keys);
     let (mask, tile) = (problem.mask(piece.batch, false).uniform(), piece.rank_from_end * ROWS);
     let (sweep, top) = (sweep(args, &mask, tile, keys), tile + own_row);
-    let rows = Rows::new(piece.batch, piece.head, top, problem.queries, |query| mask.sees(query));
+    let rows = Rows::new(piece.batch, piece.head, top, problem.queries.positions, |query| mask.sees(query));
 
     let (lse, queries) = (LogSumExps::load(args, &rows), kept.wait());
     let [q, dy, y] =
@@ -121,7 +123,7 @@ fn consume<T: Half, const P: usize, const S: usize, const N: usize>(
     }
     if args.dq.heads.is_present() {
         args.dq.complete::<T, P, S>(&mut dq, headroom.scales(problem.scale), &rows, problem.width);
-        store::<T, P>(consumer, &dq, &tma::in_arguments(maps)[5], &piece, top);
+        store::<T, P>(consumer, &dq, &tma::in_arguments(maps)[5], [top, piece.head, piece.batch]);
     }
-    statistics.store(args, &rows, &mask);
+    statistics.store(args.statistics, piece.batch * problem.heads + piece.head, &rows, &mask);
 }

@@ -5,7 +5,6 @@ pub(super) mod forward;
 
 use super::Half;
 use super::gradients::InColumns;
-use super::mask::Sweep;
 use super::operands::Heads;
 use warpsmith_blocks::tile::{PATCH_ROWS, Panel, ROW_BYTES};
 use warpsmith_simt::warp::WARP_SIZE;
@@ -20,14 +19,30 @@ pub(super) const fn bounds(blocks_per_sm: u32) -> Bounds {
     Bounds::new(Arch::Sm80, THREADS, blocks_per_sm)
 }
 
-/// Shared memory for a pass that sweeps over keys: two stages.
-pub const fn shared_bytes(patches: usize) -> u32 {
-    2 * pair_bytes(patches)
+/// The patches of the widest head that has two stages, and whose kept operands are held in registers or in a third.
+const NARROW: usize = 2;
+
+/// Shared memory for the forward pass: two stages or, for the widest heads, one and the queries.
+pub const fn forward_shared_bytes(patches: usize) -> u32 {
+    if patches > NARROW { 3 * pair_bytes(patches) / 2 } else { 2 * pair_bytes(patches) }
 }
 
-/// Shared memory for the pass that sweeps over queries: two stages, the keys and values, and each stage's statistics.
+/// Shared memory for the first backward pass: its stages.
+pub const fn query_pass_shared_bytes(patches: usize) -> u32 {
+    stages(patches) * pair_bytes(patches)
+}
+
+/// Shared memory for the second: its stages, the keys and values if they are kept there, and each stage's statistics.
 pub const fn key_pass_shared_bytes(patches: usize) -> u32 {
-    3 * pair_bytes(patches) + 2 * InColumns::bytes(ROWS)
+    key_pass_pairs(patches) * pair_bytes(patches) + stages(patches) * InColumns::bytes(ROWS)
+}
+
+const fn stages(patches: usize) -> u32 {
+    if patches > NARROW { 1 } else { 2 }
+}
+
+const fn key_pass_pairs(patches: usize) -> u32 {
+    if patches > NARROW { 1 } else { 3 }
 }
 
 const fn pair_bytes(patches: usize) -> u32 {
@@ -53,35 +68,36 @@ fn copy_pair<T: Half, const P: usize, const S: usize>(
     }
 }
 
-/// Calls `visit` for each step and its stage, while the copies that `fill` starts for the next step are under way.
-fn double_buffered(steps: u32, fill: impl Fn(u32, u32), mut visit: impl FnMut(u32, u32)) {
-    if steps > 0 {
-        fill(0, 0);
+/// Calls `visit` for each step and its stage. With two stages, the copies that `fill` starts for the next step are
+/// under way meanwhile. It gets what `locate` has loaded for that step, during the wait for this one.
+fn buffered<const P: usize, Place>(
+    steps: u32,
+    locate: impl Fn(u32) -> Place,
+    fill: impl Fn(Place, u32),
+    mut visit: impl FnMut(u32, u32),
+) {
+    let is_double = stages(P) == 2;
+    if is_double && steps > 0 {
+        fill(locate(0), 0);
     }
     for step in 0..steps {
-        async_copy::commit();
-        async_copy::wait::<0>();
-        thread::sync_threads();
-        if step + 1 < steps {
-            fill(step + 1, (step + 1) % 2);
+        if !is_double {
+            thread::sync_threads();
+            fill(locate(step), 0);
         }
-        visit(step, step % 2);
+        async_copy::commit();
+        let next = (is_double && step + 1 < steps).then(|| locate(step + 1));
+        wait_for_copies();
+        if let Some(next) = next {
+            fill(next, (step + 1) % 2);
+        }
+        visit(step, step % stages(P));
     }
 }
 
-/// Calls `visit` with each tile of keys and values, and its first key.
-fn sweep_keys<T: Half, const P: usize, const S: usize>(
-    sweep: Sweep,
-    tensors: [&Heads; 2],
-    head: [u32; 2],
-    size: [u32; 2],
-    mut visit: impl FnMut([Panel<T, P, S>; 2], i32),
-) {
-    double_buffered(
-        sweep.steps,
-        |step, stage| copy_pair::<T, P, S>(stage, tensors, head, size, sweep.first(step), fresh_thread()),
-        |step, stage| visit(pair(stage), sweep.first(step)),
-    );
+fn wait_for_copies() {
+    async_copy::wait::<0>();
+    thread::sync_threads();
 }
 
 /// This thread's index, for a copy whose addresses should not hold registers throughout a loop.

@@ -56,17 +56,37 @@ impl<T: Factor, const P: usize, const S: usize> Panel<T, P, S> {
         first: i32,
         [thread, threads]: [u32; 2],
     ) {
+        let first = first + (thread / 8) as i32;
+        let mut next = matrix.offset((first as usize).wrapping_mul(stride));
+        self.gather(columns, [thread, threads], |pass| {
+            let row = next;
+            next = next.offset((threads / 8) as usize * stride);
+            (row, ((first + (pass * (threads / 8)) as i32) as u32) < rows)
+        });
+    }
+
+    /// The same, from rows that lie anywhere. Eight threads share a row, so a thread has the row `thread / 8` of each
+    /// pass over `threads / 8` rows. For each pass in turn, `row` says where that starts and whether it exists.
+    pub fn gather(
+        self,
+        columns: u32,
+        [thread, threads]: [u32; 2],
+        mut row: impl FnMut(u32) -> (Global<T>, bool),
+    ) {
         let lane = [thread / 8, thread % 8 * 8];
-        let first = first + lane[0] as i32;
-        let mut from = matrix.offset((first as usize).wrapping_mul(stride)).offset(lane[1] as usize);
-        for row in (0..self.rows / (threads / 8)).map(|pass| pass * (threads / 8)) {
+        for pass in 0..self.rows / (threads / 8) {
+            let (start, exists) = row(pass);
+            let from = start.offset(lane[1] as usize);
             for panel in 0..P {
                 let left = panel as u32 * PATCH_COLUMNS;
-                let exists = ((first + row as i32) as u32) < rows && left + lane[1] < columns;
-                let (to, from) = (self.tile(panel).at(lane, [row, 0]), from.offset(left as usize).cast());
-                async_copy::copy::<[u32; 4]>(to, from, if exists { 16 } else { 0 });
+                let (to, from) =
+                    (self.tile(panel).at(lane, [pass * (threads / 8), 0]), from.offset(left as usize));
+                async_copy::copy::<[u32; 4]>(
+                    to,
+                    from.cast(),
+                    if exists && left + lane[1] < columns { 16 } else { 0 },
+                );
             }
-            from = from.offset((threads / 8) as usize * stride);
         }
     }
 

@@ -39,6 +39,7 @@ pub struct Block<const RINGS: usize> {
     outgoing: Region,
     slots: u32,
     streams_results: bool,
+    has_roomy_producers: bool,
 }
 
 /// One of the warps that multiply.
@@ -68,12 +69,18 @@ impl<const RINGS: usize> Block<RINGS> {
             outgoing,
             slots,
             streams_results: false,
+            has_roomy_producers: false,
         }
     }
 
     /// Whether L2 should give the results up first. Unless that is a constant, it takes two registers.
     pub fn streaming_results(self, streams_results: bool) -> Self {
         Self { streams_results, ..self }
+    }
+
+    /// Gives the producers 40 registers, which leaves the consumers 232.
+    pub fn with_roomy_producers(self) -> Self {
+        Self { has_roomy_producers: true, ..self }
     }
 
     /// Has each piece of the block's `share` `produce`d by each producer, which is told its index, and `consume`d by
@@ -89,7 +96,11 @@ impl<const RINGS: usize> Block<RINGS> {
         let warp = warp::shuffle(thread::thread_idx_x() / WARP_SIZE, 0);
         self.init(warp, maps);
         if warp < GROUP_WARPS {
-            thread::keep_registers::<24>();
+            if self.has_roomy_producers {
+                thread::keep_registers::<40>()
+            } else {
+                thread::keep_registers::<24>()
+            }
             let produce_share = |producer| {
                 let mut rings = self.rings;
                 // In a `for`, each piece would pass through an `Option`, and leave the uniform registers.
@@ -107,7 +118,11 @@ impl<const RINGS: usize> Block<RINGS> {
                 if warp == 0 { produce_share(0) } else { produce_share(1) }
             }
         } else {
-            thread::claim_registers::<240>();
+            if self.has_roomy_producers {
+                thread::claim_registers::<232>()
+            } else {
+                thread::claim_registers::<240>()
+            }
             let mut consumer = self.consumer(warp - GROUP_WARPS);
             thread::wait_for_previous_kernel();
             share().for_each(|piece| {

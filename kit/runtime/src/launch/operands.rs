@@ -2,6 +2,7 @@
 
 use crate::DType;
 use crate::call::Operand;
+use crate::memory::NOWHERE;
 use crate::tensor::Layout;
 use warpsmith_blocks::gemm::epilogue::Matrix;
 use warpsmith_blocks::output::Output;
@@ -57,5 +58,26 @@ impl Operand {
             strides: outer.map(|(_, stride)| (stride * size) as u64),
             tile: [ROW_BYTES / size as u32, rows],
         }
+    }
+
+    /// Describes four axes to TMA so that a tile can end at any row: for batches of unequal lengths, and for pages.
+    ///
+    /// Rows are numbered through the batches, and the result has the *pitch* from one batch's first row to the next one's.
+    /// The coordinates `[column, rows - count, matrix, first + count]` name `count` rows from `first` on, and the rest of the
+    /// tile is outside the tensor. It is `None` unless the batches are whole rows apart, and all have fewer than 2^30.
+    pub fn ragged_tensor_layout(&self, rows: u32) -> Option<(TensorLayout, u32)> {
+        let (Layout { shape, strides, .. }, whole) = (&self.layout, self.tensor_layout(rows));
+        let pitch = strides[0].checked_div(strides[2]).filter(|pitch| pitch * strides[2] == strides[0])?;
+        let lines = (shape[0].saturating_sub(1) * pitch + shape[2] + 1) as u64;
+        let [row_bytes, matrix_bytes, _] = whole.strides;
+        // A plan's tensors lie nowhere, and nothing is loaded from them.
+        let shift = if self.base == NOWHERE { 0 } else { u64::from(rows) * row_bytes };
+        let layout = TensorLayout {
+            address: whole.address.checked_sub(shift)?,
+            sizes: [whole.sizes[0], rows.into(), whole.sizes[2], lines],
+            strides: [row_bytes, matrix_bytes, row_bytes],
+            ..whole
+        };
+        (lines < 1 << 30).then_some((layout, pitch as u32))
     }
 }

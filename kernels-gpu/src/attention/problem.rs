@@ -1,0 +1,199 @@
+//! What all passes know: the sizes, and where each sequence's queries and keys lie.
+
+use super::Scoring;
+use super::mask::Mask;
+use super::order::Piece;
+use warpsmith_blocks::divisor::ShortDivisor;
+use warpsmith_blocks::ids::Ids;
+use warpsmith_simt::Plain;
+use warpsmith_simt::compact::{Each, from_fn};
+
+/// The batch of a key that is not to be read.
+pub(super) const NOWHERE: u32 = u32::MAX;
+
+/// The arguments that all passes share.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Problem {
+    /// The sequences.
+    pub batches: u32,
+    /// Those of the queries.
+    pub heads: u32,
+    /// The query heads that share a key head, in GQA.
+    pub group: ShortDivisor,
+    /// The size of a head.
+    pub width: u32,
+    /// That of the scores.
+    pub scale: f32,
+    /// What turns a score into an exponent of 2: 1 if `scoring` has done that.
+    pub binary_scale: f32,
+    /// Whether later keys are hidden.
+    pub causal: bool,
+    /// How many keys a query sees up to its own, at most [`Self::MOST`].
+    pub window: u32,
+    /// The queries.
+    pub queries: Side,
+    /// The keys and the values.
+    pub keys: Side,
+    /// Where those lie, if they are paged.
+    pub pages: Pages,
+    /// What is done to the scores.
+    pub scoring: Scoring,
+}
+
+/// How the queries or the keys are divided among the sequences.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Side {
+    /// Those that a sequence has room for or, if they are packed, those of all.
+    pub positions: u32,
+    /// The most that a packed sequence may have.
+    pub longest: u32,
+    /// Each sequence's length. If they are absent, it has all positions.
+    pub lengths: Ids,
+    /// Where each packed sequence starts, and then where the last one ends.
+    pub offsets: Ids,
+}
+
+/// A page table.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Pages {
+    /// A row for each sequence, if the keys are paged.
+    pub table: Ids,
+    /// The length of a row.
+    pub row_len: usize,
+    /// The keys in a page.
+    pub size: ShortDivisor,
+}
+
+/// One tile of one head of one sequence. Pairs give the queries, then the keys.
+///
+/// A packed tensor has the same stride for batches as for positions, so a sequence's offset serves as its batch.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Task {
+    pub batch: u32,
+    /// Its batch in the tensors.
+    pub origins: [u32; 2],
+    pub lengths: [u32; 2],
+    /// Those that get a result, on the side that is cut into tiles. 0 stands for no task.
+    pub positions: u32,
+    pub tiles: u32,
+    /// The tasks that share each tile's keys.
+    pub splits: u32,
+    /// Where the sequence's [`Partials`](super::Partials) start, if there are several.
+    pub first_partial: u32,
+    pub head: u32,
+    pub tile: u32,
+    pub split: u32,
+}
+
+// SAFETY: it is twelve `u32`s.
+unsafe impl Plain for Task {}
+
+impl Side {
+    fn read(&self, batch: u32) -> [i64; 2] {
+        match (self.offsets.is_present(), self.lengths.is_present()) {
+            (true, _) => self.offsets.read_all([batch as usize, batch as usize + 1]),
+            (false, true) => [0, self.lengths.read(batch as usize)],
+            (false, false) => [0, self.positions.into()],
+        }
+    }
+
+    /// A sequence's origin and length. A length that is out of range counts as 0, and such an offset gives `None`.
+    fn check(&self, batch: u32, [start, end]: [i64; 2], report: bool) -> Option<[u32; 2]> {
+        if !self.offsets.is_present() {
+            let length =
+                if self.lengths.is_present() { self.lengths.check(end, report) } else { Some(end as usize) };
+            return Some([batch, length.unwrap_or(0) as u32]);
+        }
+        let up_to = |most: usize, offset| Ids { limit: most + 1, ..self.offsets }.check(offset, report);
+        let start = up_to(self.offsets.check(end, report)?, start)?;
+        Some([start, up_to(start + self.longest as usize, end)? - start].each(|index| index as u32))
+    }
+}
+
+impl Problem {
+    /// The most positions, heads or batches. Sums of a few such numbers fit an `i32`.
+    pub const MOST: usize = 1 << 29;
+
+    /// Who sees whom in a batch of dense tensors. A length that is out of range counts as 0, and some thread should
+    /// `report` it.
+    pub(super) fn mask(&self, batch: u32, report: bool) -> Mask {
+        self.mask_of::<false>(self.lengths(batch, report))
+    }
+
+    /// Only a `PLANNED` kernel has a window.
+    pub(super) fn mask_of<const PLANNED: bool>(&self, lengths: [u32; 2]) -> Mask {
+        Mask::new(lengths.each(|length| length as i32), self.causal, PLANNED.then_some(self.window as i32))
+    }
+
+    fn lengths(&self, batch: u32, report: bool) -> [u32; 2] {
+        let length = |side: &Side| side.lengths.get_or(batch as usize, side.positions as usize, report);
+        [length(&self.queries), length(&self.keys)].each(|length| length.unwrap_or(0) as u32)
+    }
+
+    /// A `piece` of dense tensors as a task, with a tile of `KEYS` or of queries.
+    pub(super) fn task<const KEYS: bool>(&self, piece: Piece, report: bool) -> Task {
+        let Piece { batch, head, .. } = piece;
+        let (lengths, positions) = (self.lengths(batch, report), self.side::<KEYS>().positions);
+        let tile = if KEYS { piece.rank } else { piece.rank_from_end };
+        Task { batch, origins: [batch; 2], lengths, positions, splits: 1, head, tile, ..Task::ZEROED }
+    }
+
+    fn side<const KEYS: bool>(&self) -> &Side {
+        if KEYS { &self.keys } else { &self.queries }
+    }
+
+    /// The sequences to be cut into tiles. Where they are packed, the rows before the first and after the last are two
+    /// more, whose results are 0.
+    pub(super) fn sequences<const KEYS: bool>(&self) -> u32 {
+        self.batches + 2 * u32::from(self.side::<KEYS>().offsets.is_present())
+    }
+
+    /// One of those, or `None` if an offset is out of range or out of order.
+    pub(super) fn sequence<const KEYS: bool>(&self, batch: u32, report: bool) -> Option<Task> {
+        let (side, own) = (self.side::<KEYS>(), usize::from(KEYS));
+        if batch >= self.batches {
+            let is_first = batch == self.batches;
+            let edge = side.offsets.get(if is_first { 0 } else { self.batches as usize }, report)? as u32;
+            let (start, end) = if is_first { (0, edge) } else { (edge, side.positions) };
+            return Some(Task { batch, origins: [start; 2], positions: end - start, ..Task::ZEROED });
+        }
+        let read = [self.queries.read(batch), self.keys.read(batch)];
+        let sides = [self.queries.check(batch, read[0], report)?, self.keys.check(batch, read[1], report)?];
+        let [origins, lengths] = from_fn(|i| sides.each(|side| side[i]));
+        let positions = if side.offsets.is_present() { lengths[own] } else { side.positions };
+        Some(Task { batch, origins, lengths, positions, ..Task::ZEROED })
+    }
+
+    /// What takes a sequence's place if any has a bad offset: together they give every row zeros, once.
+    pub(super) fn void<const KEYS: bool>(&self, batch: u32) -> Task {
+        let side = self.side::<KEYS>();
+        let has_rows = batch == 0 || !side.offsets.is_present();
+        Task {
+            batch,
+            origins: [batch; 2],
+            positions: if has_rows { side.positions } else { 0 },
+            ..Task::ZEROED
+        }
+    }
+
+    /// The batch and the position at which the tensors have each of a task's `keys`, which are within its length.
+    /// A page that is out of range is reported, and gives [`NOWHERE`].
+    pub(super) fn locate<const N: usize>(&self, task: &Task, keys: [u32; N]) -> [[u32; 2]; N] {
+        let Pages { table, row_len, size } = &self.pages;
+        if !table.is_present() {
+            return keys.each(|key| [task.origins[1], key]);
+        }
+        let (places, first) = (keys.each(|key| size.div_rem(key)), task.batch as usize * row_len);
+        let pages = places.each(|(entry, _)| table.read_short(first + entry as usize));
+        let is_good = |page: u32| page < table.limit as u32;
+        let bad = (0..N).fold(NOWHERE, |bad, i| if is_good(pages[i]) { bad } else { places[i].0 });
+        if bad != NOWHERE {
+            table.get(first + bad as usize, true);
+        }
+        from_fn(|i| [if is_good(pages[i]) { pages[i] } else { NOWHERE }, places[i].1])
+    }
+}
