@@ -111,14 +111,17 @@ impl<T: Plain> Global<T> {
         forms!(ptx: Self::new(compute!("mov.b64 {}, {};", reg64, reg64 self.address)), cpu: self)
     }
 
-    /// Starts moving the value into the L2 cache if `condition` holds, with no branch.
+    /// Starts moving the value's line into the L2 cache if `condition` holds, with no branch.
+    ///
+    /// It may come before the [wait for the previous kernel](crate::thread::wait_for_previous_kernel), even if that
+    /// writes the value: every write goes through L2, so nothing there is ever stale.
     pub fn prefetch_if(self, condition: bool) {
         forms! {
             ptx: core::arch::asm!(
                 concat!("{{ ", predicate!(), "prefetch.global.L2 [{at}]; }}"),
                 at = in(reg64) self.address, condition = in(reg32) u32::from(condition), options(nostack),
             ),
-            cpu: if condition { cpu::check_global(self.address, 1) },
+            cpu: if condition { cpu::prefetch(self.address) },
         }
     }
 }

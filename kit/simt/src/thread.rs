@@ -125,11 +125,11 @@ pub fn opaque(value: u32) -> u32 {
     }
 }
 
-/// Waits until the stream's previous kernel has finished, and lets the next one start setting up. From sm_90 on.
+/// Waits until the stream's previous kernel has finished, and lets the next one start setting up.
 ///
-/// There a launch overlaps the end of the one before it. The build puts this wait before every entry's first access,
-/// unless its bounds have [`waits_itself`](crate::Bounds::waits_itself): such a body may prepare shared memory first,
-/// but no thread touches global memory before its own call.
+/// From sm_90 on, a launch overlaps the end of the one before it. The build puts this wait before every entry's first access,
+/// unless its bounds have [`waits_itself`](crate::Bounds::waits_itself): such a body may prefetch and prepare shared
+/// memory first, but no thread touches global memory before its own call. An entry for sm_80 has one such call.
 pub fn wait_for_previous_kernel() {
     forms! {
         ptx: core::arch::asm!("griddepcontrol.wait; griddepcontrol.launch_dependents;", options(nostack)),

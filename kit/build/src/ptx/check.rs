@@ -26,6 +26,8 @@ pub fn check(body: &str, bounds: &Bounds) -> Result<()> {
     if bounds.waits_itself && !body.contains(WAIT) {
         return Err("has `waits_itself` in its bounds, and never calls `wait_for_previous_kernel`".into());
     }
+    // One wait can go into a head, which a GPU without that instruction does not load.
+    let body = body.replacen(WAIT, "", bounds.waits_itself.into());
     body.split([' ', '\t', '\n', ',', ';', '[', ']', '+']).try_for_each(|word| check_word(word, bounds))
 }
 

@@ -13,6 +13,8 @@
 //!                  body
 //!                    all from the first access, branch or label on
 //! ```
+//!
+//! A portable entry that waits itself has its heads end at that wait.
 
 use super::check::check;
 use crate::Result;
@@ -86,10 +88,14 @@ pub fn modules(ptx: &str) -> Result<Vec<Module>> {
             // A tensor map needs more alignment than rustc can give an argument.
             signature = signature.replace(".align 16", ".align 128");
         }
-        let (set_up, body) = body.split_at(set_up_len(&body));
+        let (set_up, body) = match body.split_once(WAIT) {
+            Some(around_the_wait) if bounds.arch == 0 => around_the_wait,
+            _ => body.split_at(set_up_len(&body)),
+        };
         let head = |arch: usize| {
             let Bounds { threads, blocks_per_sm, waits_itself, .. } = bounds;
-            let (target, wait) = (TARGETS[arch], if arch == 0 || waits_itself { "" } else { WAIT });
+            let (target, wait) =
+                (TARGETS[arch], if arch == 0 || waits_itself && bounds.arch > 0 { "" } else { WAIT });
             format!(
                 "{version}\n.target {target}\n.address_size 64\n{SHARED_MEMORY}{ENTRY}{signature}\n\
                  .maxntid {threads}, 1, 1\n.minnctapersm {blocks_per_sm}\n{{\n{set_up}{wait}"
@@ -142,6 +148,16 @@ pub mod tests {
                 && overlapping_head.contains("{\ngriddepcontrol.wait;")
         );
         assert_eq!([entry, body], ["k", "ld.global.b32 %r1, [%rd1];\nret;\n}\n"]);
+        Ok(())
+    }
+
+    #[test]
+    fn a_portable_entry_that_waits_itself_does_so_in_its_overlapping_head() -> Result<()> {
+        let early = "$L1:\nprefetch.global.L2 [%rd1];\n";
+        let Module { head, overlapping_head, body, .. } = module("0 64 2 1 1", &format!("{early}{WAIT}"))?;
+        assert!(head.ends_with(early) && overlapping_head.ends_with(&format!("{early}{WAIT}")), "{head}");
+        assert_eq!(body, "ret;\n}\n");
+        assert!(module("0 64 2 1 1", &WAIT.repeat(2)).is_err_and(|error| error.contains("needs sm_90")));
         Ok(())
     }
 

@@ -7,7 +7,7 @@ use super::fault::{Checked, FaultKind, Violation, ensure, violation};
 use super::order::Stamp;
 use super::scheduler::{Cluster, checked};
 use super::shadow::{BASE, Hazard};
-use crate::{Arch, Plain};
+use crate::Plain;
 use std::ops::Range;
 use std::ptr;
 use std::sync::Mutex;
@@ -43,6 +43,11 @@ impl Cluster<'_> {
             EarlyAccess,
             "a {len}-byte {access} at {address:#x} comes before the thread's `wait_for_previous_kernel`"
         );
+        self.locate_at_any_time(address, len, access)
+    }
+
+    #[inline]
+    fn locate_at_any_time(&self, address: u64, len: usize, access: Access) -> Checked<*mut u8> {
         let mut read_only = false;
         for region in self.launch.regions {
             let offset = address.wrapping_sub(region.start);
@@ -176,8 +181,8 @@ pub(crate) fn load_part(address: u64, wanted: Range<i32>) -> [u32; 4] {
 }
 
 /// Checks a range as for a read, and touches nothing.
-pub(crate) fn check_global(address: u64, len: usize) {
-    checked(|cluster| cluster.locate(address, len, Access::Read));
+pub(crate) fn prefetch(address: u64) {
+    checked(|cluster| cluster.locate_at_any_time(address, 1, Access::Read));
 }
 
 /// The first word is written last, so whoever sees it finds the second.
@@ -202,7 +207,7 @@ pub(crate) fn wait_for_previous_kernel() {
             "`wait_for_previous_kernel` in an entry whose bounds do not have `waits_itself`"
         );
         cluster.threads[cluster.current].has_waited = true;
-        cluster.require_arch(Arch::Sm90, "wait_for_previous_kernel")
+        Ok(())
     });
 }
 
