@@ -1,12 +1,13 @@
 //! Which kernel computes a product, and how its work is cut up: whatever the [model](super::cost) says is fastest.
 
-use super::cost::{HOPPER_STEPS, LAUNCH_TIME, PORTABLE_STEPS, RAGGED_STEPS};
+use super::cost::{HOPPER_STEPS, LAUNCH_TIME, PORTABLE_STEPS, RAGGED_STEPS, SKINNY_STEPS};
 use super::factor::Alignment;
 use std::ops::Range;
 use warpsmith_blocks::element::Type;
 use warpsmith_blocks::gemm::hopper::Shape;
-use warpsmith_blocks::gemm::{Tiling, portable};
+use warpsmith_blocks::gemm::{Tiling, portable, skinny};
 use warpsmith_blocks::tile::{PATCH_ROWS, depth, specialized};
+use warpsmith_kernels::matmul::gated;
 use warpsmith_simt::Capabilities;
 
 /// The rows of the result in a band of tiles. 132 wide tiles then cover a square.
@@ -19,6 +20,8 @@ const TMA_LIMIT: usize = (1 << 31) - 512;
 const RESERVED_BYTES: u32 = 1 << 10;
 /// The multiplications of a block from which it gains little by setting up beside the last launch's.
 const LONG_BLOCK: usize = 1 << 21;
+/// The skinny blocks that are worth sharing a multiprocessor, with fewer stages each.
+const MOST_SKINNY_BLOCKS: usize = 4;
 /// The model is not so exact that a smaller gain is worth another launch.
 const WORTH_A_CUT: f64 = 0.95;
 
@@ -38,6 +41,16 @@ pub enum Finish {
     Unpacked,
 }
 
+/// Which tiles an epilogue has kernels for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kernels {
+    All,
+    /// Neither ragged nor skinny ones.
+    Usual,
+    /// Those of a gated product, whose `n` counts the gates too.
+    Gated,
+}
+
 /// All that the choice depends on. Pairs give `A`, then `B`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Task {
@@ -50,8 +63,9 @@ pub struct Task {
     pub transposed: [bool; 2],
     pub alignment: [Alignment; 2],
     pub finish: Finish,
-    /// Whether its epilogue has kernels for [`Tile::Ragged`].
-    pub has_ragged_kernels: bool,
+    pub kernels: Kernels,
+    /// Whether each sum must be added up in the one order that all sizes can have.
+    pub is_invariant: bool,
     pub fits_tensor_maps: bool,
     pub device: Capabilities,
     pub multiprocessors: usize,
@@ -65,6 +79,7 @@ pub enum Tile {
     Portable(portable::Shape),
     /// A portable tile that reads 16-bit rows at any alignment.
     Ragged(portable::Shape),
+    Skinny(skinny::Shape),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -97,12 +112,17 @@ impl Tile {
         let size = match self {
             Self::Hopper(shape, cluster) => [shape.rows * cluster, shape.columns],
             Self::Portable(shape) | Self::Ragged(shape) => [shape.rows, shape.columns],
+            Self::Skinny(shape) => [shape.rows, shape.columns],
         };
         size.map(|size| size as usize)
     }
 
-    pub fn takes_a_transposed(self) -> bool {
-        self.size()[0] > PATCH_ROWS as usize
+    fn sums_in_order(self) -> bool {
+        match self {
+            Self::Hopper(..) => true,
+            Self::Portable(shape) | Self::Ragged(shape) => shape.sums_in_order(),
+            Self::Skinny(shape) => shape.sums_in_order,
+        }
     }
 }
 
@@ -110,7 +130,15 @@ impl Task {
     pub fn choose(&self) -> Choice {
         let (time, choice) = self.fastest();
         let has_waves = choice.tiling.count() > self.room(choice.tile);
-        Choice { parts: if has_waves { self.whole_waves_and_rest(time) } else { None }, ..choice }
+        let may_be_cut = has_waves && self.kernels != Kernels::Gated;
+        Choice { parts: if may_be_cut { self.whole_waves_and_rest(time) } else { None }, ..choice }
+    }
+
+    /// Whether `tile` reads `A` with a row for each k.
+    pub fn takes_a_transposed(&self, tile: Tile) -> bool {
+        tile.size()[0] > PATCH_ROWS as usize
+            && !matches!(tile, Tile::Skinny(_))
+            && self.kernels != Kernels::Gated
     }
 
     /// Where a last wave would be mostly empty, its part of the result can have other tiles. That must beat the `time`
@@ -148,8 +176,11 @@ impl Task {
             let fills =
                 [self.room(tile), self.multiprocessors, self.room(tile) / 2].map(|room| room / whole.count());
             let few = (2..=4).filter(|splits| splits * whole.count() <= 4 * self.room(tile));
-            for splits in
-                (1..2).chain(fills.into_iter().chain(few).filter(|&splits| splits > 1 && whole.steps > 1))
+            let may_split = whole.steps > 1
+                && !self.is_invariant
+                && self.kernels != Kernels::Gated
+                && !matches!(tile, Tile::Skinny(_));
+            for splits in (1..2).chain(fills.into_iter().chain(few).filter(|&splits| splits > 1 && may_split))
             {
                 for copies in self
                     .copies(tile, 0)
@@ -170,7 +201,7 @@ impl Task {
     /// The ways to give `tile` a factor: as it lies, or as a copy.
     fn copies(&self, tile: Tile, factor: usize) -> &'static [bool] {
         match (self.alignment[factor], tile) {
-            _ if factor == 0 && self.transposed[0] && !tile.takes_a_transposed() => &[true],
+            _ if factor == 0 && self.transposed[0] && !self.takes_a_transposed(tile) => &[true],
             (_, Tile::Ragged(_)) => &[false],
             (Alignment::Element, _) if self.element.size() == 2 => &[true],
             (Alignment::Pack, _) => &[false, true],
@@ -199,16 +230,34 @@ impl Task {
             .into_iter()
             .filter(move |&(size, ..)| !suits_hopper && size == self.element.size());
         let portable = portable.map(|(_, shape, step)| (Tile::Portable(shape), step));
-        let suits_ragged = self.has_ragged_kernels
+        let suits_ragged = self.kernels == Kernels::All
             && self.element.size() == 2
             && self.alignment.contains(&Alignment::Element)
             && !self.alignment.contains(&Alignment::Scattered);
         let ragged = RAGGED_STEPS.into_iter().filter(move |_| suits_ragged);
         let ragged = ragged.map(|(shape, step)| (Tile::Ragged(shape), step));
-        hopper
-            .map(|(shape, cluster, step)| (Tile::Hopper(shape, cluster), step))
-            .chain(portable)
-            .chain(ragged)
+        let suits_skinny =
+            self.element.size() == 2 && !self.transposed[1] && (1..TMA_LIMIT).contains(&self.k);
+        let skinny = SKINNY_STEPS
+            .into_iter()
+            .filter(move |&(rows, ..)| suits_skinny && self.m.next_power_of_two().max(8) == rows as usize);
+        let skinny = skinny.flat_map(|(rows, columns, step)| {
+            [false, true]
+                .map(|sums_in_order| (Tile::Skinny(skinny::Shape { rows, columns, sums_in_order }), step))
+        });
+        let hopper = hopper.map(|(shape, cluster, step)| (Tile::Hopper(shape, cluster), step));
+        hopper.chain(portable).chain(ragged).chain(skinny).filter(|&(tile, _)| self.allows(tile))
+    }
+
+    fn allows(&self, tile: Tile) -> bool {
+        let has_kernel = match (self.kernels, tile) {
+            (Kernels::Gated, Tile::Hopper(shape, _)) => gated::HOPPER.variants().any(|&it| it == shape),
+            (Kernels::Gated, Tile::Portable(shape)) => gated::PORTABLE.variants().any(|it| it.0 == shape),
+            (Kernels::Gated, Tile::Skinny(shape)) => gated::SKINNY.variants().any(|&it| it == shape),
+            (Kernels::Usual, Tile::Skinny(_)) => false,
+            _ => true,
+        };
+        has_kernel && (tile.sums_in_order() || !self.is_invariant)
     }
 
     /// The work of `tile`, with k in at most so many `splits`.
@@ -234,6 +283,7 @@ impl Task {
             Tile::Portable(shape) | Tile::Ragged(shape) => {
                 self.multiprocessors * self.resident(shape, self.stages(tile)) as usize
             }
+            Tile::Skinny(shape) => self.multiprocessors * self.skinny_resident(shape, skinny::STAGES[0]),
         }
     }
 
@@ -244,6 +294,20 @@ impl Task {
         let Tile::Portable(shape) = tile else { return fewest };
         let is_free = |&stages: &u32| self.resident(shape, stages) == self.resident(shape, fewest);
         (fewest..=most).rev().find(is_free).filter(|_| self.element.size() == 2).unwrap_or(fewest)
+    }
+
+    /// The stages of so many skinny `blocks`. They leave room for those of the next launch, and for as many of their own
+    /// as go round.
+    pub fn skinny_stages(&self, shape: skinny::Shape, blocks: usize) -> u32 {
+        let wanted = blocks.div_ceil(self.multiprocessors).clamp(2, MOST_SKINNY_BLOCKS);
+        let fits = |&stages: &u32| self.skinny_resident(shape, stages) >= wanted;
+        skinny::STAGES.into_iter().rfind(fits).unwrap_or(skinny::STAGES[0])
+    }
+
+    pub fn skinny_resident(&self, shape: skinny::Shape, stages: u32) -> usize {
+        let bytes = shape.shared_bytes(stages);
+        let fitting = self.multiprocessor_shared_bytes / (bytes + RESERVED_BYTES);
+        if bytes <= self.device.shared_bytes { fitting as usize } else { 0 }
     }
 
     /// The shared memory to ask for. Blocks that start while the last launch is ending go wherever there is room, so
@@ -281,7 +345,8 @@ mod tests {
             transposed: [false; 2],
             alignment: [Alignment::Sector; 2],
             finish,
-            has_ragged_kernels: true,
+            kernels: Kernels::All,
+            is_invariant: false,
             fits_tensor_maps: true,
             device,
             multiprocessors,

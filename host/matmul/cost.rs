@@ -4,7 +4,7 @@
 
 use super::choice::{Choice, Finish, Task, Tile};
 use super::factor::Alignment;
-use warpsmith_blocks::gemm::{hopper, portable};
+use warpsmith_blocks::gemm::{hopper, portable, skinny};
 use warpsmith_blocks::tile::{PATCH_ROWS, depth};
 
 /// Hopper's tiles, with the blocks in a cluster and the time of one step along k.
@@ -37,6 +37,13 @@ pub const PORTABLE_STEPS: [(usize, portable::Shape, f64); 12] = [
 /// The ragged tiles, likewise.
 pub const RAGGED_STEPS: [(portable::Shape, f64); 2] =
     [(portable::Shape::SMALL, 850.0), (portable::Shape::THIN, 450.0)];
+/// The skinny tiles' rows and columns, likewise.
+pub const SKINNY_STEPS: [(u32, u32, f64); 4] =
+    [(8, 16, 35.0), (16, 16, 50.0), (32, 16, 80.0), (32, 32, 110.0)];
+/// What one of their steps takes at least, with k in quarters and in order: each product waits for the one before.
+const SKINNY_ALONE: [f64; 2] = [70.0, 130.0];
+/// What they gain by loading before the previous kernel has finished.
+const HEAD_START: f64 = 1500.0;
 /// What a portable block's step takes however few others share its multiprocessor: this share of its time, and a wait
 /// that is longer for wider elements.
 const ALONE: f64 = 0.75;
@@ -92,12 +99,22 @@ impl Task {
                 self.on_hopper(choice, shape, step, finish) + making_up
             }
             Tile::Portable(shape) | Tile::Ragged(shape) => self.portably(choice, shape, step, finish),
+            Tile::Skinny(shape) => {
+                let together = tiling.count().div_ceil(self.multiprocessors) as f64;
+                let later_waves = (tiling.count().div_ceil(self.room(choice.tile)) - 1) as f64;
+                let steps = self.k.next_multiple_of(skinny::DEPTH as usize) / depth(self.element) as usize;
+                let step = (together * step).max(SKINNY_ALONE[usize::from(shape.sums_in_order)]);
+                steps as f64 * step + later_waves * BLOCK_START
+            }
         };
         let from_cache = moving((lines[0] * weights[0] + lines[1] * weights[1]) * k * size, CACHE_RATE);
         // The three overlap, though not fully.
         let product = [computing, from_cache, moving((m + n) * k * size, MEMORY_RATE)];
         let mut time = product.iter().map(|time| time.powi(4)).sum::<f64>().sqrt().sqrt();
 
+        if matches!(choice.tile, Tile::Skinny(_)) {
+            time -= HEAD_START;
+        }
         if let splits @ 2.. = tiling.splits() {
             let bytes = m * n * (splits * self.element.real().size()) as f64;
             time += LAUNCH_TIME + moving(bytes, FOLD_RATE) + FOLD_TIME_A_SPLIT * splits as f64;

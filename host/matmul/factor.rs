@@ -95,18 +95,34 @@ impl Factor {
         lines: u32,
         streams: bool,
     ) -> Result<(hopper::Dense, [TensorMap; 2])> {
+        let (loader, map) =
+            (self.hopper_loader(lines, streams), |lines| call.tensor_map(&self.rows.tensor_layout(lines)));
+        let maps = match loader.size % loader.lines {
+            last if self.transposed || last == 0 => [map(loader.lines)?; 2],
+            last if last == loader.size => [map(last)?; 2],
+            last => [map(loader.lines)?, map(last)?],
+        };
+        Ok((loader, maps))
+    }
+
+    /// The same, with one map, which makes up the lines past the end.
+    pub fn whole_for_hopper(
+        &self,
+        call: &Call,
+        lines: u32,
+        streams: bool,
+    ) -> Result<(hopper::Dense, TensorMap)> {
+        let loader = self.hopper_loader(lines, streams);
+        Ok((loader, call.tensor_map(&self.rows.tensor_layout(loader.lines))?))
+    }
+
+    fn hopper_loader(&self, lines: u32, streams: bool) -> hopper::Dense {
         let (Layout { shape, strides, .. }, transposed) = (&self.rows.layout, self.transposed);
         let (batch_steps, size) =
             ([0, 1].map(|axis| u32::from(strides[axis] != 0)), shape[2 + usize::from(transposed)] as u32);
         // A transposed tile comes panel by panel.
         let lines = if transposed { depth(self.rows.dtype.on_device()) } else { lines };
-        let map = |lines| call.tensor_map(&self.rows.tensor_layout(lines));
-        let maps = match size % lines {
-            last if transposed || last == 0 => [map(lines)?; 2],
-            last if last == size => [map(last)?; 2],
-            last => [map(lines)?, map(last)?],
-        };
-        Ok((hopper::Dense { size, lines, batch_steps, transposed, streams }, maps))
+        hopper::Dense { size, lines, batch_steps, transposed, streams }
     }
 }
 

@@ -41,8 +41,17 @@ pub fn matmul_map<'a, T: Float, const I: usize, const O: usize>(
             Some((kind, input))
         });
         let (out, saved, formula) = (outputs[0], outputs.get(1).copied(), Formula::Own(formula));
-        let mut problem =
-            Problem { a, b, out, saved, inputs, scalars, activation: Activation::Identity, formula };
+        let mut problem = Problem {
+            a,
+            b,
+            out,
+            saved,
+            inputs,
+            scalars,
+            activation: Activation::Identity,
+            formula,
+            is_invariant: false,
+        };
         problem.simplify(call)?;
         launch::run(call, &problem, false)
     })

@@ -1,31 +1,17 @@
 //! The launches that compute a simplified problem.
 
-use super::choice::{Choice, Finish, Task, Tile};
+use super::choice::{Choice, Finish, Kernels, Task, Tile};
 use super::factor::Factor;
 use super::problem::{Formula, Problem};
-use crate::{DType, Result};
-use warpsmith_blocks::activation::Activation;
+use super::tiles::multiply;
+use crate::Result;
 use warpsmith_blocks::divisor::Divisor;
-use warpsmith_blocks::element::Type;
 use warpsmith_blocks::formula::{Kind, elementwise};
 use warpsmith_blocks::gemm::epilogue::PACK;
-use warpsmith_blocks::gemm::hopper::{self, Shape};
-use warpsmith_blocks::gemm::{Tiled, Tiling, fold, portable};
-use warpsmith_blocks::kernel::Family;
-use warpsmith_blocks::tile::{PATCH_ROWS, specialized};
-use warpsmith_kernels::matmul::linear::ADDEND;
-use warpsmith_kernels::matmul::{
-    FOLD, HOPPER, HOPPER_DIRECT, HOPPER_F64, HOPPER_RESIDUAL, HOPPER_TF32, PORTABLE, PORTABLE_F32,
-    PORTABLE_F64, RAGGED, dact,
-};
+use warpsmith_blocks::gemm::fold;
+use warpsmith_kernels::matmul::{FOLD, dact};
 use warpsmith_runtime::kit::{Call, Operand, Operands, Order, Recent};
-use warpsmith_simt::tma::TensorMap;
-use warpsmith_simt::{Arch, Geometry};
-
-/// Beyond this, a problem overflows Hopper's L2 cache, and its factors would push out its partial sums.
-const STREAMED_PROBLEM_BYTES: usize = 40 << 20;
-/// A result of this size would not stay there for the next kernel, so it should not displace the factors.
-const STREAMED_RESULT_BYTES: usize = 32 << 20;
+use warpsmith_simt::Geometry;
 
 thread_local! {
     static CHOICES: Recent<Task, Choice> = const { Recent::new() };
@@ -98,9 +84,16 @@ pub fn run_dact(
 }
 
 fn describe(call: &Call, problem: &Problem, tf32: bool) -> Task {
-    let is_long = matches!(problem.formula, Formula::Own(_))
-        || !matches!(problem.activation, Activation::Identity | Activation::Relu);
+    let is_long = matches!(problem.formula, Formula::Own(_)) || problem.has_exponential();
+    let kernels = match problem.formula {
+        Formula::Own(_) => Kernels::Usual,
+        Formula::Gated(_) => Kernels::Gated,
+        _ => Kernels::All,
+    };
+    let is_gated = kernels == Kernels::Gated;
     let finish = match (problem.is_direct(), is_long) {
+        // Half of its sums get an activation, and half are stored.
+        (true, _) if is_gated => Finish::DirectBiased,
         (true, false) if problem.is_plain() => Finish::Direct,
         (true, false) => Finish::DirectBiased,
         (true, true) => Finish::DirectActivated,
@@ -114,140 +107,18 @@ fn describe(call: &Call, problem: &Problem, tf32: bool) -> Task {
         tf32,
         batch: [shape[0], shape[1]],
         m: shape[2],
-        n: shape[3],
+        n: shape[3] << u32::from(is_gated),
         k: problem.a.shape()[3],
         transposed: [&problem.a, &problem.b].map(Factor::lies_transposed),
         alignment: [&problem.a, &problem.b].map(Factor::alignment),
         finish,
-        has_ragged_kernels: !matches!(problem.formula, Formula::Own(_)),
-        fits_tensor_maps: problem.fits_tensor_maps(),
+        kernels,
+        is_invariant: problem.is_invariant,
+        fits_tensor_maps: problem.fits_tensor_maps() && (problem.is_direct() || !is_gated),
         device: call.capabilities(),
         multiprocessors: call.multiprocessors() as usize,
         multiprocessor_shared_bytes: call.multiprocessor_shared_bytes(),
     }
-}
-
-fn multiply(
-    call: &mut Call,
-    problem: &Problem,
-    task: &Task,
-    choice @ Choice { tile, tiling, copies, .. }: &Choice,
-) -> Result<()> {
-    let is_tf32 = matches!(tile, Tile::Hopper(..)) && task.element == Type::F32;
-    let mut factor = |index: usize, operand: &Operand, uses: usize| {
-        let transposed = task.transposed[index] && !is_tf32 && (index == 1 || tile.takes_a_transposed());
-        let by_elements = match tile {
-            Tile::Hopper(..) => false,
-            Tile::Portable(_) => Factor::goes_by_elements(operand, uses),
-            Tile::Ragged(_) => true,
-        };
-        match Factor::in_place(operand, transposed, by_elements).filter(|_| !copies[index]) {
-            Some(factor) => Ok(factor),
-            None => Factor::copy_of(call, operand, transposed),
-        }
-    };
-    let (a, b) = (factor(0, &problem.a, task.n)?, factor(1, &problem.b, task.m)?);
-    match *tile {
-        Tile::Hopper(shape, cluster) => on_hopper(call, problem, [&a, &b], tiling, shape, cluster),
-        Tile::Portable(shape) => {
-            let family = portable_family(call, problem, shape);
-            portably(call, problem, (family, |dense| dense), [&a, &b], (task, choice, shape))
-        }
-        Tile::Ragged(shape) => {
-            portably(call, problem, (&RAGGED, portable::Ragged), [&a, &b], (task, choice, shape))
-        }
-    }
-}
-
-fn on_hopper(
-    call: &mut Call,
-    problem: &Problem,
-    [a, b]: [&Factor; 2],
-    tiling: &Tiling,
-    shape: Shape,
-    cluster: u32,
-) -> Result<()> {
-    let (dtype, direct) = (problem.a.dtype, problem.is_direct());
-    let element = dtype.on_device();
-    let kernel = match problem.formula {
-        Formula::Own(kernels) if direct => kernels.direct.get(element, shape),
-        Formula::Own(kernels) => kernels.staged.get(element, shape),
-        Formula::Dact(kernels) => kernels.direct.get(element, shape),
-        Formula::Linear if dtype == DType::F32 => HOPPER_TF32.get(element, shape),
-        Formula::Linear if !direct => HOPPER.get(element, shape),
-        Formula::Linear if problem.inputs[ADDEND].is_some() => HOPPER_RESIDUAL.get(element, shape),
-        Formula::Linear => HOPPER_DIRECT.get(element, shape),
-    };
-    let geometry = specialized::geometry(0).with_cluster(cluster);
-    let clusters = (call.persistent_grid(&kernel, geometry)? / cluster).min(tiling.count() as u32);
-
-    let bytes = |operand: &Operand| operand.len() * operand.dtype.size();
-    // In one wave, all blocks that need a tile read it at about one time.
-    let streams_factors = tiling.count() <= clusters as usize
-        && bytes(&problem.a) + bytes(&problem.b) + bytes(&problem.out) > STREAMED_PROBLEM_BYTES;
-    let (a, a_maps) = a.for_hopper(call, shape.rows, streams_factors)?;
-    let (b, b_maps) = b.for_hopper(call, shape.columns / cluster, streams_factors)?;
-    let mut result = |operand: Option<&Operand>| match operand {
-        Some(operand) if direct => {
-            if problem.inputs_of(Kind::Rows).all(|input| input.address() != operand.address()) {
-                call.prefill_for_initcheck(operand)?;
-            }
-            call.tensor_map(&operand.tensor_layout(PATCH_ROWS))
-        }
-        _ => Ok(TensorMap([0; _])),
-    };
-    let (out, saved) = (result(Some(&problem.out))?, result(problem.saved.as_ref())?);
-    let args = hopper::Args {
-        maps: [a_maps[0], a_maps[1], b_maps[0], b_maps[1], out, saved],
-        a,
-        b,
-        schedule: Tiled::new(tiling),
-        streams_results: bytes(&problem.out) >= STREAMED_RESULT_BYTES,
-        epilogue: problem.epilogue(),
-    };
-    // SAFETY: the maps and the epilogue keep to the operands, and each element of a result is in one piece of work.
-    unsafe { call.launch(kernel, geometry.with_grid(clusters * cluster), &args) }
-}
-
-type PortableFamily<Loader> = Family<portable::Args<Loader, Loader>, portable::Variant>;
-
-fn portable_family<'a>(
-    call: &Call,
-    problem: &Problem<'a>,
-    shape: portable::Shape,
-) -> &'a PortableFamily<portable::Dense> {
-    match (problem.formula, problem.a.dtype) {
-        (Formula::Own(kernels), _) => &kernels.portable,
-        (_, DType::F32) => &PORTABLE_F32,
-        (_, DType::F64) if call.capabilities().arch >= Arch::Sm90 && shape == portable::Shape::SQUARE => {
-            &HOPPER_F64
-        }
-        (_, DType::F64) => &PORTABLE_F64,
-        _ => &PORTABLE,
-    }
-}
-
-fn portably<Loader>(
-    call: &mut Call,
-    problem: &Problem,
-    (family, loader): (&PortableFamily<Loader>, fn(portable::Dense) -> Loader),
-    [a, b]: [&Factor; 2],
-    (task, choice, shape): (&Task, &Choice, portable::Shape),
-) -> Result<()> {
-    let kernel = family.get(task.element, (shape, a.transposed, b.transposed));
-    let args = portable::Args {
-        a: loader(a.for_portable()),
-        b: loader(b.for_portable()),
-        k: problem.a.shape()[3],
-        stages: task.stages(choice.tile),
-        schedule: Tiled::new(&choice.tiling),
-        epilogue: problem.epilogue(),
-    };
-    let geometry = shape
-        .geometry(task.element, choice.tiling.count() as u32, args.stages)
-        .with_shared_bytes(task.shared_bytes(shape, choice));
-    // SAFETY: copies and the epilogue stop at the problem's sizes, and each element of a result is in one block.
-    unsafe { call.launch(kernel, geometry, &args) }
 }
 
 fn fold(call: &mut Call, problem: &Problem, partials: &Operand, splits: usize) -> Result<()> {
@@ -266,7 +137,7 @@ fn fold(call: &mut Call, problem: &Problem, partials: &Operand, splits: usize) -
     let family = match problem.formula {
         Formula::Own(kernels) => &kernels.fold,
         Formula::Dact(kernels) => &kernels.fold,
-        Formula::Linear => &FOLD,
+        Formula::Linear | Formula::Gated(_) => &FOLD,
     };
     // SAFETY: `partials` has so many splits of each result, and each thread has a group of its own.
     unsafe { call.launch(family.get(problem.a.dtype.on_device(), ()), geometry, &args) }

@@ -4,10 +4,13 @@ mod choice;
 mod cost;
 mod factor;
 mod formula;
+mod gated;
 mod launch;
 mod problem;
+mod tiles;
 
 pub use formula::matmul_map;
+pub use gated::GatedMatmul;
 
 use crate::{Error, Float, Result, Stream, Tensor, View, ViewMut};
 use problem::{Formula, Problem};
@@ -78,8 +81,8 @@ impl Activation {
 ///
 /// Sums are kept in f32, or f64 for f64, and rounded once. Beside 16-bit factors, every other operand may be f32.
 ///
-/// A factor is read where it lies if its rows or its columns are contiguous and start at multiples of 16 bytes.
-/// Any other is first copied to scratch, and so is an operand whose leading axes do not merge into two.
+/// A factor is read where it lies if its rows or its columns are contiguous, unless a copy with aligned rows saves more
+/// time than it takes. Any other is first copied to scratch, and so is an operand whose leading axes do not merge into two.
 /// An `a` of up to 16 rows may be copied unless it is contiguous along k.
 ///
 /// ```
@@ -104,6 +107,7 @@ pub struct Matmul<'a> {
     /// For [`Self::activation_backward`].
     dact: Option<(Activation, RawView<'a>)>,
     tf32: bool,
+    batch_invariant: bool,
 }
 
 impl Default for Matmul<'_> {
@@ -123,6 +127,7 @@ impl<'a> Matmul<'a> {
             activation: activation::Activation::Identity,
             dact: None,
             tf32: false,
+            batch_invariant: false,
         }
     }
 
@@ -173,6 +178,12 @@ impl<'a> Matmul<'a> {
     /// them. A factor that is not contiguous along k is then copied first. Other types and GPUs ignore it.
     pub fn tf32(self, allow: bool) -> Self {
         Self { tf32: allow, ..self }
+    }
+
+    /// Whether the bits of a row of the result depend on nothing but that row of each operand, and `b`: not on how many
+    /// rows there are. k is then never split, which slows a small result of long sums.
+    pub fn batch_invariant(self, batch_invariant: bool) -> Self {
+        Self { batch_invariant, ..self }
     }
 
     /// The result, as a new tensor.
@@ -280,8 +291,10 @@ impl<'a> Matmul<'a> {
             inputs[ADDEND] = addend.map(|addend| (Kind::Rows, addend));
             inputs[X] = x.map(|x| (Kind::Rows, x));
             scalars[..2].copy_from_slice(&[self.alpha, self.beta]);
-            let (activation, formula) = (self.activation, Formula::Linear);
-            let mut problem = Problem { a, b, out, saved, inputs, scalars, activation, formula };
+            let (activation, formula, is_invariant) =
+                (self.activation, Formula::Linear, self.batch_invariant);
+            let mut problem =
+                Problem { a, b, out, saved, inputs, scalars, activation, formula, is_invariant };
             problem.simplify(call)?;
             match self.dact.zip(problem.inputs[X].take()) {
                 Some(((activation, _), (_, x))) => {

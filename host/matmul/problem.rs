@@ -15,6 +15,8 @@ pub enum Formula<'a> {
     Linear,
     Dact(&'a dact::Kernels),
     Own(&'a Kernels),
+    /// With the gate's factor, which is shaped as `b`.
+    Gated(&'a Operand),
 }
 
 /// It starts as the caller's operands. After [`simplify`](Self::simplify) its result is not empty, and all operands
@@ -32,6 +34,8 @@ pub struct Problem<'a> {
     pub scalars: [f64; SCALARS],
     pub activation: Activation,
     pub formula: Formula<'a>,
+    /// Whether a row's bits must not depend on the others.
+    pub is_invariant: bool,
 }
 
 impl Problem<'_> {
@@ -129,13 +133,25 @@ impl Problem<'_> {
 
     /// Whether Hopper's direct epilogue will do: 16 bytes of 16-bit elements can be moved at a time.
     pub fn is_direct(&self) -> bool {
-        self.rows().all(|rows| rows.dtype.size() == 2 && has_whole_packs(rows, rows.dtype.lanes()))
+        // Its activations are shorter forms, with other bits than the rest of the kernels give.
+        let rounds_otherwise = matches!(self.formula, Formula::Linear) && self.has_exponential();
+        !(self.is_invariant && rounds_otherwise)
+            && self.rows().all(|rows| rows.dtype.size() == 2 && has_whole_packs(rows, rows.dtype.lanes()))
             && self.inputs_of(Kind::Columns).all(|columns| has_whole_packs(columns, 2))
+    }
+
+    pub fn has_exponential(&self) -> bool {
+        !matches!(self.activation, Activation::Identity | Activation::Relu)
+    }
+
+    /// The second factor, and then the gate's or the second again.
+    pub fn weights(&self) -> [&Operand; 2] {
+        [&self.b, if let Formula::Gated(gate) = self.formula { gate } else { &self.b }]
     }
 
     /// Whether TMA can reach all operands.
     pub fn fits_tensor_maps(&self) -> bool {
-        self.rows().chain([&self.a, &self.b]).all(Operand::fits_tensor_map)
+        self.rows().chain([&self.a]).chain(self.weights()).all(Operand::fits_tensor_map)
     }
 
     /// Whether the epilogue can move whole packs.

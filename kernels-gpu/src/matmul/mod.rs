@@ -2,14 +2,15 @@
 //! and of its backward pass.
 
 pub mod dact;
+pub mod gated;
 pub mod linear;
 
 use linear::Linear;
-use warpsmith_blocks::gemm::fold;
 use warpsmith_blocks::gemm::hopper::{self, Direct, Shape, Staged};
 use warpsmith_blocks::gemm::portable::{self, Ragged, Variant};
-use warpsmith_blocks::gemm_family;
+use warpsmith_blocks::gemm::{fold, skinny};
 use warpsmith_blocks::kernel::{Family, Listed};
+use warpsmith_blocks::{gemm_family, kernels};
 
 /// This module's kernels.
 pub static FAMILIES: &[&dyn Listed] = &[
@@ -22,8 +23,10 @@ pub static FAMILIES: &[&dyn Listed] = &[
     &PORTABLE_F32,
     &PORTABLE_F64,
     &HOPPER_F64,
+    &SKINNY,
     &FOLD,
     &dact::FAMILIES,
+    &gated::FAMILIES,
 ];
 
 /// On Hopper, for aligned 16-bit results with no addend.
@@ -66,3 +69,22 @@ pub static HOPPER_F64: Family<portable::Args, Variant> =
 
 /// The end of a split-K product.
 pub static FOLD: Family<fold::Args> = gemm_family!(fold("matmul_fold", [f16, bf16, f32, f64], Linear<true>));
+
+const fn skinny_shape(rows: u32, columns: u32, sums_in_order: bool) -> skinny::Shape {
+    skinny::Shape { rows, columns, sums_in_order }
+}
+
+kernels! {
+    /// For a few rows, on any GPU.
+    SKINNY = "matmul_skinny": Family<skinny::Args, skinny::Shape> {
+        types: [f16, bf16],
+        variants: [
+            rows8 = skinny_shape(8, 16, false), rows8_ordered = skinny_shape(8, 16, true),
+            rows16 = skinny_shape(16, 16, false), rows16_ordered = skinny_shape(16, 16, true),
+            rows32 = skinny_shape(32, 16, false), rows32_ordered = skinny_shape(32, 16, true),
+            wide = skinny_shape(32, 32, false), wide_ordered = skinny_shape(32, 32, true),
+        ],
+        bounds: skinny::BOUNDS,
+        body: |args| skinny::product::<T, Linear<true>, { VARIANT.matrices()[0] }, { VARIANT.matrices()[1] }>(args, VARIANT),
+    }
+}

@@ -6,14 +6,17 @@
 //! | a loader for each factor | how a stage gets into shared memory | [`hopper::Loader`] | [`portable::Loader`] |
 //! | [`Epilogue`] | what becomes of the sums | [`hopper::Direct`] or [`hopper::Staged`] of it | itself |
 //!
+//! [`gated`] is such a choice, and [`skinny`] a kernel of its own for a few rows, with the same schedules and epilogues.
 //! With split-K the kernels leave partial sums, and [`fold`] adds those and runs the epilogue.
 //! [`matmul_formulas!`](crate::matmul_formulas) declares all kernels of an epilogue that is only a formula.
 
 pub mod epilogue;
 pub mod fold;
+pub mod gated;
 pub mod hopper;
 pub mod portable;
 mod schedule;
+pub mod skinny;
 
 pub use epilogue::Epilogue;
 pub use schedule::{Origin, Schedule, Tiled, Tiling, Work};

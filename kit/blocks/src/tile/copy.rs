@@ -57,6 +57,12 @@ impl<T: Plain, const TRANSPOSED: bool> TileCopy<T, TRANSPOSED> {
         copy
     }
 
+    /// The same place in a factor of the same layout, which starts so many `bytes` further on. They are a multiple of 16.
+    pub fn moved(mut self, bytes: u64) -> Self {
+        self.rest.start = self.rest.start.with_address(self.rest.start.address().wrapping_add(bytes));
+        self
+    }
+
     /// Starts on the next tile, if there is one. It has so many `lines`, and the block so many `threads`.
     ///
     /// The result starts each of the copy's [`PARTS`], unless the tile had to be copied at once.

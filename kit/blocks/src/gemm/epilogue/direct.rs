@@ -35,7 +35,7 @@ impl Patches {
     }
 
     /// The same, in a tensor map's axes.
-    fn place(self, patch: u32) -> [u32; 4] {
+    pub fn place(self, patch: u32) -> [u32; 4] {
         let [row, column] = self.corner(patch);
         [column, row, self.result[1], self.result[0]]
     }

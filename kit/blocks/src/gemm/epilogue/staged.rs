@@ -50,7 +50,7 @@ pub(in crate::gemm) fn finish<T: Float, E: Epilogue, const PACKS: usize, const N
 }
 
 /// So short a formula has registers for more sums at a time.
-struct Scale;
+pub(in crate::gemm) struct Scale;
 
 impl Epilogue for Scale {
     const INPUTS: &'static [Kind] = &[];

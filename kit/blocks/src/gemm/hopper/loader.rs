@@ -65,22 +65,34 @@ impl<T: Plain> Loader<T> for Dense {
         [whole, last]: [&TensorMap; 2],
         Need { origin, lines, blocks }: Need,
     ) -> impl FnMut(u32, Shared<T>, Mbarrier) {
-        let (this, depth) = (*self, Tile::<T, false>::DEPTH);
-        let [outer, inner] = [0, 1].map(|axis| origin.batch[axis] * this.batch_steps[axis]);
-        let (first, eviction) =
-            (cluster::block_rank() * (blocks - 1) * this.lines, this.streams.then(Eviction::first));
+        let (this, first) = (*self, cluster::block_rank() * (blocks - 1) * self.lines);
+        let load = this.loading(origin, blocks);
         move |step, tile, filled| {
             let mut line = first;
             while line < lines {
-                let (from, k, to) = (origin.line as u32 + line, step * depth, tile.offset(line * depth));
-                let at = if this.transposed { [from, k, inner, outer] } else { [k, from, inner, outer] };
-                let map = if line + this.lines > lines { last } else { whole };
-                if blocks == 1 {
-                    map.load(at, to, filled, eviction)
-                } else {
-                    map.multicast(at, to, filled, 0b11, eviction)
-                }
+                load(if line + this.lines > lines { last } else { whole }, [line, step], tile, filled);
                 line += blocks * this.lines;
+            }
+        }
+    }
+}
+
+impl Dense {
+    /// A function that starts one load for so many `blocks`: of a map, from a line of the tile at `origin`, and for a step.
+    pub(in crate::gemm) fn loading<T: Plain>(
+        self,
+        origin: Origin,
+        blocks: u32,
+    ) -> impl Fn(&TensorMap, [u32; 2], Shared<T>, Mbarrier) {
+        let [outer, inner] = [0, 1].map(|axis| origin.batch[axis] * self.batch_steps[axis]);
+        let (depth, eviction) = (Tile::<T, false>::DEPTH, self.streams.then(Eviction::first));
+        move |map, [line, step], tile, filled| {
+            let (from, k, to) = (origin.line as u32 + line, step * depth, tile.offset(line * depth));
+            let at = if self.transposed { [from, k, inner, outer] } else { [k, from, inner, outer] };
+            if blocks == 1 {
+                map.load(at, to, filled, eviction)
+            } else {
+                map.multicast(at, to, filled, 0b11, eviction)
             }
         }
     }

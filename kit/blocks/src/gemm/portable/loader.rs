@@ -39,7 +39,7 @@ pub struct Dense {
 }
 
 impl Dense {
-    pub(super) fn source<T: Plain>(
+    pub(in crate::gemm) fn source<T: Plain>(
         &self,
         transposed: bool,
         Origin { batch, line }: Origin,

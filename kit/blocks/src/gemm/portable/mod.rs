@@ -10,7 +10,7 @@ pub use shape::{Shape, Variant};
 
 use super::epilogue::{self, Epilogue, staged};
 use super::{Schedule, Tiled};
-use crate::tile::{PARTS, PATCH_COLUMNS, PATCH_ROWS, Portion, Product, ROW_BYTES, Staging, Tile};
+use crate::tile::{PARTS, PATCH_COLUMNS, PATCH_ROWS, Patch, Portion, Product, ROW_BYTES, Staging, Tile};
 use warpsmith_simt::warp::WARP_SIZE;
 use warpsmith_simt::{Plain, Shared, async_copy, thread};
 
@@ -36,6 +36,16 @@ pub struct Args<A = Dense, B = Dense, S = Tiled> {
 pub fn product<T: Product, E: Epilogue, const P: usize, const A: bool, const B: bool>(
     args: &Args<impl Loader<T, A>, impl Loader<T, B>, impl Schedule>,
     shape: Shape,
+) {
+    product_and::<T, E, P, A, B>(args, shape, |_, _| true);
+}
+
+/// [`product`], in which each warp's sums are `reworked`, given their first row and column in the tile. The stages' memory
+/// is free by then. A warp for which that gives `false` has no results.
+pub(super) fn product_and<T: Product, E: Epilogue, const P: usize, const A: bool, const B: bool>(
+    args: &Args<impl Loader<T, A>, impl Loader<T, B>, impl Schedule>,
+    shape: Shape,
+    reworked: impl FnOnce(&mut [Patch<T::Real>; P], [u32; 2]) -> bool,
 ) {
     if thread::block_idx_x() >= args.schedule.count() {
         return;
@@ -96,6 +106,9 @@ pub fn product<T: Product, E: Epilogue, const P: usize, const A: bool, const B: 
     // The stages' memory now serves for staging.
     async_copy::wait::<0>();
     thread::sync_threads();
+    if !reworked(&mut sums, [top, left]) {
+        return;
+    }
     let staging =
         |index: u32| Staging::new(Shared::<T::Real>::base().offset(index * Staging::<T::Real>::LEN));
     let stage = |patch, staging| T::stage::<P, A, B>(&sums, patch, staging);

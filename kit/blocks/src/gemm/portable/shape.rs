@@ -33,6 +33,11 @@ impl Shape {
     /// The fewest and the most stages that a block can have.
     pub const STAGES: [u32; 2] = [2, 4];
 
+    /// Whether one warp adds up all of k for each sum, in order.
+    pub const fn sums_in_order(self) -> bool {
+        self.slices == 1
+    }
+
     /// Threads in a block.
     pub const fn threads(self, element: Type) -> u32 {
         self.rows / self.warp_rows(element)

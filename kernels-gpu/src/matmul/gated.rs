@@ -1,0 +1,45 @@
+//! Products whose second half [gates](warpsmith_blocks::gemm::gated) their first.
+
+use super::skinny_shape;
+use warpsmith_blocks::gemm::gated::{self, Gated, HopperArgs, PortableArgs};
+use warpsmith_blocks::gemm::{hopper, portable, skinny};
+use warpsmith_blocks::tile::specialized;
+use warpsmith_blocks::{formulas, kernels};
+use warpsmith_simt::Arch;
+
+formulas! {
+    #![list(PASSES)]
+    // What joins the two products of f32 or f64 factors.
+    TIMES_GATE = "times_gate": |value, gate| [value * gate];
+}
+
+kernels! {
+    #![list(FAMILIES)]
+
+    /// On Hopper, for aligned results.
+    HOPPER = "matmul_gated_hopper": Family<HopperArgs, hopper::Shape> {
+        types: [f16, bf16],
+        variants: [wide = hopper::Shape::WIDE, square = hopper::Shape::SQUARE, small = hopper::Shape::SMALL],
+        bounds: specialized::BOUNDS,
+        body: |args| hopper::product::<T, Gated>(args, VARIANT),
+    }
+
+    /// On any GPU. A variant also says whether the weights are transposed.
+    PORTABLE = "matmul_gated": Family<PortableArgs, (portable::Shape, bool)> {
+        types: [f16, bf16],
+        variants: [
+            wide_nt = (portable::Shape::WIDE, false), wide_nn = (portable::Shape::WIDE, true),
+            medium_nt = (portable::Shape::MEDIUM, false), medium_nn = (portable::Shape::MEDIUM, true),
+        ],
+        bounds: VARIANT.0.bounds::<T>(Arch::Sm80),
+        body: |args| gated::portable::<T, { VARIANT.0.patches::<T>() }, { VARIANT.1 }>(args, VARIANT.0),
+    }
+
+    /// For a few rows.
+    SKINNY = "matmul_gated_skinny": Family<skinny::Args, skinny::Shape> {
+        types: [f16, bf16],
+        variants: [rows8 = skinny_shape(8, 16, true), rows16 = skinny_shape(16, 16, true), wide = skinny_shape(32, 32, true)],
+        bounds: skinny::BOUNDS,
+        body: |args| skinny::gated::<T, { VARIANT.matrices()[0] }, { VARIANT.matrices()[1] }>(args, VARIANT),
+    }
+}

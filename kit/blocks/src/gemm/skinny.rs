@@ -1,0 +1,224 @@
+//! The product of a few rows, whose time is that of reading `B` once: a layer's projections in decoding.
+//!
+//! Its tiles have so few columns that all multiprocessors get some with k whole, which saves the fold's launch. `B` is the
+//! tensor cores' left factor, so that 8 rows fill the right one. And a block asks L2 for the start of its lines before it
+//! waits for the previous kernel, so that memory stays busy between launches.
+
+use super::epilogue::staged::{Run, Scale, finish_groups};
+use super::epilogue::{self, Epilogue};
+use super::portable::Dense;
+use super::{Schedule, Tiled, gated};
+use crate::block::in_turns;
+use crate::element::Float;
+use crate::tile::{ROW_BYTES, Source, Tile, load_square};
+use warpsmith_simt::async_copy::{self, LINE_BYTES};
+use warpsmith_simt::compact::from_fn;
+use warpsmith_simt::mma::{self, Factor};
+use warpsmith_simt::warp::{self, WARP_SIZE};
+use warpsmith_simt::{Arch, Bounds, Geometry, Shared, thread};
+
+/// A stage has a [`Tile`] for each warp, one after another along k.
+const WARPS: u32 = 4;
+const TILE_DEPTH: u32 = 64;
+/// The elements of k in a stage. A warp's copy is one line of it.
+pub const DEPTH: u32 = WARPS * TILE_DEPTH;
+/// The launch bounds.
+pub const BOUNDS: Bounds = Bounds { waits_itself: true, ..Bounds::new(Arch::Sm80, WARPS * WARP_SIZE, 3) };
+/// The numbers of stages that a block can have.
+pub const STAGES: [u32; 4] = [3, 4, 6, 8];
+
+/// A block's tile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape {
+    /// 8, 16 or 32.
+    pub rows: u32,
+    /// 16 or 32.
+    pub columns: u32,
+    /// Whether one warp adds up all of k for each sum, as the large tiles do. Otherwise each has a quarter, which is sooner done.
+    pub sums_in_order: bool,
+}
+
+impl Shape {
+    /// Shared memory for a block with so many `stages`.
+    pub const fn shared_bytes(self, stages: u32) -> u32 {
+        stages * WARPS * (self.rows + self.columns) * ROW_BYTES
+    }
+
+    /// The geometry of a launch of so many `blocks`.
+    pub fn geometry(self, blocks: u32, stages: u32) -> Geometry {
+        Geometry::new(blocks, BOUNDS.threads).with_shared_bytes(self.shared_bytes(stages))
+    }
+
+    /// The 16 x 8 matrices that one warp sums: across the columns, and down the rows.
+    pub const fn matrices(self) -> [usize; 2] {
+        [self.columns as usize / 16, if self.sums_in_order { 1 } else { self.rows as usize / 8 }]
+    }
+}
+
+/// The kernel's arguments. Both factors are 16 bits wide, and contiguous along k.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Args {
+    /// The first factor.
+    pub a: Dense,
+    /// The second and, if the product is [`gated`], the gate.
+    pub b: [Dense; 2],
+    /// The length of the sums.
+    pub k: usize,
+    /// A piece for each block, with k whole.
+    pub schedule: Tiled,
+    /// What becomes of the sums.
+    pub epilogue: epilogue::Args,
+    /// One of [`STAGES`].
+    pub stages: u32,
+    /// The first blocks, which may start while the previous kernel runs.
+    pub early_blocks: u32,
+    /// How much of each line those prefetch.
+    pub early_bytes: u32,
+}
+
+/// The body of a kernel with tiles of this `shape`, whose [`matrices`](Shape::matrices) are `C` and `R`.
+pub fn product<T: Factor + Float<Real = f32>, E: Epilogue, const C: usize, const R: usize>(
+    args: &Args,
+    shape: Shape,
+) {
+    multiply::<T, E, C, R>(args, shape, false);
+}
+
+/// The same, for a [`gated`] product. The first scalar is 1.
+pub fn gated<T: Factor + Float<Real = f32>, const C: usize, const R: usize>(args: &Args, shape: Shape) {
+    multiply::<T, Scale, C, R>(args, shape, true);
+}
+
+fn multiply<T: Factor + Float<Real = f32>, E: Epilogue, const C: usize, const R: usize>(
+    args: &Args,
+    shape: Shape,
+    is_gated: bool,
+) {
+    let (factors, warp) = (1 + u32::from(is_gated), thread::thread_idx_x() / WARP_SIZE);
+    let columns = shape.columns / factors;
+    let work = args.schedule.work(thread::block_idx_x(), [shape.rows, columns]);
+    let a = args.a.source::<T>(false, work.origins[0], 0..args.k);
+    let b: [_; 2] = from_fn(|factor| args.b[factor].source::<T>(false, work.origins[1], 0..args.k));
+    let early_bytes = if thread::block_idx_x() < args.early_blocks { args.early_bytes } else { 0 };
+    (0..factors as usize).for_each(|factor| prefetch(&b[factor], columns, early_bytes));
+    thread::wait_for_previous_kernel();
+
+    // The lines of `B` come first in each tile.
+    let tile = |stage: u32, index: u32| {
+        let start = (stage * WARPS + index) * (shape.rows + shape.columns) * ROW_BYTES;
+        Tile::<T, false>::new(Shared::<u8>::base().offset(start).cast())
+    };
+    let steps = args.k.div_ceil(DEPTH as usize) as u32;
+    let start_filling = |step: u32, stage| {
+        if step < steps {
+            let tile = tile(stage, warp::lane_id_x() / 8);
+            (0..factors)
+                .for_each(|factor| copy(&b[factor as usize], columns, step, tile.skip(factor * columns)));
+            copy(&a, shape.rows, step, tile.skip(shape.columns));
+        }
+        async_copy::commit();
+    };
+    (0..args.stages - 1).for_each(|step| start_filling(thread::opaque(step), step));
+    let (top, slice) = if shape.sums_in_order { (8 * warp, 0) } else { (0, warp) };
+    let (mut sums, mut stage, mut spent) = ([[[0.0; 4]; R]; C], 0, args.stages - 1);
+    for step in 0..steps {
+        match args.stages {
+            3 => async_copy::wait::<1>(),
+            4 => async_copy::wait::<2>(),
+            6 => async_copy::wait::<4>(),
+            _ => async_copy::wait::<6>(),
+        }
+        thread::sync_threads();
+        start_filling(step + args.stages - 1, spent);
+        if top < shape.rows {
+            for index in 0..if shape.sums_in_order { WARPS } else { 1 } {
+                let tile = tile(stage, slice + index);
+                accumulate(&mut sums, tile, tile.skip(shape.columns + top));
+            }
+        }
+        (stage, spent) = (if stage + 1 == args.stages { 0 } else { stage + 1 }, stage);
+    }
+
+    // The stages' memory now serves for the sums, by slice, row and column.
+    thread::sync_threads();
+    let at = |slice: u32, row: u32, column: u32| {
+        Shared::<f32>::base().offset((slice * shape.rows + row) * shape.columns + column)
+    };
+    if top < shape.rows {
+        let own = at(slice, top + warp::lane_id_x() % 4 * 2, warp::lane_id_x() / 4);
+        for (i, &sum) in sums.as_flattened().as_flattened().iter().enumerate() {
+            let (row, column) = (i / 4 % R * 8 + i % 2, i / (4 * R) * 16 + i / 2 % 2 * 8);
+            own.offset(row as u32 * shape.columns + column as u32).store(sum);
+        }
+    }
+    thread::sync_threads();
+    in_turns(0..shape.rows * columns, |index| {
+        let (row, column) = (index / columns, index % columns);
+        let first = [
+            work.result[0] as usize,
+            work.result[1] as usize,
+            work.corner[0] + row as usize,
+            work.corner[1] + column as usize,
+        ];
+        let slices = if shape.sums_in_order { 1 } else { WARPS };
+        let sum = |column| {
+            (1..slices).fold(at(0, row, column).load(), |sum, slice| sum + at(slice, row, column).load())
+        };
+        let result = if is_gated {
+            sum(column) * gated::activated(&args.epilogue, [sum(columns + column)])[0]
+        } else {
+            sum(column)
+        };
+        if first[2] < args.epilogue.size[0] && first[3] < args.epilogue.size[1] {
+            finish_groups::<T, E, 1, 1, 1>(&args.epilogue, Run { first, step: 0, count: 1 }, |_| [result]);
+        }
+    });
+}
+
+/// Asks L2 for the first `bytes` of so many `lines`.
+fn prefetch<T: Factor>(source: &Source<T>, lines: u32, bytes: u32) {
+    let (line, mut byte) = (thread::thread_idx_x() % lines, thread::thread_idx_x() / lines * LINE_BYTES);
+    while byte < bytes {
+        let start = source.start.offset(line as usize * source.stride).cast::<u8>();
+        start.offset(byte as usize).prefetch_if((line as usize) < source.lines);
+        byte += BOUNDS.threads / lines * LINE_BYTES;
+    }
+}
+
+/// Starts copying a step of so many `lines`. Eight lanes share each `tile`, and the warps take the lines in turn.
+fn copy<T: Factor>(source: &Source<T>, lines: u32, step: u32, tile: Tile<T, false>) {
+    let (warp, lane) = (thread::thread_idx_x() / WARP_SIZE, warp::lane_id_x());
+    let k = step as usize * DEPTH as usize + 8 * lane as usize;
+    let (bytes, first) = (
+        2 * source.depth.saturating_sub(k).min(8) as u32,
+        source.start.offset(warp as usize * source.stride + k),
+    );
+    for line in (0..lines / WARPS).map(|pass| pass * WARPS) {
+        let (to, from) =
+            (tile.at([warp, lane % 8 * 8], [line, 0]), first.offset(line as usize * source.stride));
+        async_copy::copy::<[u32; 4]>(
+            to,
+            from.cast(),
+            if ((warp + line) as usize) < source.lines { bytes } else { 0 },
+        );
+    }
+}
+
+/// Adds the product of one tile's depth.
+fn accumulate<T: Factor, const C: usize, const R: usize>(
+    sums: &mut [[[f32; 4]; R]; C],
+    b: Tile<T, false>,
+    a: Tile<T, false>,
+) {
+    for k in [0, TILE_DEPTH / 2] {
+        let rows: [_; R] = from_fn(|i| load_square(a, [8 * i as u32, k], |n| [0, n]));
+        for half in 0..2 {
+            let columns: [_; C] =
+                from_fn(|i| load_square(b, [16 * i as u32, k + 16 * half as u32], |n| [n % 2, n / 2]));
+            for i in 0..C * R {
+                mma::multiply::<T>(&mut sums[i / R][i % R], columns[i / R], rows[i % R].as_chunks().0[half]);
+            }
+        }
+    }
+}
