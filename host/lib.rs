@@ -28,10 +28,11 @@
 //! | kind | start from |
 //! |---|---|
 //! | norms | [`RmsNorm`], [`LayerNorm`], [`GroupNorm`], [`ResidualNorm`], [`EmbeddingNorm`] |
-//! | products | [`matmul()`], [`Matmul`], [`Attention`], [`Rope`] |
+//! | products | [`matmul()`], [`Matmul`], [`GatedMatmul`], [`Attention`], [`Rope`] |
+//! | serving | [`Attention::page_table`], [`CacheWrite`], [`Sampler`], [`add_ids`] |
 //! | softmax and losses | [`softmax()`], [`log_softmax`], [`MaskedSoftmax`], [`CrossEntropy`] |
 //! | elementwise | [`add`], [`mul`], [`gelu`], [`gated_silu`], [`cast()`], [`copy()`] |
-//! | reductions | [`sum`], [`mean`], [`max`], [`argmax`], [`GlobalNorm`] |
+//! | reductions | [`sum`], [`mean`], [`max`], [`argmax`], [`top_k`], [`cumsum()`], [`GlobalNorm`] |
 //! | lookups and windows | [`embedding()`], [`write_rows`], [`im2col()`] |
 //! | random numbers | [`Dropout`], [`Generator`], [`fill_normal`] |
 //! | optimisers | [`AdamW`] |
@@ -53,6 +54,7 @@ mod adamw;
 mod attention;
 mod cast;
 mod cross_entropy;
+mod cumsum;
 mod dropout;
 mod elementwise;
 mod embedding;
@@ -62,12 +64,14 @@ mod norm;
 mod random;
 mod reduce;
 mod rope;
+mod sample;
 mod softmax;
 
 pub use adamw::*;
 pub use attention::*;
 pub use cast::*;
 pub use cross_entropy::*;
+pub use cumsum::*;
 pub use dropout::*;
 pub use elementwise::*;
 pub use embedding::*;
@@ -77,6 +81,7 @@ pub use norm::*;
 pub use random::*;
 pub use reduce::*;
 pub use rope::*;
+pub use sample::*;
 pub use softmax::*;
 pub use warpsmith_runtime::*;
 

@@ -75,10 +75,12 @@ macro_rules! elementwise_ops {
 mod activation;
 mod arithmetic;
 mod gated;
+mod ids;
 
 pub use activation::*;
 pub use arithmetic::*;
 pub use gated::*;
+pub use ids::*;
 
 use crate::{Error, Result, Stream};
 use warpsmith_blocks::formula::SCALARS;

@@ -11,6 +11,7 @@ pub mod adamw;
 pub mod attention;
 pub mod cast;
 pub mod cross_entropy;
+pub mod cumsum;
 pub mod dropout;
 pub mod elementwise;
 pub mod embedding;
@@ -20,6 +21,7 @@ pub mod norm;
 pub mod random;
 pub mod reduce;
 pub mod rope;
+pub mod sample;
 pub mod softmax;
 
 /// Every op's kernels.
@@ -28,13 +30,16 @@ pub static ALL: &[&dyn warpsmith_blocks::kernel::Listed] = &[
     &attention::FAMILIES,
     &cast::FAMILIES,
     &cross_entropy::FAMILIES,
+    &cumsum::FAMILIES,
     &dropout::FAMILIES,
     &elementwise::FAMILIES,
+    &elementwise::ids::FAMILIES,
     &elementwise::short_pow::FAMILIES,
     &embedding::FAMILIES,
     &im2col::FAMILIES,
     &matmul::FAMILIES,
     &matmul::dact::PASSES,
+    &matmul::gated::PASSES,
     &norm::FAMILIES,
     &norm::embedding::FAMILIES,
     &norm::fold::FAMILIES,
@@ -44,6 +49,8 @@ pub static ALL: &[&dyn warpsmith_blocks::kernel::Listed] = &[
     &random::FAMILIES,
     &reduce::FAMILIES,
     &rope::FAMILIES,
+    &rope::cache::FAMILIES,
+    &sample::FAMILIES,
     &softmax::FAMILIES,
     &softmax::masked::FAMILIES,
     &softmax::split::FAMILIES,

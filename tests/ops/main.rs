@@ -2,9 +2,11 @@
 
 mod adamw;
 mod attention;
+mod cache_write;
 mod cast;
 mod copy;
 mod cross_entropy;
+mod cumsum;
 mod dropout;
 mod elementwise;
 mod embedding;
@@ -22,8 +24,10 @@ mod residual_norm;
 mod rope;
 mod row_ops;
 mod runtime;
+mod sample;
 mod softmax;
 mod support;
+mod top_k;
 
 use support::{family_of, streams};
 
@@ -33,11 +37,15 @@ use support::{family_of, streams};
 const COVERED: &[&[&str]] = &[
     adamw::FAMILIES,
     attention::FAMILIES,
+    attention::planned::FAMILIES,
+    cache_write::FAMILIES,
     cast::FAMILIES,
     copy::FAMILIES,
     cross_entropy::FAMILIES,
+    cumsum::FAMILIES,
     dropout::FAMILIES,
     elementwise::FAMILIES,
+    elementwise::ids::FAMILIES,
     embedding_norm::FAMILIES,
     group_norm::FAMILIES,
     masked_softmax::FAMILIES,
@@ -46,14 +54,19 @@ const COVERED: &[&[&str]] = &[
     matmul::FAMILIES,
     matmul::dact::FAMILIES,
     matmul::dact::PASSES,
+    matmul::gated::FAMILIES,
+    matmul::gated::PASSES,
+    matmul::invariance::FAMILIES,
     norm::FAMILIES,
     norm::split::FAMILIES,
     random::FAMILIES,
     reduce::FAMILIES,
     residual_norm::FAMILIES,
     rope::FAMILIES,
+    sample::FAMILIES,
     softmax::FAMILIES,
     softmax::SPLIT_FAMILIES,
+    top_k::FAMILIES,
 ];
 
 #[test]

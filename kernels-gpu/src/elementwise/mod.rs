@@ -1,5 +1,6 @@
 //! Elementwise ops: a table of formulas.
 
+pub mod ids;
 pub mod short_pow;
 
 use warpsmith_blocks::activation::{

@@ -81,6 +81,11 @@ pub struct Words {
 impl Words {
     pub(crate) const UNUSED: Self = Self { keys: schedule(0), subsequence: [0; 2], offset: 0 };
 
+    /// Those of a seed that is known only on the device, from position 0 on.
+    pub fn new(seed: u64, subsequence: u64) -> Self {
+        Self { keys: schedule(seed), subsequence: halves(subsequence), offset: 0 }
+    }
+
     fn block(&self, [low, high]: [u32; 2]) -> [u32; 4] {
         philox([low, high, self.subsequence[0], self.subsequence[1]], &self.keys)
     }

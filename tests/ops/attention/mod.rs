@@ -1,6 +1,8 @@
 mod calls;
 mod case;
 mod extremes;
+mod form;
+pub mod planned;
 mod reference;
 
 use crate::support::{Array, Coverage, Families, any_placement, cover_on_each_device, seeded, streams};

@@ -1,5 +1,6 @@
 mod bias;
 mod gated;
+pub mod ids;
 mod layouts;
 mod power;
 mod table;

@@ -136,6 +136,36 @@ impl<T: Float> Inputs<T> {
         copy(stream, x)?.into_shape([1, 1, copies * self.x.len()])
     }
 
+    /// A product of the first rows of `x`, gated by `dy`.
+    fn gated(&self, stream: &Stream, rows: usize, columns: usize) -> Result<Tensor<T>> {
+        let (value, gate) =
+            (self.by_id().slice(0, ..columns)?, self.dy.reshape(self.by_id().shape())?.slice(0, ..columns)?);
+        GatedMatmul::new(Activation::Silu).forward(
+            stream,
+            self.by_id().slice(0, ..rows)?,
+            value.t(),
+            gate.t(),
+        )
+    }
+
+    /// `x` as the queries, keys and values of one head, some of which share a slot.
+    fn cached(&self, stream: &Stream) -> Result<impl Output + use<T>> {
+        let (x, rows) = (self.x.reshape([self.x.shape()[0], 1, self.weight.len()])?, self.x.shape()[0]);
+        let (mut keys, mut values) =
+            (stream.zeros([rows / 4, 4, 1, x.shape()[2]])?, stream.zeros([rows / 4, 4, 1, x.shape()[2]])?);
+        let op = CacheWrite::new(self.ids.slice(0, ..rows)?).rope(Rope::new(1e4)).qk_norm(
+            1e-5,
+            &self.weight,
+            &self.weight,
+        );
+        Ok((op.forward(stream, x, x, x, (&mut keys, &mut values))?, (keys, values)))
+    }
+
+    fn sampler(&self) -> Sampler<'_> {
+        let ids = self.ids.slice(0, ..self.x.shape()[0]).unwrap();
+        Sampler::new(ids, ids).top_k(20).top_p(0.8)
+    }
+
     /// What `write` makes of a copy of `dy`.
     fn written(&self, stream: &Stream, write: impl Fn(&mut Tensor<T>) -> Result<()>) -> Result<Tensor<T>> {
         copy(stream, &self.dy).and_then(|mut tensor| write(&mut tensor).map(|()| tensor))
@@ -146,6 +176,7 @@ impl<T: Float> Inputs<T> {
 fn attention<T: Float>(
     stream: &Stream,
     x: &Tensor<T>,
+    op: Attention,
     heads: usize,
     queries: usize,
 ) -> Result<impl Output + use<T>> {
@@ -153,7 +184,7 @@ fn attention<T: Float>(
     let x = cast::<T, bf16>(stream, x)?;
     let rows = x.reshape([1, heads, x.len() / 8 / heads, 8])?;
     let (q, keys) = (rows.slice(2, ..queries.min(rows.shape()[2]))?, rows.slice(1, ..heads.div_ceil(2))?);
-    let op = Attention::new().causal(true);
+    let op = op.causal(true);
     let (y, lse) = op.forward_saving(stream, q, keys, keys)?;
     Ok((op.backward(stream, q, q, keys, keys, &y, &lse)?, y))
 }
@@ -219,9 +250,16 @@ fn table<T: Float>(stream: &Stream, shape: [usize; 2]) -> Vec<Call> {
         log_softmax_backward(s, dy, x, 1);
         MaskedSoftmax::new().scale(0.5).causal(true).mask(&inputs.weight).forward(s, x);
         MaskedSoftmax::new().scale(0.5).backward(s, dy, x);
-        attention(s, x, 2, 1000);
-        attention(s, x, 1, 2);
-        attention(s, x, x.len() / 128, 16);
+        attention(s, x, Attention::new(), 2, 1000);
+        attention(s, x, Attention::new(), 1, 2);
+        attention(s, x, Attention::new(), x.len() / 128, 16);
+        attention(s, x, Attention::new().window(200), 2, 1000);
+        attention(s, x, Attention::new().soft_cap(5.0), 1, 2);
+        inputs.cached(s);
+        inputs.sampler().forward::<T, u32>(s, x);
+        top_k::<T, u32>(s, x, 5, 1);
+        cumsum(s, inputs.rows(1), 1);
+        add_ids(s, &inputs.ids, &inputs.ids);
 
         inputs.dropout().forward_saving(s, x);
         inputs.dropout().backward(s, dy);
@@ -241,6 +279,9 @@ fn table<T: Float>(stream: &Stream, shape: [usize; 2]) -> Vec<Call> {
         matmul(s, inputs.rows(1), inputs.rows(1).t());
         Matmul::new().bias(&inputs.weight).activation(Activation::Gelu).tf32(true).forward_saving(s, x.t(), dy);
         inputs.residual_product(s);
+        inputs.gated(s, 2, 8);
+        inputs.gated(s, 40, 8);
+        inputs.gated(s, 40, 7);
         inputs.dact_products(s, inputs.by_id().slice(0, ..8)?);
         inputs.dact_products(s, inputs.by_id().slice(0, ..2)?);
         inputs.dact_products(s, inputs.rows(8));

@@ -34,12 +34,13 @@ pub struct Case {
     pub activation: Option<Activation>,
     pub saves: bool,
     pub tf32: bool,
+    pub batch_invariant: bool,
 }
 
 pub const LAYOUTS: [[bool; 2]; 4] = [[false, false], [false, true], [true, false], [true, true]];
 const BETA: f64 = -0.75;
 
-fn activate(activation: Option<Activation>, x: f64) -> f64 {
+pub fn activate(activation: Option<Activation>, x: f64) -> f64 {
     match activation {
         None => x,
         Some(Activation::Relu) => x.max(0.0),
@@ -67,6 +68,7 @@ impl Case {
             activation: None,
             saves: false,
             tf32: false,
+            batch_invariant: false,
         }
     }
 
@@ -86,7 +88,10 @@ impl Case {
             let ([a, b], [m, n, _]) = ([0, 1].map(|i| stream.zeros::<T>(self.stored_shape(i))), self.size);
             let (a, b, bias) = (a?, b?, stream.zeros::<T>([n])?);
             let (a, b) = self.oriented(a.view(), b.view());
-            let mut matmul = Matmul::new().tf32(self.tf32).accumulate(f64::from(self.addend != Addend::None));
+            let mut matmul = Matmul::new()
+                .tf32(self.tf32)
+                .batch_invariant(self.batch_invariant)
+                .accumulate(f64::from(self.addend != Addend::None));
             matmul = if self.bias { matmul.bias(&bias) } else { matmul };
             matmul = self.activation.map_or(matmul, |activation| matmul.activation(activation));
             matmul.forward_into(stream, a, b, &mut stream.zeros::<O>([m, n])?)
@@ -115,7 +120,8 @@ impl Case {
         let (mut out, mut saved) =
             (if self.addend == Addend::Output { place(&c) } else { blank() }, self.saves.then(blank));
 
-        let mut matmul = Matmul::new().alpha(self.alpha).tf32(self.tf32);
+        let mut matmul =
+            Matmul::new().alpha(self.alpha).tf32(self.tf32).batch_invariant(self.batch_invariant);
         matmul = match self.addend {
             Addend::None => matmul,
             Addend::Whole | Addend::Row => matmul.add(BETA, placed_c.view()),

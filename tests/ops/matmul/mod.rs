@@ -1,5 +1,7 @@
 mod case;
 pub mod dact;
+pub mod gated;
+pub mod invariance;
 
 use crate::support::{
     Array, Coverage, Families, Placement, for_each_float, is_quick, is_unpooled, required_gpu, streams,

@@ -1,5 +1,9 @@
 //! Rotary position embedding.
 
+mod cache;
+
+pub use cache::CacheWrite;
+
 use crate::{DType, Float, Gradient, Id, Input, Result, Stream, Tensor, View, ViewMut};
 use warpsmith_blocks::divisor::Divisor;
 use warpsmith_blocks::ids::Ids;
@@ -135,7 +139,7 @@ impl<'a> Rope<'a> {
             let frequencies = self.frequencies(call, rotary_width / 2)?;
             let (positions, position_strides) = self.token_positions(call, &shape[..rank - 2])?;
 
-            let packing = self.packing([&x, &y], rotary_width);
+            let packing = self.packing(&[x, y], rotary_width);
             let lanes = packing.lanes(x.dtype.on_device());
             let turning = rotary_width / (2 * lanes);
             let passed = if input.is_none() && !y.accumulate { 0 } else { width - rotary_width };
@@ -218,9 +222,9 @@ impl<'a> Rope<'a> {
         Ok((ids, call.broadcast(&positions, tokens)?.layout.strides))
     }
 
-    fn packing(&self, operands: [&Operand; 2], rotary_width: usize) -> Packing {
+    fn packing(&self, operands: &[Operand], rotary_width: usize) -> Packing {
         let lanes = operands[0].dtype.lanes();
-        let packs = |operand: &&Operand| {
+        let packs = |operand: &Operand| {
             let mut axes = operand.layout.axes().rev();
             operand.is_aligned()
                 && axes.next().is_some_and(|(width, stride)| stride == 1 && width.is_multiple_of(lanes))

@@ -1,5 +1,7 @@
 //! Rotary position embedding. A thread takes the same two packs of a few heads, which share their angles.
 
+pub mod cache;
+
 use core::f64::consts::FRAC_1_PI;
 use warpsmith_blocks::divisor::Divisor;
 use warpsmith_blocks::element::{Element, Float, Type};
@@ -31,6 +33,23 @@ impl Packing {
     pub const fn lanes(self, element: Type) -> usize {
         if matches!(self, Self::Single) { 1 } else { element.lanes() }
     }
+
+    /// Where a thread's pair `i` has an `element`, as an access and a lane.
+    fn spot<const V: usize>(self, i: usize, element: usize) -> (usize, usize) {
+        match self {
+            Self::Interleaved => ((2 * i + element) / V, (2 * i + element) % V),
+            _ => (element, i),
+        }
+    }
+
+    /// Turns the pairs in a thread's two accesses, given the sine and the cosine for each.
+    fn turn<R: Real, const V: usize>(self, values: &mut [[R; V]; 2], turns: &[(R, R); V]) {
+        for (i, &(sin, cos)) in turns.iter().enumerate() {
+            let (p, q) = (self.spot::<V>(i, 0), self.spot::<V>(i, 1));
+            let (a, b) = (values[p.0][p.1], values[q.0][q.1]);
+            (values[p.0][p.1], values[q.0][q.1]) = (a.fma(cos, -(b * sin)), b.fma(cos, a * sin));
+        }
+    }
 }
 
 /// The angle by which each pair turns from one position to the next, in radians.
@@ -59,6 +78,16 @@ impl Frequencies {
             (false, true) => from_fn(|i| self.table.cast::<f64>().offset(pairs[i]).load()),
             (false, false) => from_fn(|i| self.table.cast::<f32>().offset(pairs[i]).load().into()),
         }
+    }
+
+    /// The sine and the cosine of each pair's angle. In f32, the product would be a hundredth of a radian off at
+    /// position 100,000, so whole turns are taken out in f64.
+    fn turns<R: Real, const N: usize>(&self, position: f64, pairs: [usize; N]) -> [(R, R); N] {
+        let (scale, frequencies) = (position * (FRAC_1_PI / 2.0), self.get(pairs));
+        from_fn(|i| {
+            let turns = frequencies[i] * scale;
+            (R::of(turns - turns.round_ties_even()) * R::of(2.0)).sin_cos_pi()
+        })
     }
 }
 
@@ -113,19 +142,6 @@ pub struct Args {
     pub width: usize,
 }
 
-impl Args {
-    /// The sine and the cosine of each pair's angle. In f32, the product would be a hundredth of a radian off at
-    /// position 100,000, so whole turns are taken out in f64.
-    fn turns<R: Real, const N: usize>(&self, position: i64, pairs: [usize; N]) -> [(R, R); N] {
-        let (position, frequencies) = (position as f64 + self.start, self.frequencies.get(pairs));
-        let scale = position * self.direction * (FRAC_1_PI / 2.0);
-        from_fn(|i| {
-            let turns = frequencies[i] * scale;
-            (R::of(turns - turns.round_ties_even()) * R::of(2.0)).sin_cos_pi()
-        })
-    }
-}
-
 fn rope<T: Float, const V: usize>(args: &Args, packing: Packing) {
     let id = thread::block_idx_x() as usize * THREADS as usize + thread::thread_idx_x() as usize;
     let (rest, share) = args.shares.div_rem(id);
@@ -150,26 +166,18 @@ fn rope<T: Float, const V: usize>(args: &Args, packing: Packing) {
         from_fn(|side| at(args.x, x_start, slot, side).load_if(inside(slot, side), Plain::ZEROED))
     });
 
-    // Where the thread's pair `i` has an element, as an access and a lane.
-    let spot = |i: usize, element: usize| match packing {
-        Packing::Interleaved => ((2 * i + element) / V, (2 * i + element) % V),
-        _ => (element, i),
-    };
+    let spot = |i: usize| packing.spot::<V>(i, 0);
     let turner = if is_turning { share } else { 0 };
     let pairs: [usize; V] = from_fn(|i| match packing {
-        Packing::Interleaved => (turner + spot(i, 0).0 * args.turning) * (V / 2) + spot(i, 0).1 / 2,
+        Packing::Interleaved => (turner + spot(i).0 * args.turning) * (V / 2) + spot(i).1 / 2,
         _ => turner * V + i,
     });
-    let turns = args.turns::<T::Real, V>(position, pairs);
+    let turns = args.frequencies.turns::<T::Real, V>((position as f64 + args.start) * args.direction, pairs);
 
     for (slot, packs) in packs.iter().enumerate() {
         let mut values = [T::widen(packs[0]), T::widen(packs[1])];
         if is_turning {
-            for (i, &(sin, cos)) in turns.iter().enumerate() {
-                let (p, q) = (spot(i, 0), spot(i, 1));
-                let (a, b) = (values[p.0][p.1], values[q.0][q.1]);
-                (values[p.0][p.1], values[q.0][q.1]) = (a.fma(cos, -(b * sin)), b.fma(cos, a * sin));
-            }
+            packing.turn(&mut values, &turns);
         }
         for (side, values) in values.iter_mut().enumerate() {
             let (to, inside) = (at(args.y, y_start, slot, side), inside(slot, side));

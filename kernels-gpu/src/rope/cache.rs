@@ -1,0 +1,220 @@
+//! What lies between a QKV projection and attention: a norm of each head, RoPE, and the write into a paged cache.
+//!
+//! A block has a token. It works out the angles once, and then a team of lanes takes each head of `q`, `k` and `v`.
+
+use super::{Frequencies, Packing};
+use warpsmith_blocks::block::in_turns;
+use warpsmith_blocks::divisor::Divisor;
+use warpsmith_blocks::element::{Element, Float};
+use warpsmith_blocks::gemm::epilogue::Matrix;
+use warpsmith_blocks::ids::Ids;
+use warpsmith_blocks::kernels;
+use warpsmith_blocks::output::load_pack;
+use warpsmith_blocks::real::Real;
+use warpsmith_simt::compact::{Each, from_fn};
+use warpsmith_simt::warp::{self, WARP_SIZE};
+use warpsmith_simt::{Arch, Bounds, Global, Plain, Shared, thread};
+
+/// The most threads in a block.
+pub const THREADS: u32 = 512;
+/// The later slots that a thread compares at once.
+const SLOTS: usize = 4;
+
+/// The kernel's arguments. An operand's axes are its pages, its tokens or slots, its heads and its columns.
+#[repr(C)]
+pub struct Args {
+    /// `q`, `k` and `v`.
+    pub inputs: [Matrix; 3],
+    /// The queries' result, and the caches of keys and of values.
+    pub outputs: [Matrix; 3],
+    /// The norms' weights for `q` and `k`, which are dense and aligned, or absent.
+    pub weights: [Matrix; 2],
+    /// Their `eps`.
+    pub eps: f64,
+    /// Where each token goes, counted through the pages.
+    pub slots: Ids,
+    /// The slot that is skipped.
+    pub padding: i64,
+    /// The slots in a page.
+    pub page_size: Divisor,
+    /// If they are absent, a token's index is its position.
+    pub positions: Ids,
+    /// From one token's to the next.
+    pub position_stride: usize,
+    /// Added to each position.
+    pub start: f64,
+    /// The pairs' frequencies.
+    pub frequencies: Frequencies,
+    /// Those of `q`.
+    pub heads: u32,
+    /// Those of `k`, and of `v`.
+    pub key_heads: u32,
+    /// Columns in a head.
+    pub width: u32,
+    /// Columns that turn.
+    pub rotary_width: u32,
+    /// Whether a pair's columns are adjacent.
+    pub interleaved: bool,
+    /// The log2 of a team's lanes.
+    pub lanes_log2: u32,
+}
+
+impl Args {
+    /// The page and the place of the block's token, unless it is skipped or a later token has the same. It has a barrier.
+    fn slot(&self) -> Option<[usize; 2]> {
+        let (token, tokens, threads) = (thread::block_idx_x(), thread::grid_dim_x(), thread::block_dim_x());
+        let (slot, mut later, mut is_overwritten) =
+            (self.slots.read(token as usize), token + 1 + thread::thread_idx_x(), false);
+        while later < tokens {
+            let others = self
+                .slots
+                .read_all::<SLOTS>(from_fn(|i| (later + i as u32 * threads).min(tokens - 1) as usize));
+            is_overwritten = others.iter().fold(is_overwritten, |any, &other| any | (other == slot));
+            later += SLOTS as u32 * threads;
+        }
+        let is_overwritten = thread::sync_threads_or(is_overwritten);
+        let slot =
+            if slot == self.padding { None } else { self.slots.check(slot, thread::thread_idx_x() == 0) };
+        slot.filter(|_| !is_overwritten).map(|slot| self.page_size.div_rem(slot).into())
+    }
+
+    /// The first columns of the two accesses of a head's `share`. The shares that turn come first.
+    fn columns<const V: usize>(&self, share: u32) -> [u32; 2] {
+        let first = share * V as u32;
+        match self.interleaved || 2 * first >= self.rotary_width {
+            true => [2 * first, 2 * first + V as u32],
+            false => [first, first + self.rotary_width / 2],
+        }
+    }
+
+    /// Calls `visit` with each share of this lane.
+    fn for_each_share<const V: usize>(&self, mut visit: impl FnMut(u32)) {
+        let mut share = thread::thread_idx_x() & ((1 << self.lanes_log2) - 1);
+        while 2 * V as u32 * share < self.width {
+            visit(share);
+            share += 1 << self.lanes_log2;
+        }
+    }
+
+    /// The two factors that normalise a head, whose shares are `loaded` so. The first keeps its squares in range.
+    fn factors<R: Real, const V: usize>(&self, loaded: impl Fn(u32) -> [[R; V]; 2]) -> [R; 2] {
+        let variance = |scale: R| {
+            let mut sum = R::ZERO;
+            self.for_each_share::<V>(|share| {
+                sum =
+                    loaded(share).as_flattened().iter().fold(sum, |sum, &x| (x * scale).fma(x * scale, sum));
+            });
+            let sum = (0..WARP_SIZE.ilog2()).fold(sum, |sum, bit| {
+                let theirs = warp::shuffle_xor(sum, 1 << bit);
+                if bit < self.lanes_log2 { sum + theirs } else { sum }
+            });
+            sum / R::of(self.width.into()) + R::of(self.eps) * scale * scale
+        };
+        // Powers of two, about the square root of the range and then some.
+        let [down, up, tiny] = if size_of::<R>() == 4 { [-72, 90, -100] } else { [-520, 700, -900] };
+        let [down, up, tiny] =
+            [down, up, tiny].each(|exponent: i64| R::of(f64::from_bits(((1023 + exponent) as u64) << 52)));
+        let plain = variance(R::ONE);
+        let scale = if plain == R::INFINITY {
+            down
+        } else if plain < tiny {
+            up
+        } else {
+            R::ONE
+        };
+        [scale, if warp::any(scale != R::ONE) { variance(scale) } else { plain }.rsqrt()]
+    }
+}
+
+/// One head of one token.
+#[derive(Clone, Copy)]
+struct Head<T> {
+    start: Global<T>,
+    column_stride: usize,
+}
+
+impl<T: Element> Head<T> {
+    fn new(Matrix { start, strides, .. }: &Matrix, [page, token]: [usize; 2], head: u32) -> Self {
+        let start =
+            start.cast::<T>().offset(page * strides[0] + token * strides[1] + head as usize * strides[2]);
+        Self { start, column_stride: strides[3] }
+    }
+
+    fn at<const V: usize>(self, column: u32) -> Global<[T; V]> {
+        self.start.offset(if V == 1 { column as usize * self.column_stride } else { column as usize }).cast()
+    }
+}
+
+fn cache_write<T: Float, const V: usize>(args: &Args, packing: Packing) {
+    let (token, turns) = (thread::block_idx_x() as usize, Shared::<[T::Real; 2]>::base());
+    let position = if args.positions.is_present() {
+        args.positions.read(token * args.position_stride)
+    } else {
+        token as i64
+    };
+    in_turns(0..args.rotary_width / 2, |pair| {
+        let [(sin, cos)] = args.frequencies.turns(position as f64 + args.start, [pair as usize]);
+        turns.offset(pair).store([sin, cos]);
+    });
+    let (slot, first_value) = (args.slot(), args.heads + args.key_heads);
+    let heads = if slot.is_some() { first_value + args.key_heads } else { args.heads };
+
+    let mut first = 0;
+    while first < heads {
+        let head = first + (thread::thread_idx_x() >> args.lanes_log2);
+        let ends = |operand: usize, head, place| {
+            [
+                Head::<T>::new(&args.inputs[operand], [0, token], head),
+                Head::new(&args.outputs[operand], place, head),
+            ]
+        };
+        let ([from, to], weight) = match slot.unwrap_or([0; 2]) {
+            _ if head < args.heads => {
+                (ends(0, head, [0, token]), (args.weights[0].start, args.weights[0].wide))
+            }
+            slot if head < first_value => {
+                (ends(1, head - args.heads, slot), (args.weights[1].start, args.weights[1].wide))
+            }
+            slot => (ends(2, head - first_value, slot), (args.weights[1].start, false)),
+        };
+        let exists = |column: u32| head < heads && column < args.width;
+        let load = |share| {
+            args.columns::<V>(share)
+                .each(|column| T::widen(from.at::<V>(column).load_if(exists(column), Plain::ZEROED)))
+        };
+        let factors = args.weights[0].is_present().then(|| args.factors(load)).filter(|_| head < first_value);
+        args.for_each_share::<V>(|share| {
+            let (columns, mut values) = (args.columns::<V>(share), load(share));
+            if let Some([scale, rstd]) = factors {
+                for side in 0..2 {
+                    let column = if exists(columns[side]) { columns[side] as usize } else { 0 };
+                    let weights: [T::Real; V] = match weight {
+                        (start, true) => load_pack(start.cast().offset(column)),
+                        (start, false) => T::widen(load_pack(start.cast().offset(column))),
+                    };
+                    values[side] = from_fn(|i| values[side][i] * scale * rstd * weights[i]);
+                }
+            }
+            if head < first_value && 2 * V as u32 * share < args.rotary_width {
+                packing
+                    .turn(&mut values, &from_fn(|i| turns.offset(share * V as u32 + i as u32).load().into()));
+            }
+            (0..2).for_each(|side| {
+                to.at::<V>(columns[side]).store_if(exists(columns[side]), T::round(values[side]))
+            });
+        });
+        first += thread::block_dim_x() >> args.lanes_log2;
+    }
+}
+
+kernels! {
+    #![list(FAMILIES)]
+
+    /// Normalises and turns `q` and `k`, and stores `k` and `v` in their slots.
+    CACHE_WRITE = "cache_write": Family<Args, Packing> {
+        types: [f16, bf16, f32, f64],
+        variants: [halves = Packing::Halves, interleaved = Packing::Interleaved, single = Packing::Single],
+        bounds: Bounds::new(Arch::Sm80, THREADS, 1),
+        body: |args| cache_write::<T, { VARIANT.lanes(T::TYPE) }>(args, VARIANT),
+    }
+}
