@@ -57,14 +57,15 @@ pub fn expect_values(json: &Value, keys: &[(&str, Value)]) -> Result<()> {
     Ok(())
 }
 
-/// The config of a model of this type, which asks for no code or weights but the usual ones.
-pub fn read_config(folder: &Path, model_type: &str) -> Result<Value> {
+/// The config of a model of one of these types, which asks for no code or weights but the usual ones.
+pub fn read_config(folder: &Path, model_types: &[&str]) -> Result<Value> {
     let config: Object = read_json(folder, CONFIG)?.with_context(|| format!("{CONFIG} is missing"))?;
     let config = Value::Object(config);
     let found = &config["model_type"];
     ensure!(
-        found == model_type,
-        "{CONFIG}: the model_type {found} is not implemented: expected \"{model_type}\""
+        model_types.iter().any(|known| found == known),
+        "{CONFIG}: the model_type {found} is not implemented: expected \"{}\"",
+        model_types.join("\" or \"")
     );
     let unused =
         ["auto_map", "configuration_files", "per_layer_config", "pruned_heads", "quantization_config"];

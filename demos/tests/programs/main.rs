@@ -3,6 +3,8 @@
 mod demo;
 #[cfg(feature = "embed")]
 mod embed;
+#[cfg(feature = "generate")]
+mod generate;
 mod replay;
 mod support;
 #[cfg(feature = "train")]

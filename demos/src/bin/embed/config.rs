@@ -24,7 +24,7 @@ pub struct Config {
 
 impl Config {
     pub fn read(folder: &Path) -> Result<Self> {
-        Self::from_json(read_config(folder, "bert")?).context(CONFIG)
+        Self::from_json(read_config(folder, &["bert"])?).context(CONFIG)
     }
 
     pub fn activation(&self) -> Result<Activation> {

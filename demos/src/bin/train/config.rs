@@ -35,7 +35,7 @@ pub struct Config {
 
 impl Config {
     pub fn read(folder: &Path) -> Result<Self> {
-        Self::from_json(read_config(folder, "gpt2")?).context(CONFIG)
+        Self::from_json(read_config(folder, &["gpt2"])?).context(CONFIG)
     }
 
     pub fn from_json(json: Value) -> Result<Self> {

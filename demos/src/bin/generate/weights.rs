@@ -1,0 +1,117 @@
+//! A model's parameters: from one safetensors file, or from its shards, to the device.
+
+use anyhow::{Context, Result, bail, ensure};
+use memmap2::Mmap;
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+use serde::Deserialize;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::path::Path;
+use warpsmith::{Float, Generator, Stream, Tensor, ViewMut, bf16, cast_into, f16, fill_normal};
+use warpsmith_demos::model_files::{WEIGHTS, read_json, warn_of_unused};
+
+pub const INDEX: &str = "model.safetensors.index.json";
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
+/// The names of the files that hold the weights.
+pub fn file_names(folder: &Path) -> Result<BTreeSet<String>> {
+    let index = if folder.join(WEIGHTS).exists() { None } else { read_json::<Index>(folder, INDEX)? };
+    let names: BTreeSet<_> =
+        index.map_or([WEIGHTS.into()].into(), |index| index.weight_map.into_values().collect());
+    for name in &names {
+        ensure!(
+            Path::new(name).file_name() == Some(name.as_ref()),
+            "{INDEX}: `{name}` is not a file of the model's folder"
+        );
+    }
+    Ok(names)
+}
+
+/// The files, by name.
+pub fn map(folder: &Path) -> Result<Vec<(String, Mmap)>> {
+    // SAFETY: the files are only read, and nobody is expected to rewrite a model while it loads.
+    let map = |name: &String| unsafe { Mmap::map(&File::open(folder.join(name))?) };
+    file_names(folder)?.into_iter().map(|name| Ok((name.clone(), map(&name).context(name)?))).collect()
+}
+
+pub enum Weights<'a> {
+    /// The tensors that have not been taken yet.
+    Stored(BTreeMap<String, TensorView<'a>>),
+    Random(Generator),
+}
+
+impl<'a> Weights<'a> {
+    pub fn stored(files: &'a [(String, Mmap)]) -> Result<Self> {
+        let mut tensors = BTreeMap::new();
+        for (file, bytes) in files {
+            for (name, tensor) in SafeTensors::deserialize(bytes)
+                .with_context(|| format!("{file} is not a valid safetensors file"))?
+                .tensors()
+            {
+                ensure!(
+                    tensors.insert(name.clone(), tensor).is_none(),
+                    "{file}: `{name}` is in another shard too"
+                );
+            }
+        }
+        Ok(Self::Stored(tensors))
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        matches!(self, Self::Stored(tensors) if tensors.contains_key(name))
+    }
+
+    /// The `parts` with these names and numbers of rows, one below the other. A row has the shape `row`.
+    pub fn take<T: Float>(
+        &mut self,
+        stream: &Stream,
+        parts: &[(String, usize)],
+        row: &[usize],
+    ) -> Result<Tensor<T>> {
+        let (mut tensor, mut first) =
+            (stream.empty([&[parts.iter().map(|(_, rows)| rows).sum()], row].concat())?, 0);
+        for (name, rows) in parts {
+            let part = tensor.view_mut().slice(0, first..first + rows)?;
+            first += rows;
+            match self {
+                Self::Random(generator) => fill_normal(stream, 0.0, 0.02, &generator.draw(stream)?, part)?,
+                Self::Stored(tensors) => {
+                    let stored = tensors
+                        .remove(name)
+                        .with_context(|| format!("the weights have no tensor `{name}`"))?;
+                    upload(stream, &stored, part).with_context(|| format!("the tensor `{name}`"))?;
+                }
+            }
+        }
+        Ok(tensor)
+    }
+
+    pub fn warn_of_unused(&self) {
+        if let Self::Stored(tensors) = self {
+            warn_of_unused(tensors.keys().filter(|name| !name.ends_with("rotary_emb.inv_freq")));
+        }
+    }
+}
+
+fn upload<T: Float>(stream: &Stream, stored: &TensorView, to: ViewMut<T>) -> Result<()> {
+    fn from<S: Float, T: Float>(stream: &Stream, bytes: &[u8], to: ViewMut<T>) -> warpsmith::Result<()> {
+        match S::DTYPE == T::DTYPE {
+            true => stream.upload_into(&bytemuck::pod_collect_to_vec(bytes), to),
+            false => {
+                cast_into(stream, &stream.upload::<S>(&bytemuck::pod_collect_to_vec(bytes), to.shape())?, to)
+            }
+        }
+    }
+    ensure!(stored.shape() == to.shape(), "expected shape {:?}, found {:?}", to.shape(), stored.shape());
+    Ok(match stored.dtype() {
+        Dtype::F16 => from::<f16, T>(stream, stored.data(), to),
+        Dtype::BF16 => from::<bf16, T>(stream, stored.data(), to),
+        Dtype::F32 => from::<f32, T>(stream, stored.data(), to),
+        other => bail!("expected f32, f16 or bf16, found {other}"),
+    }?)
+}
