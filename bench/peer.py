@@ -1,5 +1,6 @@
 """The benchmark's PyTorch worker: `peer.py DEVICE`. It answers the requests of src/protocol.rs."""
 
+import importlib.util
 import json
 import multiprocessing
 import os
@@ -10,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
 from typing import Any
 
+import peer_serving
 import torch
 from peer_ops import Problem, build
 
@@ -66,9 +68,14 @@ class Peer:
                 compiled(abs)
         return f"PyTorch {torch.__version__}"
 
-    def capture(self, contender: str, problem: dict[str, Any], calls: int, copies: int) -> None:
+    def capture(self, contender: str, problem: dict[str, Any], calls: int, copies: int) -> str | None:
+        """Gives the name of a library that it lacks."""
+        is_serving = peer_serving.serves(problem["op"])
+        if is_serving and not (self.on_gpu and importlib.util.find_spec("flashinfer")):
+            return "FlashInfer"
+        make = peer_serving.build if is_serving else build
         functions, operands = zip(
-            *(build(Problem(**problem, device=self.device)) for _ in range(copies)), strict=True
+            *(make(Problem(**problem, device=self.device)) for _ in range(copies)), strict=True
         )
         function = compiled(functions[0]) if contender == "compiled" else functions[0]
         # Outputs live until their next turn, so that they rotate as the inputs do.
@@ -82,6 +89,7 @@ class Peer:
         # Compiling, tuning and cuBLAS's workspace must all come before the capture.
         function(*operands[0])
         self.entrants[contender] = (record(run).replay if self.on_gpu else run, run)
+        return None
 
     def replay(self, contender: str, count: int) -> list[float]:
         replay, _ = self.entrants[contender]

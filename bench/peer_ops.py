@@ -296,6 +296,8 @@ def matmul(p: Problem) -> Call:
     torch.set_float32_matmul_precision("high" if "tf32" in extras else "highest")
     a = p.normal(*batch, k, m).mT if layout[0] == "t" else p.normal(*batch, m, k)
     b = p.normal(*batch, n, k).mT if layout[1] == "t" else p.normal(*batch, k, n)
+    if "gated" in extras:
+        return lambda a, b: BINARY["gated_silu"](*(a @ b).chunk(2, -1)), [a, b]
     if "backward" in extras:
         return lambda a, b, x: torch.ops.aten.gelu_backward(a @ b, x), [a, b, p.normal(m, n)]
     if "bias" not in extras:

@@ -45,10 +45,12 @@ def peer(row: Row) -> str:
     timed = {name: seconds for name, seconds in row["seconds"].items() if name in ("eager", "compiled")}
     if not timed:
         return ""
+    if op(row).startswith(("paged", "packed", "sample")):
+        return "FlashInfer"
     if op(row).startswith("attention"):
         return "FlashAttention-2" if op(row).endswith("_sm80") else "cuDNN"
     if op(row).startswith("matmul"):
-        return "cuBLAS and eager ops" if "gelu" in op(row) or "bias" in op(row) else "cuBLAS"
+        return "cuBLAS and eager ops" if any(map(op(row).count, ("gelu", "bias", "gated"))) else "cuBLAS"
     return min(timed, key=timed.__getitem__) + (", the faster" if len(timed) > 1 else " alone")
 
 

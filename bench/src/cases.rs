@@ -138,6 +138,7 @@ const OTHER_MATMULS: &[(Group, &Target)] = &[
     ((&["matmul_nt_sm80"], "bf16", CUBE), targets::PORTABLE_MATMUL),
     ((FUSED, "bf16", CUBE), targets::FUSED_MATMUL),
     ((FUSED, "bf16", &[8192, 3072, 768]), targets::FUSED_MATMUL),
+    ((&["matmul_nt_gated"], "bf16", &[2048, 16384, 2048]), targets::FUSED_MATMUL),
     ((&["matmul_nt_gelu_backward"], "bf16", &[16384, 3072, 768]), targets::FUSED_MATMUL),
 ];
 
@@ -149,6 +150,32 @@ const ATTENTION: [(&str, &[usize]); 4] = [
     ("attention_causal_packed", &[16, 12, 1024, 64]),
 ];
 const DECODING: Group = (&["attention_decode"], "bf16", &[32, 8, 8192, 128]);
+
+/// A cache's shape is its sequences, key heads, keys and head size. Mixed lengths go down from that many keys.
+const PAGED_DECODING: &[Group] = &[
+    (&["paged_decode"], "bf16", &[1, 8, 1024, 128]),
+    (&["paged_decode"], "bf16", &[1, 8, 32768, 128]),
+    (&["paged_decode"], "bf16", &[8, 8, 4096, 64]),
+    (&["paged_decode"], "bf16", &[32, 8, 1024, 128]),
+    (&["paged_decode", "paged_decode_mixed"], "bf16", &[32, 8, 8192, 128]),
+    (&["paged_decode"], "bf16", &[256, 8, 256, 128]),
+    (&["paged_decode_mixed"], "bf16", &[256, 8, 32768, 128]),
+];
+const PREFILL: &[Group] = &[
+    (&["paged_prefill", "packed_prefill"], "bf16", &[4, 8, 4096, 128]),
+    (&["paged_prefill", "packed_prefill"], "bf16", &[16, 8, 1024, 64]),
+];
+const WIDE_ATTENTION: Group = (&["attention", "attention_causal"], "bf16", &[4, 8, 4096, 256]);
+const SAMPLERS: &[&str] = &["sample_top_p", "sample_top_k_top_p"];
+const SAMPLING: &[Group] = &[(SAMPLERS, "f32", &[1, 128256]), (SAMPLERS, "f32", &[64, 128256])];
+/// A Llama 3.2 1B's. Their time is that of reading the weights.
+const PROJECTIONS: &[Group] = &[
+    (&["matmul_nt", "matmul_nt_invariant"], "bf16", &[1, 3072, 2048]),
+    (&["matmul_nt", "matmul_nt_invariant"], "bf16", &[1, 2048, 8192]),
+    (&["matmul_nt", "matmul_nt_invariant"], "bf16", &[32, 2048, 8192]),
+    (&["matmul_nt_gated"], "bf16", &[1, 16384, 2048]),
+    (&["matmul_nt_gated"], "bf16", &[32, 16384, 2048]),
+];
 
 const HOST_TIME: &[Group] = &[
     (&["copy", "add", "rms_norm", "layer_norm", "softmax", "dropout", "sum_axis1"], "bf16", &[8, 4096]),
@@ -171,6 +198,7 @@ pub fn all() -> Vec<Case> {
     cases.add_groups(HOST_TIME, Method::HostTime, Peers::None, targets::HOST_TIME);
     cases.add_matmuls();
     cases.add_attention();
+    cases.add_serving();
     // The sweep is long, and a run that is cut short should have seen every op.
     cases.add_widths();
     cases.add_first_calls();
@@ -287,6 +315,20 @@ impl Cases {
             self.add(case(format!("{op}{pass}_sm80"), shape, Some(targets::PORTABLE_ATTENTION)));
         }
         self.add_groups(&[DECODING], Method::Bandwidth, Peers::Eager, targets::DECODING);
+    }
+
+    fn add_serving(&mut self) {
+        self.add_groups(PAGED_DECODING, Method::Bandwidth, Peers::Eager, targets::PAGED_DECODING);
+        self.add_groups(PREFILL, Method::Arithmetic, Peers::Eager, targets::PREFILL);
+        self.add_groups(&[WIDE_ATTENTION], Method::Arithmetic, Peers::Eager, targets::WIDE_ATTENTION);
+        self.add_groups(SAMPLING, Method::Latency, Peers::Eager, targets::SAMPLING);
+        self.add_groups(PROJECTIONS, Method::Bandwidth, Peers::Eager, targets::PROJECTIONS);
+        self.add_groups(
+            &[(&["cache_write"], "bf16", &[8192, 8, 128])],
+            Method::Bandwidth,
+            Peers::None,
+            targets::TRAINING,
+        );
     }
 
     /// One for each op, on the first problem that it has above.

@@ -139,9 +139,17 @@ impl Bench {
             if case.method == Method::Bandwidth { copies(found.footprint.bytes_read, calls) } else { 1 };
         let mut samples = BTreeMap::new();
         for (contender, problem) in self.contenders(case) {
-            let captured =
-                self.worker(contender).ask(&Request::Capture { contender, problem, calls, copies });
-            samples.extend(found.attempt(contender, captured).map(|()| (contender, Vec::new())));
+            let captured = self.worker(contender).ask::<Option<String>>(&Request::Capture {
+                contender,
+                problem,
+                calls,
+                copies,
+            });
+            match found.attempt(contender, captured) {
+                Some(None) => _ = samples.insert(contender, Vec::new()),
+                Some(Some(library)) => eprintln!("{} has no peer: {library} is not installed", case.name),
+                None => {}
+            }
         }
         // Arithmetic heats the card, which lowers its clocks, so the contenders take turns.
         let (rounds, count) = if case.method == Method::Arithmetic { (replays, 1) } else { (1, replays) };

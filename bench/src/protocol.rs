@@ -23,7 +23,13 @@ impl Problem {
             return product;
         }
         let products = if self.op.contains("_backward") { 5.0 } else { 2.0 };
-        products * product * self.shape[2] as f64 / if self.op.contains("_causal") { 2.0 } else { 1.0 }
+        let share = match self.op.contains("_prefill") {
+            // It is causal, and has four query heads for each key head.
+            true => 2.0,
+            false if self.op.contains("_causal") => 0.5,
+            false => 1.0,
+        };
+        products * product * self.shape[2] as f64 * share
     }
 
     /// Makes it small enough for the CPU executor. Odd sizes stay odd, and the axes differ, so that a check
@@ -63,7 +69,8 @@ pub enum Request {
     Warm { problems: Vec<Problem> },
     /// Answered with the problem's [`Footprint`].
     Describe { problem: Problem },
-    /// Captures a graph of `calls` calls, which take turns among `copies` sets of operands.
+    /// Captures a graph of `calls` calls, which take turns among `copies` sets of operands. A peer whose
+    /// library is not installed answers with its name.
     Capture { contender: Contender, problem: Problem, calls: usize, copies: usize },
     /// Replays a graph once to warm up, and answers with the seconds of `count` more replays.
     Replay { contender: Contender, count: usize },

@@ -8,7 +8,8 @@ pub enum Baseline {
     /// The bandwidth of a 256 MiB device copy.
     Copy,
     /// The faster of PyTorch eager and compiled, which for matmul is cuBLAS, and for attention cuDNN. The
-    /// portable attention kernels have FlashAttention-2, which has only their instructions.
+    /// portable attention kernels have FlashAttention-2, which has only their instructions. Pages, packed
+    /// sequences and sampling have FlashInfer.
     Peer,
     /// Our matmul, with nothing fused into it.
     Plain,
@@ -48,18 +49,23 @@ targets! {
     WIDE_ROWS_BACKWARD: "Their backward, wider", 0.65, Copy;
     STREAMING: "Dropout, elementwise, fused, reductions, transpose", 0.90, Copy;
     GATHERING: "GroupNorm, embedding, im2col, col2im", 0.70, Copy;
-    TRAINING: "Cross-entropy, RoPE, AdamW", 0.85, Copy;
+    TRAINING: "Cross-entropy, RoPE, cache write, AdamW", 0.85, Copy;
     PYTORCH: "Memory-bound ops against PyTorch", 0.95, Peer, mean 1.2;
     MATMUL: "Matmul, bf16 and f16", 0.90, Peer, mean 1.0;
     ODD_MATMUL: "Matmul, odd width", 3.0, Peer;
     SINGLE_MATMUL: "Matmul, f32 and TF32", 0.85, Peer;
     DOUBLE_MATMUL: "Matmul, f64", 0.70, Peer;
     PORTABLE_MATMUL: "Matmul, portable kernel", 0.55, Peer;
-    FUSED_MATMUL: "Matmul with bias and activation", 1.0 / 1.1, Plain;
+    FUSED_MATMUL: "Matmul with bias and activation, or gated", 1.0 / 1.1, Plain;
     ATTENTION: "Attention", 0.85, Peer;
     ATTENTION_BACKWARD: "Its backward", 0.65, Peer;
     PORTABLE_ATTENTION: "Attention and its backward, portable kernels", 0.90, Peer, mean 1.0;
     DECODING: "Decoding", 0.75, Copy;
+    PAGED_DECODING: "Paged decoding", 0.92, Peer, mean 1.05;
+    PREFILL: "Paged and packed prefill", 1.0, Peer;
+    WIDE_ATTENTION: "Attention with heads of 256", 0.95, Peer;
+    SAMPLING: "Sampling", 2.0, Peer;
+    PROJECTIONS: "Projections in decoding", 0.75, Copy;
     HOST_TIME: "Host time of a small call", 1.0 / 1.5, Launch;
     SMALL: "Small problems in a graph", 1.0, Peer;
     FIRST_CALL: "First call, driver's cache empty", 1.0, OneSecond;

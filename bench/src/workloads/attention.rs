@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use warpsmith::{Attention, AttentionGradientsMut, Float, Tensor, View, ViewMut};
 
 /// The query heads for each key head, in decoding.
-const GROUP: usize = 4;
+pub const GROUP: usize = 4;
 /// Weights that keep 8 bits put an error of about 2^-9 of the typical size on each result.
 const WEIGHT_ERROR: f64 = 1e-2;
 
@@ -137,7 +137,7 @@ fn expect_sum<'a, T: Float>(
     checker.compare(name, found, &sum, tolerance)
 }
 
-fn check_forward<T: Float>(
+pub fn check_forward<T: Float>(
     checker: &mut Checker,
     [q, k, v]: [View<T>; 3],
     y: View<T>,

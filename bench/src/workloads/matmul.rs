@@ -5,7 +5,7 @@ use super::{Workload, workload};
 use crate::check::{Checker, Tolerance, dot, samples};
 use crate::data::Data;
 use anyhow::{Result, bail};
-use warpsmith::{Activation, Float, Matmul, Tensor, View};
+use warpsmith::{Activation, Float, GatedMatmul, Matmul, Tensor, View};
 
 /// Factors that keep 10 bits put an error of about 2^-11 of the typical size on each result.
 const TF32_ERROR: f64 = 3e-3;
@@ -45,7 +45,7 @@ pub fn build<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Result<Wor
         Some((_, other)) => bail!("there is no activation {other}"),
     };
     let (tf32, batches) = (op.ends_with("_tf32"), batch.iter().product());
-    let mut tolerance = Tolerance::of::<T>();
+    let (is_invariant, mut tolerance) = (op.ends_with("_invariant"), Tolerance::of::<T>());
     if tf32 {
         tolerance.of_largest = TF32_ERROR;
     }
@@ -58,7 +58,8 @@ pub fn build<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Result<Wor
     workload(
         (a, b, bias, x, data.output::<T>(&[batch, &[m, n]].concat())?),
         move |stream, (a, b, bias, x, out)| {
-            let matmul = bias.iter().fold(Matmul::new().tf32(tf32), Matmul::bias);
+            let matmul =
+                bias.iter().fold(Matmul::new().tf32(tf32).batch_invariant(is_invariant), Matmul::bias);
             let matmul = x.iter().fold(matmul, |matmul, x| match adds {
                 true => matmul.add(1.0, x),
                 false => matmul.activation_backward(Activation::Gelu, x),
@@ -91,6 +92,38 @@ pub fn build<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Result<Wor
                 }
             }
             checker.compare("the samples of out", &found, &expected, tolerance)
+        },
+    )
+}
+
+/// n counts the values and the gates, so the plain product has the same work.
+pub fn gated<T: Float>(data: &mut Data, shape: &[usize]) -> Result<Workload> {
+    let &[m, both, k] = shape else { bail!("a gated matmul has m, n and k") };
+    let n = both / 2;
+    workload(
+        (data.input::<T>(&[m, k])?, data.input::<T>(&[2, n, k])?, data.output::<T>(&[m, n])?),
+        |stream, (a, b, out)| {
+            GatedMatmul::new(Activation::Silu).forward_into(
+                stream,
+                &*a,
+                b.select(0, 0)?.t(),
+                b.select(0, 1)?.t(),
+                out,
+            )
+        },
+        move |checker, (a, b, out)| {
+            let [values, gates] =
+                [sampled_rows(checker, b.select(0, 0)?)?, sampled_rows(checker, b.select(0, 1)?)?];
+            let (mut found, mut expected) = (Vec::new(), Vec::new());
+            for (row, results) in
+                sampled_rows(checker, a.view())?.iter().zip(sampled_rows(checker, out.view())?)
+            {
+                found.extend(samples(n).into_iter().map(|place| results[place]));
+                expected.extend(
+                    values.iter().zip(&gates).map(|(value, gate)| dot(row, value) * silu(dot(row, gate))),
+                );
+            }
+            checker.compare("the samples of out", &found, &expected, Tolerance::of::<T>())
         },
     )
 }

@@ -10,6 +10,7 @@ mod movement;
 mod norm;
 mod reduce;
 pub mod row_ops;
+mod serving;
 mod softmax;
 mod training;
 
@@ -102,6 +103,10 @@ fn build_typed<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Result<W
         "max_axis1" => reduce::max::<T>(data, shape),
         "argmax_axis1" => reduce::argmax::<T>(data, shape),
         "global_norm" => training::global_norm::<T>(data, shape),
+        "cache_write" => serving::cache_write::<T>(data, shape),
+        "matmul_nt_gated" => matmul::gated::<T>(data, shape),
+        _ if op.starts_with("paged") || op.starts_with("packed") => serving::attention::<T>(data, op, shape),
+        _ if op.starts_with("sample") => serving::sample::<T>(data, op, shape),
         _ if op.starts_with("cross_entropy") => training::cross_entropy::<T>(data, op, shape),
         _ if op.starts_with("rope") => training::rope::<T>(data, op, shape),
         _ if op.starts_with("attention") => attention::build::<T>(data, op, shape),
