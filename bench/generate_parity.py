@@ -25,7 +25,9 @@ def main() -> None:
     lines = subprocess.check_output([options.generate, *flags, *options.prompts], text=True).splitlines()
 
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    models = [AutoModelForCausalLM.from_pretrained(options.model, dtype=t) for t in (torch.float32, torch.bfloat16)]
+    models = [
+        AutoModelForCausalLM.from_pretrained(options.model, dtype=t) for t in (torch.float32, torch.bfloat16)
+    ]
     passed = True
     for prompt, ours in zip(options.prompts, map(json.loads, lines), strict=True):
         chat = [{"role": "user", "content": prompt}]
@@ -33,10 +35,13 @@ def main() -> None:
         with torch.no_grad():
             whole = torch.tensor([ids + ours["tokens"][:-1]])
             exact, rounded = (model(whole).logits[0, len(ids) - 1 :].float() for model in models)
-        error, usual = ((logits - exact).abs().max().item() for logits in (torch.tensor(ours["logits"]), rounded))
+        error, usual = (
+            (logits - exact).abs().max().item() for logits in (torch.tensor(ours["logits"]), rounded)
+        )
         same = (exact.argmax(-1) == torch.tensor(ours["tokens"])).sum().item()
         text = tokenizer.decode(ours["tokens"], skip_special_tokens=True)
-        print(f"{ours['text']!r}: {same} of {len(exact)} tokens; logits within {error:.3f}, and bf16's within {usual:.3f}")
+        print(f"{ours['text']!r}: {same} of {len(exact)} tokens")
+        print(f"  logits within {error:.3f}, and bf16's within {usual:.3f}")
         passed &= error <= MARGIN * usual and text == ours["text"]
     raise SystemExit(0 if passed else "they differ")
 

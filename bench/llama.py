@@ -1,6 +1,7 @@
 """Times whole steps of two Llamas with random weights: the program `generate`, beside compiled PyTorch.
 
-Steps have 1024 cached tokens, and ours sample with top-p. The peer has a dense cache and takes the argmax, in one graph.
+Steps have 1024 cached tokens, and ours sample with top-p. The peer has a dense cache and takes the
+argmax, in one graph.
 """
 
 import argparse
@@ -45,13 +46,28 @@ class Llama:
 MODELS = {"1B": Llama(16, 2048, 8192, 64, True), "8B": Llama(32, 4096, 14336, 128, False)}
 
 
-def ours(program: Path, model: Llama, prompts: list[int], flags: list[str], cold: bool = False) -> dict[str, float]:
+def ours(
+    program: Path, model: Llama, prompts: list[int], flags: list[str], cold: bool = False
+) -> dict[str, float]:
     """The seconds of each line that `generate --timing` prints."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(asdict(model)))
-        command = [str(program), "--device", "cuda", "--model", folder, "--random-weights", "--timing", "--top-p", "0.9"]
+        command = [
+            str(program),
+            "--device",
+            "cuda",
+            "--model",
+            folder,
+            "--random-weights",
+            "--timing",
+            "--top-p",
+            "0.9",
+        ]
         for request, length in enumerate(prompts):
-            command += ["--ids", ",".join(str((request + 7919 * i) % model.vocab_size) for i in range(length))]
+            command += [
+                "--ids",
+                ",".join(str((request + 7919 * i) % model.vocab_size) for i in range(length)),
+            ]
         variables = os.environ | ({"CUDA_CACHE_DISABLE": "1"} if cold else {})
         run = subprocess.run([*command, *flags], capture_output=True, text=True, env=variables, check=False)
     if run.returncode:
@@ -119,12 +135,21 @@ def peer(model: Llama, batch: int, tokens: int, keys: int) -> float:
         return x + F.linear(F.silu(gate) * up, down)
 
     inner = model.intermediate_size
-    shapes = [(2, hidden), (sum(heads) * size, hidden), (hidden, heads[0] * size), (2 * inner, hidden), (hidden, inner)]
+    shapes = [
+        (2, hidden),
+        (sum(heads) * size, hidden),
+        (hidden, heads[0] * size),
+        (2 * inner, hidden),
+        (hidden, inner),
+    ]
     layers = [
         [*(normal(*shape) for shape in shapes), [normal(batch, heads[1], keys, size) for _ in range(2)]]
         for _ in range(model.num_hidden_layers)
     ]
-    table, ids = normal(model.vocab_size, hidden), torch.randint(model.vocab_size, (batch, tokens), device="cuda")
+    table, ids = (
+        normal(model.vocab_size, hidden),
+        torch.randint(model.vocab_size, (batch, tokens), device="cuda"),
+    )
 
     @torch.no_grad()
     def step() -> Any:
@@ -152,9 +177,17 @@ def main() -> None:
             print(f"{name}, {work}: {seconds * 1e3:.3f} ms{beside}", flush=True)
 
         for batch in BATCHES:
-            seconds, invariant = (decoding(program, model, batch, flags) for flags in ([], ["--batch-invariant"]))
+            seconds, invariant = (
+                decoding(program, model, batch, flags) for flags in ([], ["--batch-invariant"])
+            )
             share, cost = model.step_bytes(batch) / seconds / rate, invariant / seconds - 1
-            show(f"batch {batch} ({share:.2f} of copy; invariance costs {cost:.1%})", seconds, batch, 1, CONTEXT)
+            show(
+                f"batch {batch} ({share:.2f} of copy; invariance costs {cost:.1%})",
+                seconds,
+                batch,
+                1,
+                CONTEXT,
+            )
         show(f"a prefill of {PROMPT}", prefill(program, model), 1, PROMPT, PROMPT)
         first = ours(program, model, [CONTEXT], ["--tokens", "1"], cold=True)["first token"]
         print(f"{name}, the first token with the driver's cache off: {first:.2f} s", flush=True)

@@ -108,3 +108,7 @@ mod streams_page {}
 #[cfg(doctest)]
 #[doc = include_str!("../docs/interop.md")]
 mod interop_page {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/serving.md")]
+mod serving_page {}

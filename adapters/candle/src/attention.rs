@@ -10,7 +10,7 @@ const OP: &str = "flash_attn";
 /// `candle_flash_attn::flash_attn`, and also has gradients.
 ///
 /// `q` and the result are `(batch, queries, heads, size)`, and `k` and `v` are `(batch, keys, key heads, size)`. All
-/// are f16 or all bf16, and `size` is a multiple of 8 up to 128. The key heads divide the heads, and each serves that
+/// are f16 or all bf16, and `size` is a multiple of 8 up to 256. The key heads divide the heads, and each serves that
 /// many neighbouring ones.
 ///
 /// If `causal`, the last query lines up with the last key: query `i` sees key `j` when `j <= i + keys - queries`. A

@@ -83,7 +83,7 @@ fn attention_names_the_operand_at_fault() {
         for (x, message) in [
             (zeros(&[1, 5, 4, 8], F32), "flash_attn: q: expected f16 or bf16, found f32"),
             (zeros(&[5, 4, 8], F16), "flash_attn: q: expected shape [batch, queries, heads, size]"),
-            (zeros(&[1, 5, 4, 256], F16), "q: expected a head size that is a multiple of 8, from 8 to 128"),
+            (zeros(&[1, 5, 4, 264], F16), "q: expected a head size that is a multiple of 8, from 8 to 256"),
         ] {
             assert_refused(with(&x, &x, &x), message);
         }
