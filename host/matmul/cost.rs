@@ -37,9 +37,9 @@ pub const PORTABLE_STEPS: [(usize, portable::Shape, f64); 12] = [
 /// The ragged tiles, likewise.
 pub const RAGGED_STEPS: [(portable::Shape, f64); 2] =
     [(portable::Shape::SMALL, 850.0), (portable::Shape::THIN, 450.0)];
-/// The skinny tiles' rows and columns, likewise.
+/// The skinny tiles' rows and columns, likewise: about what their lines take at 64 bytes in a cycle.
 pub const SKINNY_STEPS: [(u32, u32, f64); 4] =
-    [(8, 16, 35.0), (16, 16, 50.0), (32, 16, 80.0), (32, 32, 110.0)];
+    [(8, 16, 45.0), (16, 16, 68.0), (32, 16, 100.0), (32, 32, 140.0)];
 /// What one of their steps takes at least, with k in quarters and in order: each product waits for the one before.
 const SKINNY_ALONE: [f64; 2] = [70.0, 130.0];
 /// What they gain by loading before the previous kernel has finished.

@@ -114,9 +114,9 @@ impl<T: Float> Inputs<T> {
             .map(|()| x)
     }
 
-    /// A product with an addend. Its k is too short to be split.
+    /// A product with an addend. Its k is too short to be split, and its rows too many for a skinny tile.
     fn residual_product(&self, stream: &Stream) -> Result<Tensor<T>> {
-        let a = self.by_id().slice(0, ..8)?;
+        let a = self.by_id().slice(0, ..40)?;
         Matmul::new().add(1.0, &matmul(stream, a, a.t())?).forward(stream, a, a.t())
     }
 
@@ -246,6 +246,7 @@ fn table<T: Float>(stream: &Stream, shape: [usize; 2]) -> Vec<Call> {
         softmax(s, inputs.rows(4), 1);
         log_softmax(s, x, 0);
         log_softmax(s, inputs.rows(1), 1);
+        softmax(s, &inputs.vast_row(s)?, 2).and_then(|y| Ok((softmax_backward(s, &y, &y, 2)?, y)));
         softmax_backward(s, dy, x, 1);
         log_softmax_backward(s, dy, x, 1);
         MaskedSoftmax::new().scale(0.5).causal(true).mask(&inputs.weight).forward(s, x);
@@ -275,20 +276,23 @@ fn table<T: Float>(stream: &Stream, shape: [usize; 2]) -> Vec<Call> {
 
         matmul(s, x, dy.t());
         matmul(s, x.slice(1, ..0)?, dy.slice(1, ..0)?.t());
+        matmul(s, x.slice(0, ..12)?.slice(1, 1..)?, dy.slice(1, 1..)?.t());
         matmul(s, inputs.rows(8), inputs.rows(8).t());
+        matmul(s, inputs.by_id().t(), inputs.by_id());
         matmul(s, inputs.rows(1), inputs.rows(1).t());
         Matmul::new().bias(&inputs.weight).activation(Activation::Gelu).tf32(true).forward_saving(s, x.t(), dy);
         inputs.residual_product(s);
         inputs.gated(s, 2, 8);
         inputs.gated(s, 40, 8);
         inputs.gated(s, 40, 7);
-        inputs.dact_products(s, inputs.by_id().slice(0, ..8)?);
+        inputs.dact_products(s, inputs.by_id().slice(0, ..40)?);
         inputs.dact_products(s, inputs.by_id().slice(0, ..2)?);
-        inputs.dact_products(s, inputs.rows(8));
+        inputs.dact_products(s, inputs.by_id().t());
 
         sum(s, x, None);
         sum(s, x, 0);
         mean(s, x, 1);
+        mean(s, inputs.by_id(), 1);
         max(s, inputs.by_id(), 0);
         min(s, x, None);
         argmax::<T, i64>(s, inputs.rows(2), 1);

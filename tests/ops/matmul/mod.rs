@@ -42,6 +42,7 @@ fn sizes_for_each_tile() -> Vec<[usize; 3]> {
         [121, 123, 63],
         [761, 763, 63],
         [9, 56, 6000],
+        [40, 56, 6000],
         [248, 504, 2040],
     ]);
     sizes.sort_by_key(|[m, n, k]| m * n * k);
@@ -263,7 +264,7 @@ fn a_split_product_has_the_whole_epilogue_and_the_same_bits_each_run() {
     on_every_device(|coverage| {
         let stream = coverage.stream;
         for n in [24, 23] {
-            let case = Case::plain([5, n, 9000]).fused();
+            let case = Case { transposed: [false, true], ..Case::plain([5, n, 9000]).fused() };
             assert_eq!(case.kernels::<bf16, bf16>(stream).last(), Some(&"matmul_fold_bf16_splits"));
             case.check::<bf16, f32>(coverage);
             Case { batches: [&[2], &[2]], addend: Addend::Output, ..case }.check::<f16, f16>(coverage);

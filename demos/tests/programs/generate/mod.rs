@@ -165,7 +165,7 @@ fn bad_requests_and_files_are_named() {
     let (model, (_, long)) = (Model::new("llama"), prompts(&[3, 101]));
     for (flags, words) in [
         ("--ids 1,12", "the id 12"),
-        (&long, "request 2 has 101 tokens"),
+        (&format!("--tokens 1 {long}"), "request 2 has 101 tokens"),
         ("--ids 1 --tokens 20 --cache-tokens 31", "room for 16"),
         ("--ids 1 --tokens 1 --top-p 1.5", "top_p"),
         ("fox", "tokenizer.json"),
