@@ -31,8 +31,8 @@ pub struct Setting {
 }
 
 impl Setting {
-    fn of(&self, row: usize) -> f64 {
-        self.values.offset(row).load_if(!self.values.is_null(), self.value).into()
+    fn of(&self, row: usize) -> f32 {
+        self.values.offset(row).load_if(!self.values.is_null(), self.value)
     }
 }
 
@@ -67,8 +67,10 @@ struct Weights<R> {
 }
 
 impl<R: Real> Weights<R> {
+    /// The exponential is in f32, which is as fine as a draw is.
     fn of(&self, logit: R) -> R {
-        ((logit - self.max) * self.rate).exp2_fast()
+        let exponent = ((logit - self.max) * self.rate).to_f64() as f32;
+        R::of(exponent.exp2_fast().into())
     }
 
     /// The weight of a class if it is before `end`, which NaN and -inf never are, and otherwise 0.
@@ -83,7 +85,8 @@ pub(super) fn sample<T: Float, const V: usize>(args: &Args) {
     let [temperature, top_p, min_p] =
         [&args.temperature, &args.top_p, &args.min_p].each(|setting| setting.of(index));
     let top_k = if args.top_ks.is_present() { args.top_ks.read(index) } else { args.top_k };
-    let words = Words::new(args.seeds.read(index) as u64, args.steps.read(index) as u64);
+    // Read again in each round, or the generator's keys would hold registers throughout.
+    let words = || Words::new(args.seeds.read(index) as u64, args.steps.read(index) as u64);
 
     let (row, mut own) = (Row::<T, V>::new(&args.logits, index), Place { logit: lowest, index: 0 });
     row.for_each(|logit, index| own = if logit > own.logit { Place { logit, index } } else { own });
@@ -99,8 +102,8 @@ pub(super) fn sample<T: Float, const V: usize>(args: &Args) {
         }
         thread::sync_threads();
         let rate =
-            T::Real::of(LOG2_E / temperature).max(T::Real::MIN_POSITIVE).min(T::Real::of(f32::MAX.into()));
-        reject(&row, &Weights { max, rate }, own.logit, end, [top_p, min_p], &words)
+            T::Real::of(LOG2_E / f64::from(temperature)).max(T::Real::MIN_POSITIVE).min(T::Real::of(f32::MAX.into()));
+        reject(&row, &Weights { max, rate }, own.logit, end, [top_p, min_p], words)
     } else {
         block::reduce(1, [if own.logit == max { own.index } else { u32::MAX }], u32::MAX, u32::min)
     };
@@ -115,21 +118,21 @@ fn reject<T: Float, const V: usize>(
     weights: &Weights<T::Real>,
     own: T::Real,
     mut end: Place<T::Real>,
-    [top_p, min_p]: [f64; 2],
-    words: &Words,
+    [top_p, min_p]: [f32; 2],
+    words: impl Fn() -> Words,
 ) -> u32 {
-    let least = T::Real::of(if min_p > 1.0 { SLACK } else { min_p * SLACK });
+    let least = T::Real::of(if min_p > 1.0 { SLACK } else { f64::from(min_p) * SLACK });
     let is_too_light = |class: Place<T::Real>| weights.of(class.logit) < least;
     let (mut round, mut limit) = (0, 0);
     loop {
-        let mut sum = T::Real::ZERO;
+        let (words, mut sum) = (words(), T::Real::ZERO);
         if own >= end.logit {
             row.for_each(|logit, index| sum = sum + weights.before(end, logit, index));
         }
         let [first, second]: [u64; 2] = words.block_with(4 * round).0.cast();
         let (drawn, total) = draw((sum.to_f64() * UNIT) as u64, first);
         if round == 0 {
-            limit = ((total as f64 * top_p * SLACK) as u64).max(1);
+            limit = ((total as f64 * SLACK * f64::from(top_p)) as u64).max(1);
         } else if total < limit && !is_too_light(end) {
             return end.index;
         }

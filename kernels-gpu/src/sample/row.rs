@@ -76,7 +76,8 @@ impl<T: Float, const V: usize> Row<T, V> {
             let packs: [Chunk; IN_FLIGHT] = from_fn(|i| at(first + i as u32 * step).cast().load());
             for pack in &packs {
                 visit_pack(first, pack.cast());
-                first += step;
+                // Or the indices of all packs would be kept in registers.
+                first = thread::opaque(first + step);
             }
         }
         while first < self.width {

@@ -98,12 +98,10 @@ fn produce<T: Half, const P: usize, const S: usize, const N: usize>(
         }
     };
     // The values of each step follow the keys of the next.
-    for step in 0..sweep.steps + 1 {
+    for turn in 0..2 * sweep.steps + 2 {
+        let (step, is_values) = ((turn / 2).wrapping_sub(turn % 2), turn % 2 == 1);
         if step < sweep.steps {
-            load(k, step);
-        }
-        if step > 0 {
-            load(v, step - 1);
+            load(if is_values { v } else { k }, step);
         }
     }
 }

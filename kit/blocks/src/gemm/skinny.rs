@@ -61,7 +61,7 @@ impl Shape {
 pub struct Args {
     /// The first factor.
     pub a: Dense,
-    /// The second and, if the product is [`gated`], the gate.
+    /// The second and, if the product is [gated](mod@gated), the gate.
     pub b: [Dense; 2],
     /// The length of the sums.
     pub k: usize,
@@ -85,7 +85,7 @@ pub fn product<T: Factor + Float<Real = f32>, E: Epilogue, const C: usize, const
     multiply::<T, E, C, R>(args, shape, false);
 }
 
-/// The same, for a [`gated`] product. The first scalar is 1.
+/// The same, for a [gated](mod@gated) product. The first scalar is 1.
 pub fn gated<T: Factor + Float<Real = f32>, const C: usize, const R: usize>(args: &Args, shape: Shape) {
     multiply::<T, Scale, C, R>(args, shape, true);
 }
