@@ -15,6 +15,7 @@ pub enum Class {
     Plain,
     Bert,
     Gpt2,
+    Llama,
     Other(String),
 }
 
@@ -26,6 +27,7 @@ struct Settings {
     tokenize_chinese_chars: bool,
     strip_accents: Option<bool>,
     add_prefix_space: Option<bool>,
+    legacy: Option<bool>,
     unk_token: Option<Token>,
     cls_token: Option<Token>,
     sep_token: Option<Token>,
@@ -41,6 +43,7 @@ impl Class {
                 _ if *settings == json!({}) => Self::Plain,
                 Some("bert") => Self::Bert,
                 Some("gpt2") => Self::Gpt2,
+                Some("llama") => Self::Llama,
                 _ => Self::Plain,
             });
         };
@@ -48,6 +51,7 @@ impl Class {
         Ok(match name.trim_end_matches("Fast").trim_end_matches("Tokenizer") {
             "PreTrained" | "TokenizersBackend" => Self::Plain,
             "GPT2" | "Roberta" => Self::Gpt2,
+            "Llama" => Self::Llama,
             family if LIKE_BERT.contains(&family) => Self::Bert,
             _ => Self::Other(name),
         })
@@ -67,6 +71,12 @@ impl Class {
             // Multilingual models name BERT's class and its settings, though their SentencePiece has no use for them.
             Self::Bert if json["model"]["vocab"].is_array() => Ok(()),
             Self::Other(name) if is_word_piece => bail!("the tokenizer_class {name} is not implemented"),
+            Self::Llama if is_word_piece => bail!("Llama's tokenizer_class is not implemented for WordPiece"),
+            // Byte-level tokenizers name the class too, and have no use for its steps.
+            Self::Llama if json["model"]["byte_fallback"] == true => {
+                rebuild_llama(json, &typed(settings)?);
+                Ok(())
+            }
             Self::Gpt2 => {
                 let wanted = typed::<Settings>(settings)?.add_prefix_space.unwrap_or(false);
                 for step in pre_tokenizers(json).iter_mut().filter(|step| step["type"] == "ByteLevel") {
@@ -74,7 +84,7 @@ impl Class {
                 }
                 expect_prefix_space(json, settings)
             }
-            Self::Bert | Self::Other(_) => {
+            Self::Bert | Self::Llama | Self::Other(_) => {
                 expect_normalizer(json, settings)?;
                 expect_prefix_space(json, settings)
             }
@@ -101,6 +111,23 @@ fn rebuild_bert(json: &mut Value, settings: &Settings) -> Result<()> {
     json["model"]["continuing_subword_prefix"] = "##".into();
     json["model"]["max_input_chars_per_word"] = 100.into();
     Ok(())
+}
+
+fn rebuild_llama(json: &mut Value, settings: &Settings) {
+    let (scheme, stripped) = match (settings.add_prefix_space, settings.legacy) {
+        (Some(false), _) => ("never", 0),
+        (_, Some(true)) => ("always", 1),
+        _ => ("first", 1),
+    };
+    json["normalizer"] = Value::Null;
+    json["pre_tokenizer"] =
+        json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false});
+    json["decoder"] = json!({"type": "Sequence", "decoders": [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": stripped, "stop": 0},
+    ]});
 }
 
 fn bert_normalizer(settings: &Settings) -> Value {

@@ -101,8 +101,9 @@ pub(super) fn sample<T: Float, const V: usize>(args: &Args) {
             }
         }
         thread::sync_threads();
-        let rate =
-            T::Real::of(LOG2_E / f64::from(temperature)).max(T::Real::MIN_POSITIVE).min(T::Real::of(f32::MAX.into()));
+        let rate = T::Real::of(LOG2_E / f64::from(temperature))
+            .max(T::Real::MIN_POSITIVE)
+            .min(T::Real::of(f32::MAX.into()));
         reject(&row, &Weights { max, rate }, own.logit, end, [top_p, min_p], words)
     } else {
         block::reduce(1, [if own.logit == max { own.index } else { u32::MAX }], u32::MAX, u32::min)

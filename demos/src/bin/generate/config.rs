@@ -114,7 +114,12 @@ impl Config {
             config.layer_types.as_ref().is_none_or(|types| types.len() == layers),
             "layer_types: expected {layers} of them"
         );
-        (0..layers).try_for_each(|layer| config.window(layer).map(drop))?;
+        (0..config.layer_types.as_ref().map_or(0, Vec::len))
+            .try_for_each(|layer| config.window(layer).map(drop))?;
+        for key in caps {
+            ensure!(json[key].as_f64().is_none_or(|value| value > 0.0), "{key} must be positive");
+        }
+        ensure!(config.rms_norm_eps >= 0.0, "rms_norm_eps must not be negative");
         config.activation().and(config.frequencies())?;
         Ok(config)
     }
@@ -164,7 +169,8 @@ impl Config {
 
     /// The angle by which each pair of a head turns from one position to the next.
     pub fn frequencies(&self) -> Result<Vec<f64>> {
-        let key = if self.json["rope_scaling"].is_null() { "rope_parameters" } else { "rope_scaling" };
+        let is_newer = [Value::Null, json!({})].contains(&self.json["rope_scaling"]);
+        let key = if is_newer { "rope_parameters" } else { "rope_scaling" };
         let mut rope = typed::<Option<_>>(&self.json[key]).context(key)?.map_or(json!({}), Value::Object);
         expect_values(&rope, &[("partial_rotary_factor", json!([1.0, 1, null]))]).context(key)?;
         ensure!(
@@ -172,10 +178,12 @@ impl Config {
             "{key} for each layer type are not implemented"
         );
         rope["rope_type"] = rope.get("rope_type").or(rope.get("type")).cloned().unwrap_or("default".into());
+        let original = "original_max_position_embeddings";
+        let given = self.json.get(original).or(rope.get(original)).cloned();
+        rope[original] = given.unwrap_or(self.max_position_embeddings.into());
         let base: f64 =
             typed(rope.get("rope_theta").unwrap_or(&self.json["rope_theta"])).context("rope_theta")?;
-        let (scaling, pairs) =
-            (typed(&rope).with_context(|| format!("{key}: rope_type"))?, self.heads()[2] / 2);
+        let (scaling, pairs) = (typed(&rope).context(key)?, self.heads()[2] / 2);
         let scaled = |plain: f64| match scaling {
             Scaling::Default => plain,
             Scaling::Linear { factor } => plain / factor,

@@ -98,7 +98,7 @@ impl<'a, T: Float> Engine<'a, T> {
             let (needed, room) = (request.pages_needed() * PAGE, room.saturating_mul(PAGE));
             ensure!(
                 needed <= room,
-                "request {number} needs a cache of {needed} tokens, and there is room for {room}: lower --tokens"
+                "request {number} needs a cache of {needed} tokens, and there is room for {room}: see --tokens and --cache-tokens"
             );
         }
         let pages = room.min(requests.iter().map(Request::pages_needed).sum());
@@ -218,6 +218,16 @@ impl<'a, T: Float> Engine<'a, T> {
         };
         let (end, drawn) = (stream.record_event()?, stream.download(drawn)?);
         self.times.entry([tokens, sequences]).or_default().push(end.elapsed_since(&start)?);
+        // A row with nothing to draw gives the token 0.
+        for row in (0..sequences).filter(|&row| drawn[row] == 0) {
+            let first = stream.download(logits.select(0, row)?.slice(0, ..1)?)?[0];
+            ensure!(
+                first.is_finite(),
+                "the logits of request {} are not finite in {}",
+                shares[row].0 + 1,
+                T::DTYPE
+            );
+        }
         let keeps_logits = shares.iter().any(|&(index, _)| self.requests[index].logits.is_some());
         Ok((drawn, if keeps_logits { stream.download(logits)? } else { Vec::new() }))
     }

@@ -99,6 +99,7 @@ fn run(options: &Options) -> Result<()> {
     let in_model = || options.model.clone();
     let config = Config::read(&folder).with_context(in_model)?;
     let sampling = Sampling::read(&folder, &config.json, options.sampling).with_context(in_model)?;
+    sampling.check(&stream).with_context(|| format!("a flag, or {GENERATION_CONFIG}"))?;
     let generate = match options.dtype.map_or_else(|| precision_of(&config), Ok).with_context(in_model)? {
         Precision::F16 => generate::<f16>,
         Precision::Bf16 => generate::<bf16>,
@@ -162,7 +163,8 @@ fn requests(
     };
     let (words, positions) = (config.vocab_size.get(), config.max_position_embeddings);
     let request = |(index, ids): (u64, Ids)| {
-        let (number, len, tokens) = (index + 1, ids.len(), sampling.tokens(ids.len()));
+        let (number, len) = (index + 1, ids.len());
+        let tokens = sampling.tokens(len).with_context(|| format!("request {number}"))?;
         ensure!(len > 0, "request {number} has no tokens");
         ensure!(
             len <= positions,

@@ -35,7 +35,14 @@ impl<'a> Printer<'a> {
         {
             let tokens = &request.ids[request.prompt..];
             let text = match self.tokenizer {
-                Some(tokenizer) => guarded(|| tokenizer.decode(tokens, true))?,
+                Some(tokenizer) => {
+                    // SentencePiece's tokens for single bytes are decoded a run at a time, so an open run waits.
+                    let is_byte =
+                        |&&id: &&u32| tokenizer.id_to_token(id).is_some_and(|token| token.starts_with("<0x"));
+                    let open =
+                        if request.is_done() { 0 } else { tokens.iter().rev().take_while(is_byte).count() };
+                    guarded(|| tokenizer.decode(&tokens[..tokens.len() - open], true))?
+                }
                 None => Vec::from_iter(tokens.iter().map(u32::to_string)).join(","),
             };
             let text = match self.json {

@@ -1,17 +1,25 @@
 //! How tokens are drawn, and when a request ends: the command line, over the model's `generation_config.json`.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use std::path::Path;
-use warpsmith::Sampler;
+use warpsmith::{Sampler, Stream};
 use warpsmith_demos::model_files::{CONFIG, Object, expect_values, read_json, typed};
 
 pub const GENERATION_CONFIG: &str = "generation_config.json";
 const USUAL_TOKENS: usize = 256;
 /// The keys that are obeyed, and then those that change no token.
 const KNOWN: &str = "do_sample temperature top_k top_p min_p max_new_tokens max_length eos_token_id \
-    bos_token_id pad_token_id transformers_version _from_model_config cache_implementation use_cache";
+    bos_token_id pad_token_id transformers_version _from_model_config _commit_hash use_cache attn_implementation \
+    early_stopping length_penalty renormalize_logits output_scores output_logits return_dict_in_generate \
+    num_assistant_tokens num_assistant_tokens_schedule assistant_confidence_threshold assistant_lookbehind target_lookbehind";
+/// The keys that are not implemented, by the value at which they do nothing.
+const ONES: &str = "repetition_penalty encoder_repetition_penalty typical_p guidance_scale num_beams num_beam_groups num_return_sequences";
+const ZEROS: &str = "min_length min_new_tokens no_repeat_ngram_size encoder_no_repeat_ngram_size diversity_penalty epsilon_cutoff \
+    eta_cutoff penalty_alpha";
+const NULLS: &str = "bad_words_ids suppress_tokens begin_suppress_tokens forced_bos_token_id forced_eos_token_id sequence_bias \
+    exponential_decay_length_penalty stop_strings max_time top_h force_words_ids constraints dola_layers watermarking_config";
 
 #[derive(Clone, Copy, clap::Args, Deserialize)]
 pub struct Flags {
@@ -56,10 +64,13 @@ impl Sampling {
     }
 
     fn from_json(json: &Value, is_its_own_file: bool, flags: Flags) -> Result<Self> {
-        let ones = "repetition_penalty encoder_repetition_penalty length_penalty typical_p num_beams num_beam_groups num_return_sequences";
-        let zeros = "min_length min_new_tokens no_repeat_ngram_size encoder_no_repeat_ngram_size diversity_penalty epsilon_cutoff eta_cutoff";
-        let nulls = "bad_words_ids suppress_tokens begin_suppress_tokens forced_bos_token_id forced_eos_token_id exponential_decay_length_penalty";
-        let neutral = [(ones, json!([1, 1.0, null])), (zeros, json!([0, 0.0, null])), (nulls, json!([null]))];
+        let neutral = [
+            (ONES, json!([1, 1.0, null])),
+            (ZEROS, json!([0, 0.0, null])),
+            (NULLS, json!([null, []])),
+            ("token_healing", json!([false, null])),
+            ("cache_implementation", json!([null, "dynamic", "static", "hybrid", "sliding_window", "paged"])),
+        ];
         let neutral = Vec::from_iter(
             neutral.iter().flat_map(|(keys, values)| keys.split(' ').map(move |key| (key, values.clone()))),
         );
@@ -77,10 +88,7 @@ impl Sampling {
             tokens: flags.tokens.or(own.tokens),
             temperature: flags.temperature.or(if samples { own.temperature } else { Some(0.0) }),
             // That is the default of `transformers`.
-            top_k: flags
-                .top_k
-                .or(own.top_k)
-                .or((do_sample == Some(true) && json.get("top_k").is_none()).then_some(50)),
+            top_k: flags.top_k.or(own.top_k).or((do_sample == Some(true)).then_some(50)),
             top_p: flags.top_p.or(own.top_p),
             min_p: flags.min_p.or(own.min_p),
         };
@@ -93,11 +101,19 @@ impl Sampling {
     }
 
     /// The most new tokens after a `prompt` of so many.
-    pub fn tokens(&self, prompt: usize) -> usize {
-        self.flags
-            .tokens
-            .or(self.max_length.map(|length| length.saturating_sub(prompt)))
-            .unwrap_or(USUAL_TOKENS)
+    pub fn tokens(&self, prompt: usize) -> Result<usize> {
+        match (self.flags.tokens, self.max_length) {
+            (None, Some(length)) if length <= prompt => {
+                bail!("it has {prompt} tokens, and the model's max_length is {length}: give --tokens")
+            }
+            (tokens, length) => Ok(tokens.or_else(|| Some(length? - prompt)).unwrap_or(USUAL_TOKENS)),
+        }
+    }
+
+    /// Has the library refuse a setting that is out of range, before any weights are fetched.
+    pub fn check(&self, stream: &Stream) -> warpsmith::Result<()> {
+        let (ids, logits) = (stream.empty::<u32>([0])?, stream.empty::<f32>([0, 1])?);
+        self.apply(Sampler::new(&ids, &ids)).forward::<_, u32>(stream, &logits).map(drop)
     }
 
     pub fn apply<'a>(&self, sampler: Sampler<'a>) -> Sampler<'a> {

@@ -1,7 +1,7 @@
 //! Between text and tokens: the tokenizer, and the chat template.
 
 use anyhow::{Context, Result, bail};
-use minijinja::{Environment, Error, ErrorKind};
+use minijinja::{Environment, Error, ErrorKind, context};
 use serde_json::{Value, json};
 use std::fmt::Write;
 use std::path::Path;
@@ -10,6 +10,15 @@ use warpsmith_demos::model_files::{Object, read_text};
 use warpsmith_demos::tokenizer_files::{SETTINGS, TokenizerFiles, guarded};
 
 pub const TEMPLATE: &str = "chat_template.jinja";
+const NAMED_TEMPLATE: &str = "additional_chat_templates/default.jinja";
+/// Jinja knows one line end. The block `generation` only marks text for training.
+const REWRITES: [(&str, &str); 5] = [
+    ("\r\n", "\n"),
+    ("{% generation ", "{% if true "),
+    ("{%- generation ", "{%- if true "),
+    ("{% endgeneration ", "{% endif "),
+    ("{%- endgeneration ", "{%- endif "),
+];
 
 pub struct Text {
     pub tokenizer: Tokenizer,
@@ -36,7 +45,11 @@ impl Text {
                 )
             }
         };
-        Ok(Self { template: read_text(folder, TEMPLATE)?.or(listed.map(String::from)), tokenizer, settings })
+        let file = read_text(folder, NAMED_TEMPLATE)?.or(read_text(folder, TEMPLATE)?);
+        let template = file.as_deref().or(listed).map(|template| {
+            REWRITES.iter().fold(template.to_owned(), |template, (old, new)| template.replace(old, new))
+        });
+        Ok(Self { template, tokenizer, settings })
     }
 
     /// The ids of a user's `prompt` in the chat template or, if it is `raw` or there is none, as it is.
@@ -51,20 +64,24 @@ impl Text {
         Ok(guarded(|| self.tokenizer.encode(text, adds_special_tokens))?.get_ids().into())
     }
 
+    /// By their roles, over the defaults of the tokenizer's class.
+    fn special_tokens(&self) -> Object {
+        let usual = match self.settings["tokenizer_class"].as_str().unwrap_or_default() {
+            class if class.starts_with("Llama") => json!({"bos_token": "<s>", "eos_token": "</s>"}),
+            class if class.starts_with("Gemma") => json!({"bos_token": "<bos>", "eos_token": "<eos>"}),
+            _ => Value::Null,
+        };
+        let settings = [&usual, &self.settings].into_iter().filter_map(Value::as_object).flatten();
+        let mut tokens = Object::from_iter(
+            settings.map(|(key, token)| (key.clone(), token.get("content").unwrap_or(token).clone())),
+        );
+        tokens.retain(|key, token| key.ends_with("_token") && !token.is_null());
+        tokens
+    }
+
     fn render(&self, template: &str, prompt: &str, system: Option<&str>) -> Result<String> {
         let turns = system.map(|system| ("system", system)).into_iter().chain([("user", prompt)]);
         let messages = Vec::from_iter(turns.map(|(role, content)| json!({"role": role, "content": content})));
-        let mut variables =
-            json!({"messages": messages, "add_generation_prompt": true, "tools": null, "documents": null});
-        for (key, token) in self
-            .settings
-            .as_object()
-            .into_iter()
-            .flatten()
-            .filter(|(key, token)| key.ends_with("_token") && !token.is_null())
-        {
-            variables[key] = token.get("content").unwrap_or(token).clone();
-        }
         // As `transformers` sets Jinja up.
         let (mut jinja, invalid) =
             (Environment::new(), |message: String| Error::new(ErrorKind::InvalidOperation, message));
@@ -76,6 +93,10 @@ impl Text {
             let mut now = String::new();
             write!(now, "{}", chrono::Local::now().format(&format)).map(|()| now).map_err(|_| invalid(format))
         });
+        jinja.add_test("iterable", |value: minijinja::Value| !value.is_none() && value.try_iter().is_ok());
+        let tokens = minijinja::Value::from_serialize(self.special_tokens());
+        let variables =
+            context! { messages, add_generation_prompt => true, tools => (), documents => (), ..tokens };
         Ok(jinja.render_str(template, variables)?)
     }
 }

@@ -73,6 +73,17 @@ impl<'a> Weights<'a> {
         parts: &[(String, usize)],
         row: &[usize],
     ) -> Result<Tensor<T>> {
+        // A config's sizes may be wrong, so nothing is allocated until they are known to fit.
+        if let Self::Stored(tensors) = self {
+            for (name, rows) in parts {
+                let found = tensors
+                    .get(name)
+                    .with_context(|| format!("the weights have no tensor `{name}`"))?
+                    .shape();
+                let shape = [&[*rows], row].concat();
+                ensure!(found == shape, "the tensor `{name}`: expected shape {shape:?}, found {found:?}");
+            }
+        }
         let (mut tensor, mut first) =
             (stream.empty([&[parts.iter().map(|(_, rows)| rows).sum()], row].concat())?, 0);
         for (name, rows) in parts {
@@ -81,10 +92,8 @@ impl<'a> Weights<'a> {
             match self {
                 Self::Random(generator) => fill_normal(stream, 0.0, 0.02, &generator.draw(stream)?, part)?,
                 Self::Stored(tensors) => {
-                    let stored = tensors
-                        .remove(name)
-                        .with_context(|| format!("the weights have no tensor `{name}`"))?;
-                    upload(stream, &stored, part).with_context(|| format!("the tensor `{name}`"))?;
+                    upload(stream, &tensors[name], part).with_context(|| format!("the tensor `{name}`"))?;
+                    tensors.remove(name);
                 }
             }
         }
@@ -107,7 +116,6 @@ fn upload<T: Float>(stream: &Stream, stored: &TensorView, to: ViewMut<T>) -> Res
             }
         }
     }
-    ensure!(stored.shape() == to.shape(), "expected shape {:?}, found {:?}", to.shape(), stored.shape());
     Ok(match stored.dtype() {
         Dtype::F16 => from::<f16, T>(stream, stored.data(), to),
         Dtype::BF16 => from::<bf16, T>(stream, stored.data(), to),

@@ -128,6 +128,62 @@ fn a_prompt_goes_through_the_chat_template_and_its_answer_is_text() {
 }
 
 #[test]
+fn a_template_is_read_as_jinja_in_transformers_reads_it() {
+    let model = Model::new("llama").with_tokenizer();
+    let answer = |flags: &str| answers(&mut generate(&model, &format!("--tokens 1 {flags}")));
+    model.write("tokenizer_config.json", &json!({"tokenizer_class": "LlamaTokenizer", "eos_token": null}));
+    let template = "{{ bos_token }}{{ eos_token }} re{% if true %}\r\n{% endif %}d {% generation %}a{%- endgeneration %} \
+                    {% if tools is iterable %}{{ tools | tojson }}{% endif %} {{ messages[0].content }}";
+    fs::write(model.file("chat_template.jinja"), template).unwrap();
+    assert_eq!(answer("fox"), answer("--ids 0,6,5,7"));
+    fs::write(model.file("chat_template.jinja"), "{{ messages | tojson }}").unwrap();
+    fails_saying("tojson", &mut generate(&model, "fox"));
+}
+
+#[test]
+fn llama_s_tokenizer_puts_a_space_where_its_settings_say() {
+    let model = Model::new("llama");
+    let first = json!({"id": 0, "content": "<s>", "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false});
+    let tokenizer = json!({
+        "version": "1.0", "added_tokens": [first], "normalizer": {"type": "Prepend", "prepend": "▁"},
+        "model": {"type": "BPE", "byte_fallback": true, "vocab": {"<s>": 0, "▁": 1, "a": 2}, "merges": []},
+    });
+    model.write("tokenizer.json", &tokenizer);
+    let answer = |flags: &str| answers(&mut generate(&model, &format!("--tokens 1 {flags}")));
+    for (key, value, ids) in
+        [("legacy", false, "1,2,0,2"), ("legacy", true, "1,2,0,1,2"), ("add_prefix_space", false, "2,0,2")]
+    {
+        model.write("tokenizer_config.json", &json!({"tokenizer_class": "LlamaTokenizer", key: value}));
+        assert_eq!(answer("a<s>a"), answer(&format!("--ids {ids}")), "{key}: {value}");
+    }
+}
+
+#[test]
+fn each_spelling_of_a_rope_gives_the_same_logits() {
+    let model = Model::new("qwen3");
+    let answer = |settings: Value| {
+        let mut config = model.config.clone();
+        settings.as_object().unwrap().iter().for_each(|(key, value)| config[key] = value.clone());
+        model.write("config.json", &config);
+        answers(&mut generate(&model, "--ids 5,6,7,8 --tokens 1"))
+    };
+    let open = json!({"rope_type": "llama3", "rope_theta": 50, "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4});
+    let mut whole = open.clone();
+    whole["original_max_position_embeddings"] = 10.into();
+    let expected = answer(json!({"rope_scaling": whole}));
+    assert_eq!(answer(json!({"rope_scaling": {}, "rope_parameters": whole})), expected);
+    assert_eq!(answer(json!({"rope_parameters": open, "original_max_position_embeddings": 10})), expected);
+    assert_eq!(answer(json!({"rope_parameters": open, "max_position_embeddings": 10})), expected);
+    assert_ne!(answer(json!({"rope_parameters": open})), expected);
+}
+
+#[test]
+fn an_overflow_is_an_error() {
+    let model = Model::new("llama").with_weights_times(300.0);
+    fails_saying("not finite in f16", &mut generate(&model, "--ids 1,2,3 --tokens 1"));
+}
+
+#[test]
 fn a_setting_that_is_not_implemented_is_refused_by_name() {
     let model = Model::new("llama");
     for (key, value) in [
@@ -146,6 +202,8 @@ fn a_setting_that_is_not_implemented_is_refused_by_name() {
         ("rope_scaling", json!({"rope_type": "linear", "factor": 0})),
         ("quantization_config", json!({"quant_method": "bitsandbytes"})),
         ("repetition_penalty", json!(1.1)),
+        ("stop_strings", json!(["hen"])),
+        ("rms_norm_eps", json!(-1)),
     ] {
         let mut config = model.config.clone();
         config[key] = value;
@@ -153,10 +211,16 @@ fn a_setting_that_is_not_implemented_is_refused_by_name() {
         fails_saying(key, &mut generate(&model, "--ids 1 --tokens 1"));
     }
     model.write("config.json", &model.config);
-    for (key, value) in [("num_beams", json!(4)), ("stop_strings", json!(["hen"])), ("top_p", json!("high"))]
-    {
+    for (key, value) in [
+        ("num_beams", json!(4)),
+        ("cache_implementation", json!("quantized")),
+        ("top_p", json!("high")),
+        ("min_p", json!(2)),
+        ("max_length", json!(1)),
+        ("novelty", json!(1)),
+    ] {
         model.write("generation_config.json", &json!({key: value}));
-        fails_saying(key, &mut generate(&model, "--ids 1 --tokens 1"));
+        fails_saying(key, &mut generate(&model, "--ids 1"));
     }
 }
 
@@ -183,6 +247,16 @@ fn bad_requests_and_files_are_named() {
             .stderr
             .contains("cannot print")
     );
+
+    for (key, words) in
+        [("num_hidden_layers", "no tensor `model.layers.2."), ("vocab_size", "expected shape")]
+    {
+        let mut config = model.config.clone();
+        config[key] = (1u64 << 50).into();
+        model.write("config.json", &config);
+        fails_saying(words, &mut generate(&model, "--ids 1 --tokens 1"));
+    }
+    model.write("config.json", &model.config);
 
     let index = "model.safetensors.index.json";
     for (file, words) in [

@@ -118,6 +118,12 @@ impl Model {
         }
     }
 
+    pub fn with_weights_times(mut self, factor: f64) -> Self {
+        self.weights.values_mut().flat_map(|(_, values)| values).for_each(|value| *value *= factor);
+        self.write_weights(&["model.safetensors"]);
+        self
+    }
+
     /// With a token for each word, and `<s>` before a text.
     pub fn with_tokenizer(self) -> Self {
         let special = |id: usize| json!({"id": id, "content": WORDS[id], "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false});
