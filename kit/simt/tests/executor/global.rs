@@ -63,10 +63,9 @@ fn a_kernel_that_starts_early_touches_no_global_memory_before_its_wait() {
     let early = |body: &(dyn Fn(&Args) + Sync)| {
         launch(&EARLY, Geometry::new(2, 64).with_shared_bytes(16), Capabilities::HOPPER, body)
     };
-    let accesses: [fn(&Args); 4] = [
+    let accesses: [fn(&Args); 3] = [
         |args| _ = args.input.load(),
         |args| args.output.store(0),
-        |args| args.input.prefetch_if(true),
         |args| async_copy::copy(slot(0), args.input, 4),
     ];
     for access in accesses {
@@ -84,8 +83,10 @@ fn a_kernel_that_starts_early_touches_no_global_memory_before_its_wait() {
     run_cluster(1, 32, |_| thread::wait_for_previous_kernel()).fails(Misuse, (0, 0), "`waits_itself`");
     let outcome = early(&|args| {
         is(0, 0).then(|| slot(0).store(1));
+        args.input.prefetch_if(true);
         thread::wait_for_previous_kernel();
         args.emit(me());
     });
     outcome.gives((0..128).map(|i| i % 64));
+    early(&|args| args.input.offset(LEN).prefetch_if(true)).fails(OutOfBounds, (0, 0), "offset 4096");
 }
