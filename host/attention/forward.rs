@@ -14,6 +14,8 @@ use warpsmith_simt::{Geometry, Global};
 
 pub const OP: &str = "attention";
 
+/// About twice the blocks of `combine` that a multiprocessor holds.
+const COMBINING_BLOCKS: usize = 16;
 /// Keys are split until there are so many blocks for each multiprocessor: a few waves, so that the last one, and
 /// batches of unequal length, cost little.
 const BLOCKS_WANTED: usize = 12;
@@ -90,8 +92,11 @@ pub fn forward_args(problem: &Problem, [q, k, v, y]: &[Operand; 4], lse: Option<
 
 /// Joins the splits of so many `queries`, which a launch with the same `args` has left.
 pub fn combine(call: &mut Call, problem: &Problem, args: &Forward, queries: usize) -> Result<()> {
-    let warps = call.blocks(queries * problem.heads * problem.width.div_ceil(combine::COLUMNS as usize))?;
-    let geometry = Geometry::new(warps.div_ceil(combine::WARPS), combine::BOUNDS.threads);
+    let most =
+        (problem.heads * problem.width.div_ceil(combine::COLUMNS as usize)).div_ceil(combine::WARPS as usize);
+    // Among many queries few are split, and a block that finds nothing to do still takes time.
+    let blocks = (COMBINING_BLOCKS * call.multiprocessors() as usize).div_ceil(queries.max(1)).min(most);
+    let geometry = Geometry::new((call.blocks(queries)?, blocks as u32), combine::BOUNDS.threads);
     // SAFETY: that launch wrote every partial result and place, and each warp has columns of its own.
     unsafe { call.launch(COMBINE.get(problem.inputs[0].dtype.on_device(), ()), geometry, args) }
 }

@@ -6,6 +6,7 @@ use super::operands::{Form, readable, writable};
 use super::plan::{Splits, Tiles};
 use super::problem::{FEW_ROWS, Problem, hopper_geometry, portable_geometry};
 use crate::{DType, Result};
+use warpsmith_blocks::tile::ragged::Steps;
 use warpsmith_blocks::tile::{PATCH_COLUMNS, PATCH_ROWS};
 use warpsmith_kernels::attention::hopper::{self, Mapped, planned};
 use warpsmith_kernels::attention::{
@@ -114,7 +115,7 @@ fn wants_hopper(call: &Call, problem: &Problem, y: Operand) -> bool {
 /// What Hopper's kernel needs of `q`, `k`, `v` and `y`.
 struct Ragged {
     maps: [TensorMap; 4],
-    pitches: [u32; 3],
+    steps: [Steps; 3],
     piece: u32,
 }
 
@@ -126,14 +127,16 @@ impl Ragged {
             Form::Paged => part.min(1 << problem.on_device.pages.size.divisor.trailing_zeros()),
             _ => part,
         };
-        let (mut maps, mut pitches) = ([TensorMap([0; _]); 4], [0; 4]);
+        let (mut maps, mut steps) = ([TensorMap([0; _]); 4], [Steps::default(); 4]);
         for (index, rows) in [hopper::ROWS, piece, piece, PATCH_ROWS].into_iter().enumerate() {
-            let Some((layout, pitch)) = operands[index].ragged_tensor_layout(rows) else { return Ok(None) };
+            let Some((layout, own)) = operands[index].ragged_tensor_layout(rows) else { return Ok(None) };
             let is_packed = problem.forms[usize::from(matches!(index, 1 | 2))] == Form::Packed;
-            (maps[index], pitches[index]) = (call.tensor_map(&layout)?, if is_packed { 1 } else { pitch });
+            // A packed sequence is named by its first row.
+            let batch = if is_packed { own.row } else { own.batch };
+            (maps[index], steps[index]) = (call.tensor_map(&layout)?, Steps { batch, ..own });
         }
-        let [q, k, v, y] = pitches;
-        Ok((piece >= SMALLEST_PIECE && k == v).then_some(Self { maps, pitches: [q, k, y], piece }))
+        let [q, k, v, y] = steps;
+        Ok((piece >= SMALLEST_PIECE && k == v).then_some(Self { maps, steps: [q, k, y], piece }))
     }
 
     /// For all sequences or, if they are packed, those with more than a few queries.
@@ -145,7 +148,7 @@ impl Ragged {
         let partials = Partials { start: Global::NULL, places: Global::NULL, splits: 1 };
         let args = planned::Args {
             forward: Forward { cut, partials, ..*args },
-            pitches: self.pitches,
+            steps: self.steps,
             piece: self.piece,
         };
         let geometry = hopper_geometry(call, cut.capacity * problem.heads as u32);

@@ -236,8 +236,10 @@ impl Task {
             && !self.alignment.contains(&Alignment::Scattered);
         let ragged = RAGGED_STEPS.into_iter().filter(move |_| suits_ragged);
         let ragged = ragged.map(|(shape, step)| (Tile::Ragged(shape), step));
-        let suits_skinny =
-            self.element.size() == 2 && !self.transposed[1] && (1..TMA_LIMIT).contains(&self.k);
+        let suits_skinny = self.element.size() == 2
+            && !self.transposed[1]
+            && (1..TMA_LIMIT).contains(&self.k)
+            && self.k.is_multiple_of(8);
         let skinny = SKINNY_STEPS
             .into_iter()
             .filter(move |&(rows, ..)| suits_skinny && self.m.next_power_of_two().max(8) == rows as usize);

@@ -12,7 +12,7 @@ use warpsmith_simt::{Arch, Bounds, Global, thread};
 
 /// A block has so many warps.
 pub const WARPS: u32 = 4;
-/// Each has so many columns of one head of one query.
+/// Each has so many columns of one head of one query at a time.
 pub const COLUMNS: u32 = 4 * WARP_SIZE;
 /// The launch bounds.
 pub const BOUNDS: Bounds = Bounds::new(Arch::Sm80, WARPS * WARP_SIZE, 1);
@@ -89,22 +89,28 @@ impl Forward {
     }
 }
 
+/// The grid's x is the query, and the blocks along y share its heads.
 pub(super) fn combine<T: Half>(args: &Forward) {
-    let (problem, Partials { places, splits, .. }) = (&args.problem, args.partials);
-    let (index, parts) =
-        (thread::block_idx_x() * WARPS + thread::thread_idx_x() / WARP_SIZE, problem.width.div_ceil(COLUMNS));
-    let (row, column) = (index / parts, index % parts * COLUMNS + 4 * warp::lane_id_x());
-    let (query, head) = (row / problem.heads, row % problem.heads);
-    let at = [query / args.queries_a_batch(), head, query % args.queries_a_batch()];
-    if at[0] >= if problem.queries.offsets.is_present() { problem.queries.positions } else { problem.batches }
-    {
-        return;
+    let (Partials { places, splits, .. }, query) = (args.partials, thread::block_idx_x());
+    let place = places.offset(query as usize).load_if(!places.is_null(), [query * splits, splits]);
+    let (parts, mut index) = (
+        args.problem.width.div_ceil(COLUMNS),
+        thread::block_idx_y() * WARPS + thread::thread_idx_x() / WARP_SIZE,
+    );
+    while place[1] > 1 && index < args.problem.heads * parts {
+        let at = [query / args.queries_a_batch(), index / parts, query % args.queries_a_batch()];
+        combine_columns::<T>(args, at, index % parts * COLUMNS + 4 * warp::lane_id_x(), place);
+        index += thread::grid_dim_y() * WARPS;
     }
-    let [first, splits] = places.offset(query as usize).load_if(!places.is_null(), [query * splits, splits]);
-    if splits < 2 {
-        return;
-    }
+}
 
+fn combine_columns<T: Half>(
+    args: &Forward,
+    at @ [_, head, _]: [u32; 3],
+    column: u32,
+    [first, splits]: [u32; 2],
+) {
+    let problem = &args.problem;
     let (mut sums, mut max, mut total, has_columns) = ([0.0; 4], HIDDEN, 0.0, column < problem.width);
     for batch in (0..splits).step_by(BATCH) {
         let parts: [([f32; 2], [f32; 4]); BATCH] = from_fn(|i| {

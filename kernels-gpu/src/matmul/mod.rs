@@ -85,6 +85,6 @@ kernels! {
             wide = skinny_shape(32, 32, false), wide_ordered = skinny_shape(32, 32, true),
         ],
         bounds: skinny::BOUNDS,
-        body: |args| skinny::product::<T, Linear<true>, { VARIANT.matrices()[0] }, { VARIANT.matrices()[1] }>(args, VARIANT),
+        body: |args| skinny::product::<T, Linear<true>, { VARIANT.shares()[0] }, { VARIANT.shares()[1] }, { VARIANT.shares()[2] }>(args, VARIANT),
     }
 }

@@ -12,7 +12,7 @@ use core::arch::asm;
 /// writes nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TensorLayout {
-    /// The first element.
+    /// The first element. A GPU may fault if it is not mapped, even though no tile has it.
     pub address: u64,
     /// Bytes in an element: 2, 4 or 8.
     pub element_bytes: u32,
@@ -22,6 +22,11 @@ pub struct TensorLayout {
     pub strides: [u64; 3],
     /// The tile's elements along the two inner axes.
     pub tile: [u32; 2],
+}
+
+impl TensorLayout {
+    /// The most that a tile can have.
+    pub const MOST_TILE_ROWS: u64 = 256;
 }
 
 /// A [`TensorLayout`], encoded for the hardware. It comes first in a kernel's arguments.

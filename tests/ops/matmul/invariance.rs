@@ -3,7 +3,7 @@
 use super::case::{Addend, Case};
 use super::on_every_device;
 use crate::support::{
-    Array, Coverage, Families, Placement, bits, cover_on_each_device, for_each_float, is_quick,
+    Array, Coverage, Families, Placement, bits, cover_on_each_device, family_of, for_each_float, is_quick,
 };
 use std::collections::BTreeSet;
 use warpsmith::*;
@@ -70,16 +70,15 @@ fn every_skinny_kernel_matches_the_reference() {
     fn check<T: Float>(coverage: &Coverage) {
         let (multiprocessors, mut seen) =
             (coverage.stream.device().multiprocessors() as usize, BTreeSet::new());
-        for (m, waves, k) in
-            [3, 13, 27].into_iter().flat_map(|m| [(m, 1, 1003usize), (m, 2, 520), (m, 4, 2568)])
-        {
+        let columns = [1, 2, 4].map(|waves| 16 * waves * multiprocessors - 5);
+        let sizes =
+            [3, 13, 27].into_iter().flat_map(|m| columns.map(|n| [1000, 520, 264, 2568].map(|k| [m, n, k])));
+        for size in sizes.flatten() {
             for batch_invariant in [false, true] {
-                let case = Case {
-                    batch_invariant,
-                    ..Case::plain([m, 16 * waves * multiprocessors - 5, k.next_multiple_of(8)])
-                };
-                if case.kernels::<T, T>(coverage.stream).into_iter().any(|kernel| seen.insert(kernel)) {
-                    Case { size: [m, case.size[1], k], ..case }.check::<T, T>(coverage);
+                let case = Case { batch_invariant, ..Case::plain(size) };
+                let is_new = |kernel| FAMILIES.contains(&family_of(kernel)) && seen.insert(kernel);
+                if case.kernels::<T, T>(coverage.stream).into_iter().any(is_new) {
+                    case.check::<T, T>(coverage);
                     Case { factors: Placement::Dense, addend: Addend::Output, ..case.fused() }
                         .check::<T, f32>(coverage);
                 }
@@ -89,6 +88,6 @@ fn every_skinny_kernel_matches_the_reference() {
     cover_on_each_device(&Families(FAMILIES), |coverage| {
         check::<f16>(coverage);
         check::<bf16>(coverage);
-        Case { batches: [&[2, 3], &[1, 3]], ..Case::plain([2, 24, 300]) }.check::<f16, f16>(coverage);
+        Case { batches: [&[2, 3], &[1, 3]], ..Case::plain([2, 24, 304]) }.check::<f16, f16>(coverage);
     });
 }

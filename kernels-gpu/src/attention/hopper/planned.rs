@@ -8,12 +8,13 @@ use crate::attention::mask::Sweep;
 use crate::attention::operands::Forward;
 use crate::attention::order::deal;
 use crate::attention::problem::{NOWHERE, Task};
+use warpsmith_blocks::tile::ragged::Steps;
 use warpsmith_blocks::tile::specialized::Block;
 use warpsmith_blocks::tile::{PATCH_COLUMNS, PATCH_ROWS, Panel, ROW_BYTES, Stages};
 use warpsmith_simt::{thread, tma, warp};
 
 /// One thread could not look up and load all the pages of a tile in time, so each has a part.
-pub const PRODUCERS: u32 = 2;
+pub const PRODUCERS: u32 = 4;
 
 /// The patches of keys in a step, for a head of so many: what the registers have room for.
 pub const fn key_patches(head_patches: usize) -> usize {
@@ -26,16 +27,10 @@ pub const fn key_patches(head_patches: usize) -> usize {
 pub struct Args {
     /// Its cut has a list.
     pub forward: Forward,
-    /// The rows from one batch or page to the next: in `q`, in `k` and `v`, and in `y`.
-    pub pitches: [u32; 3],
+    /// Those of `q`, of `k` and `v`, and of `y`.
+    pub steps: [Steps; 3],
     /// The keys in a piece. They divide a page, and a producer's part.
     pub piece: u32,
-}
-
-/// The coordinates of up to so many `rows`, from `first` on, of which only those `left` exist.
-fn ragged(first: u32, left: i32, rows: u32, head: u32) -> [u32; 3] {
-    let count = left.clamp(0, rows as i32) as u32;
-    [rows - count, head, first + count]
 }
 
 pub(in crate::attention) fn forward<T: Half, const P: usize, const S: usize, const N: usize>(
@@ -59,7 +54,7 @@ pub(in crate::attention) fn forward<T: Half, const P: usize, const S: usize, con
             let [tile, origin, positions] = warp::shuffle([task.tile, task.origins[0], task.positions], 0);
             let task = Task { tile, origins: [origin, 0], positions, ..task };
             let place = |top| {
-                ragged(origin * args.pitches[2] + top, positions as i32 - top as i32, PATCH_ROWS, task.head)
+                args.steps[2].place([origin, task.head, top], positions as i32 - top as i32, PATCH_ROWS)
             };
             consume::<T, P, S, N, true>(&args.forward, consumer, &task, &maps[3], place);
         },
@@ -68,7 +63,7 @@ pub(in crate::attention) fn forward<T: Half, const P: usize, const S: usize, con
 
 fn produce<T: Half, const P: usize, const S: usize, const N: usize>(
     [q, k, v, _]: &[tma::TensorMap; 4],
-    Args { forward: Forward { problem, .. }, pitches, piece }: &Args,
+    Args { forward: Forward { problem, .. }, steps, piece }: &Args,
     producer: u32,
     [kept, swept]: &mut Rings,
     task: &Task,
@@ -77,7 +72,7 @@ fn produce<T: Half, const P: usize, const S: usize, const N: usize>(
         (problem.mask_of::<true>(task.lengths), task.tile * ROWS, N as u32 * PATCH_COLUMNS);
     if producer == 0 {
         let (start, filled) = kept.fill();
-        let at = ragged(task.origins[0] * pitches[0] + tile, mask.queries - tile as i32, ROWS, task.head);
+        let at = steps[0].place([task.origins[0], task.head, tile], mask.queries - tile as i32, ROWS);
         Panel::<T, P, S>::new(start, ROWS).load(q, at, filled);
     }
     let (seen, head, part) =
@@ -89,10 +84,12 @@ fn produce<T: Half, const P: usize, const S: usize, const N: usize>(
         while row < (producer + 1) * part {
             let key = sweep.first(step) + row as i32;
             let is_seen = key < seen.end && key + *piece as i32 > seen.start;
-            let at = match if is_seen { problem.locate(task, [key as u32])[0] } else { [NOWHERE, 0] } {
-                [NOWHERE, _] => ragged(0, 0, *piece, head),
-                [batch, position] => ragged(batch * pitches[1] + position, seen.end - key, *piece, head),
-            };
+            let (place, left) =
+                match if is_seen { problem.locate(task, [key as u32])[0] } else { [NOWHERE, 0] } {
+                    [NOWHERE, _] => ([0, head, 0], 0),
+                    [batch, position] => ([batch, head, position], seen.end - key),
+                };
+            let at = steps[1].place(place, left, *piece);
             Panel::<T, P, S>::new(start.offset(row * ROW_BYTES), keys).load(tensor, at, filled);
             row += piece;
         }

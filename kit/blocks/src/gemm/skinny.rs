@@ -8,18 +8,18 @@ use super::epilogue::staged::{Run, Scale, finish_groups};
 use super::epilogue::{self, Epilogue};
 use super::portable::Dense;
 use super::{Schedule, Tiled, gated};
-use crate::block::in_turns;
 use crate::element::Float;
 use crate::tile::{ROW_BYTES, Source, Tile, load_square};
 use warpsmith_simt::async_copy::{self, LINE_BYTES};
-use warpsmith_simt::compact::from_fn;
+use warpsmith_simt::compact::{Each, from_fn};
 use warpsmith_simt::mma::{self, Factor};
 use warpsmith_simt::warp::{self, WARP_SIZE};
-use warpsmith_simt::{Arch, Bounds, Geometry, Shared, thread};
+use warpsmith_simt::{Arch, Bounds, Geometry, Global, Shared, thread};
 
 /// A stage has a [`Tile`] for each warp, one after another along k.
 const WARPS: u32 = 4;
 const TILE_DEPTH: u32 = 64;
+const MOST_LINES: usize = 32;
 /// The elements of k in a stage. A warp's copy is one line of it.
 pub const DEPTH: u32 = WARPS * TILE_DEPTH;
 /// The launch bounds.
@@ -49,9 +49,14 @@ impl Shape {
         Geometry::new(blocks, BOUNDS.threads).with_shared_bytes(self.shared_bytes(stages))
     }
 
-    /// The 16 x 8 matrices that one warp sums: across the columns, and down the rows.
-    pub const fn matrices(self) -> [usize; 2] {
-        [self.columns as usize / 16, if self.sums_in_order { 1 } else { self.rows as usize / 8 }]
+    /// The 16 x 8 matrices that one warp sums, across the columns and down the rows, and the results of one thread.
+    pub const fn shares(self) -> [usize; 3] {
+        let (rows, columns) = (self.rows as usize, self.columns as usize);
+        [
+            columns / 16,
+            if self.sums_in_order { 1 } else { rows / 8 },
+            rows * columns / BOUNDS.threads as usize,
+        ]
     }
 }
 
@@ -63,7 +68,7 @@ pub struct Args {
     pub a: Dense,
     /// The second and, if the product is [gated](mod@gated), the gate.
     pub b: [Dense; 2],
-    /// The length of the sums.
+    /// The length of the sums: a multiple of 8.
     pub k: usize,
     /// A piece for each block, with k whole.
     pub schedule: Tiled,
@@ -77,20 +82,23 @@ pub struct Args {
     pub early_bytes: u32,
 }
 
-/// The body of a kernel with tiles of this `shape`, whose [`matrices`](Shape::matrices) are `C` and `R`.
-pub fn product<T: Factor + Float<Real = f32>, E: Epilogue, const C: usize, const R: usize>(
+/// The body of a kernel with tiles of this `shape`, whose [`shares`](Shape::shares) are `C`, `R` and `G`.
+pub fn product<T: Factor + Float<Real = f32>, E: Epilogue, const C: usize, const R: usize, const G: usize>(
     args: &Args,
     shape: Shape,
 ) {
-    multiply::<T, E, C, R>(args, shape, false);
+    multiply::<T, E, C, R, G>(args, shape, false);
 }
 
 /// The same, for a [gated](mod@gated) product. The first scalar is 1.
-pub fn gated<T: Factor + Float<Real = f32>, const C: usize, const R: usize>(args: &Args, shape: Shape) {
-    multiply::<T, Scale, C, R>(args, shape, true);
+pub fn gated<T: Factor + Float<Real = f32>, const C: usize, const R: usize, const G: usize>(
+    args: &Args,
+    shape: Shape,
+) {
+    multiply::<T, Scale, C, R, G>(args, shape, true);
 }
 
-fn multiply<T: Factor + Float<Real = f32>, E: Epilogue, const C: usize, const R: usize>(
+fn multiply<T: Factor + Float<Real = f32>, E: Epilogue, const C: usize, const R: usize, const G: usize>(
     args: &Args,
     shape: Shape,
     is_gated: bool,
@@ -110,12 +118,13 @@ fn multiply<T: Factor + Float<Real = f32>, E: Epilogue, const C: usize, const R:
         Tile::<T, false>::new(Shared::<u8>::base().offset(start).cast())
     };
     let steps = args.k.div_ceil(DEPTH as usize) as u32;
+    let (a, b) = (Lines::new(&a), [Lines::new(&b[0]), Lines::new(&b[1])]);
     let start_filling = |step: u32, stage| {
         if step < steps {
-            let tile = tile(stage, warp::lane_id_x() / 8);
-            (0..factors)
-                .for_each(|factor| copy(&b[factor as usize], columns, step, tile.skip(factor * columns)));
-            copy(&a, shape.rows, step, tile.skip(shape.columns));
+            let (tile, k) = (tile(stage, warp::lane_id_x() / 8), step * DEPTH + 8 * warp::lane_id_x());
+            let k = (k, k < args.k as u32);
+            (0..factors).for_each(|factor| b[factor as usize].copy(columns, k, tile.skip(factor * columns)));
+            a.copy(shape.rows, k, tile.skip(shape.columns));
         }
         async_copy::commit();
     };
@@ -123,12 +132,11 @@ fn multiply<T: Factor + Float<Real = f32>, E: Epilogue, const C: usize, const R:
     let (top, slice) = if shape.sums_in_order { (8 * warp, 0) } else { (0, warp) };
     let (mut sums, mut stage, mut spent) = ([[[0.0; 4]; R]; C], 0, args.stages - 1);
     for step in 0..steps {
-        match args.stages {
-            3 => async_copy::wait::<1>(),
-            4 => async_copy::wait::<2>(),
-            6 => async_copy::wait::<4>(),
-            _ => async_copy::wait::<6>(),
-        }
+        // A `match` would be a jump through a table in each step.
+        async_copy::wait::<6>();
+        (args.stages <= 6).then(async_copy::wait::<4>);
+        (args.stages <= 4).then(async_copy::wait::<2>);
+        (args.stages <= 3).then(async_copy::wait::<1>);
         thread::sync_threads();
         start_filling(step + args.stages - 1, spent);
         if top < shape.rows {
@@ -153,25 +161,22 @@ fn multiply<T: Factor + Float<Real = f32>, E: Epilogue, const C: usize, const R:
         }
     }
     thread::sync_threads();
-    in_turns(0..shape.rows * columns, |index| {
-        let (row, column) = (index / columns, index % columns);
-        let first = [
-            work.result[0] as usize,
-            work.result[1] as usize,
-            work.corner[0] + row as usize,
-            work.corner[1] + column as usize,
-        ];
-        let slices = if shape.sums_in_order { 1 } else { WARPS };
+    // A thread has `G` rows of one column, so that what the epilogue reads is in flight together.
+    let (row, column, down) =
+        (thread::thread_idx_x() / columns, thread::thread_idx_x() % columns, BOUNDS.threads / columns);
+    let [outer, inner] = work.result.each(|index| index as usize);
+    let first = [outer, inner, work.corner[0] + row as usize, work.corner[1] + column as usize];
+    let rows = (args.epilogue.size[0] - work.corner[0]).min(shape.rows as usize) as u32;
+    let count = if first[3] < args.epilogue.size[1] { rows.saturating_sub(row).div_ceil(down) } else { 0 };
+    finish_groups::<T, E, 1, G, G>(&args.epilogue, Run { first, step: down as usize, count }, |group| {
+        let (row, slices) =
+            ((row + group as u32 * down) % shape.rows, if shape.sums_in_order { 1 } else { WARPS });
         let sum = |column| {
             (1..slices).fold(at(0, row, column).load(), |sum, slice| sum + at(slice, row, column).load())
         };
-        let result = if is_gated {
-            sum(column) * gated::activated(&args.epilogue, [sum(columns + column)])[0]
-        } else {
-            sum(column)
-        };
-        if first[2] < args.epilogue.size[0] && first[3] < args.epilogue.size[1] {
-            finish_groups::<T, E, 1, 1, 1>(&args.epilogue, Run { first, step: 0, count: 1 }, |_| [result]);
+        match is_gated {
+            true => [sum(column) * gated::activated(&args.epilogue, [sum(columns + column)])[0]],
+            false => [sum(column)],
         }
     });
 }
@@ -186,22 +191,33 @@ fn prefetch<T: Factor>(source: &Source<T>, lines: u32, bytes: u32) {
     }
 }
 
-/// Starts copying a step of so many `lines`. Eight lanes share each `tile`, and the warps take the lines in turn.
-fn copy<T: Factor>(source: &Source<T>, lines: u32, step: u32, tile: Tile<T, false>) {
-    let (warp, lane) = (thread::thread_idx_x() / WARP_SIZE, warp::lane_id_x());
-    let k = step as usize * DEPTH as usize + 8 * lane as usize;
-    let (bytes, first) = (
-        2 * source.depth.saturating_sub(k).min(8) as u32,
-        source.start.offset(warp as usize * source.stride + k),
-    );
-    for line in (0..lines / WARPS).map(|pass| pass * WARPS) {
-        let (to, from) =
-            (tile.at([warp, lane % 8 * 8], [line, 0]), first.offset(line as usize * source.stride));
-        async_copy::copy::<[u32; 4]>(
-            to,
-            from.cast(),
-            if ((warp + line) as usize) < source.lines { bytes } else { 0 },
-        );
+/// The lines of a factor that one warp copies. The warps take them in turn.
+struct Lines<T> {
+    first: Global<T>,
+    stride: usize,
+    /// How many the factor has from `first` on.
+    left: i32,
+}
+
+impl<T: Factor> Lines<T> {
+    fn new(source: &Source<T>) -> Self {
+        let warp = thread::thread_idx_x() / WARP_SIZE;
+        Self {
+            first: source.start.offset(warp as usize * source.stride).settled(),
+            stride: WARPS as usize * source.stride,
+            left: source.lines.min(MOST_LINES) as i32 - warp as i32,
+        }
+    }
+
+    /// Starts copying this lane's pack at `k`, if that exists, of so many `lines` of the block. Eight lanes share a `tile`.
+    fn copy(&self, lines: u32, (k, exists): (u32, bool), tile: Tile<T, false>) {
+        let (own, mut from) =
+            ([thread::thread_idx_x() / WARP_SIZE, warp::lane_id_x() % 8 * 8], self.first.offset(k as usize));
+        for line in (0..lines / WARPS).map(|pass| pass * WARPS) {
+            let exists = exists & ((line as i32) < self.left);
+            async_copy::copy_or_zero_if::<[u32; 4]>(true, tile.at(own, [line, 0]), from.cast(), exists, 16);
+            from = from.offset(self.stride).settled();
+        }
     }
 }
 

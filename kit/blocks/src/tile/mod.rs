@@ -4,6 +4,7 @@
 //! |---|---|
 //! | [`Tile`] | a factor's piece in shared memory, in the one layout that every copy and product understands |
 //! | [`TileCopy`], [`Ring`] | filling tiles ahead of their use: by `cp.async`, and on Hopper by TMA |
+//! | [`ragged`] | tiles that TMA ends at any row |
 //! | [`Product`], [`warpgroup`] | multiplying tiles: by a warp, and on Hopper by a warpgroup |
 //! | [`Patch`], [`Staging`] | a warp's sums, and their way out of its registers |
 //! | [`strip`], [`Panel`] | chains of products, in which the sums of one are a factor of the next |
@@ -15,6 +16,7 @@ mod copy;
 mod panel;
 mod patch;
 mod product;
+pub mod ragged;
 mod ring;
 mod scalar;
 pub mod specialized;

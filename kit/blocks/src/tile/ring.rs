@@ -12,7 +12,7 @@ pub struct Stages {
     pub bytes: u32,
     /// How many there are if there is room, up to [`Ring::MOST_STAGES`].
     pub most: u32,
-    /// The threads of a block that fill each: 1 or 2.
+    /// The threads of a block that fill each: 1 to 4.
     pub producers: u32,
     /// The warps of a block that read each.
     pub readers: u32,

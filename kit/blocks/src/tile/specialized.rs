@@ -78,7 +78,7 @@ impl<const RINGS: usize> Block<RINGS> {
         Self { streams_results, ..self }
     }
 
-    /// Gives the producers 40 registers, which leaves the consumers 232.
+    /// Gives the producers 56 registers, which leaves the consumers 224.
     pub fn with_roomy_producers(self) -> Self {
         Self { has_roomy_producers: true, ..self }
     }
@@ -97,7 +97,7 @@ impl<const RINGS: usize> Block<RINGS> {
         self.init(warp, maps);
         if warp < GROUP_WARPS {
             if self.has_roomy_producers {
-                thread::keep_registers::<40>()
+                thread::keep_registers::<56>()
             } else {
                 thread::keep_registers::<24>()
             }
@@ -114,12 +114,16 @@ impl<const RINGS: usize> Block<RINGS> {
                 }
             };
             if warp < self.producers && warp::elect() {
-                // One body for both would spill.
-                if warp == 0 { produce_share(0) } else { produce_share(1) }
+                // One body for all would spill.
+                if warp == 0 {
+                    produce_share(0)
+                } else {
+                    produce_share(if self.producers > 2 { warp } else { 1 })
+                }
             }
         } else {
             if self.has_roomy_producers {
-                thread::claim_registers::<232>()
+                thread::claim_registers::<224>()
             } else {
                 thread::claim_registers::<240>()
             }

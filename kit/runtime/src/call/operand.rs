@@ -19,7 +19,7 @@ pub struct Operand {
     /// Whether results are added to its contents.
     pub accumulate: bool,
     /// The address of the storage.
-    pub(crate) base: u64,
+    pub(super) base: u64,
     /// The storage's size.
     pub(super) storage_bytes: usize,
     pub(super) call: u64,

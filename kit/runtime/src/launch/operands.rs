@@ -2,12 +2,12 @@
 
 use crate::DType;
 use crate::call::Operand;
-use crate::memory::NOWHERE;
 use crate::tensor::Layout;
 use warpsmith_blocks::gemm::epilogue::Matrix;
 use warpsmith_blocks::output::Output;
 use warpsmith_blocks::row::{Form, Parameter};
 use warpsmith_blocks::tile::ROW_BYTES;
+use warpsmith_blocks::tile::ragged;
 use warpsmith_simt::tma::TensorLayout;
 
 impl Operand {
@@ -60,24 +60,21 @@ impl Operand {
         }
     }
 
-    /// Describes four axes to TMA so that a tile can end at any row: for batches of unequal lengths, and for pages.
-    ///
-    /// Rows are numbered through the batches, and the result has the *pitch* from one batch's first row to the next one's.
-    /// The coordinates `[column, rows - count, matrix, first + count]` name `count` rows from `first` on, and the rest of the
-    /// tile is outside the tensor. It is `None` unless the batches are whole rows apart, and all have fewer than 2^30.
-    pub fn ragged_tensor_layout(&self, rows: u32) -> Option<(TensorLayout, u32)> {
-        let (Layout { shape, strides, .. }, whole) = (&self.layout, self.tensor_layout(rows));
-        let pitch = strides[0].checked_div(strides[2]).filter(|pitch| pitch * strides[2] == strides[0])?;
-        let lines = (shape[0].saturating_sub(1) * pitch + shape[2] + 1) as u64;
-        let [row_bytes, matrix_bytes, _] = whole.strides;
-        // A plan's tensors lie nowhere, and nothing is loaded from them.
-        let shift = if self.base == NOWHERE { 0 } else { u64::from(rows) * row_bytes };
+    /// The same, as a [`ragged`] tensor map. It is `None` if the offsets do not fit a coordinate.
+    pub fn ragged_tensor_layout(&self, rows: u32) -> Option<(TensorLayout, ragged::Steps)> {
+        let whole @ TensorLayout { sizes: [columns, lines, matrices, batches], strides, .. } =
+            self.tensor_layout(rows);
+        let unit = 1 << (strides[0] | strides[1] | strides[2]).trailing_zeros();
+        let [row, matrix, batch] = strides.map(|stride| stride / unit);
+        // A tile may start past the last row, and then has none.
+        let span = batches * batch + matrices * matrix + (lines + TensorLayout::MOST_TILE_ROWS) * row;
+        let has_repeats = (0..3).any(|axis| self.layout.strides[axis] == 0 && self.shape()[axis] > 1);
         let layout = TensorLayout {
-            address: whole.address.checked_sub(shift)?,
-            sizes: [whole.sizes[0], rows.into(), whole.sizes[2], lines],
-            strides: [row_bytes, matrix_bytes, row_bytes],
+            sizes: [columns, ragged::ROWS.into(), span, u64::from(ragged::ROWS) + 1],
+            strides: [strides[0], unit, ragged::WRAPPING_STRIDE.checked_sub(strides[0])?],
             ..whole
         };
-        (lines < 1 << 30).then_some((layout, pitch as u32))
+        let steps = ragged::Steps { batch: batch as u32, matrix: matrix as u32, row: row as u32 };
+        (span < 1 << 31 && !has_repeats).then_some((layout, steps))
     }
 }

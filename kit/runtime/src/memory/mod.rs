@@ -10,6 +10,6 @@ mod uses;
 pub(crate) use loans::Touched;
 pub use pool::MemoryUsage;
 pub(crate) use pool::{PoolOwner, UNPOOLED, rounded_size};
-pub(crate) use storage::{NOWHERE, Storage};
+pub(crate) use storage::Storage;
 pub(crate) use timeline::Timeline;
 pub(crate) use uses::{Access, Uses};

@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 /// Stands in for the address of memory that no kernel will touch: aligned, and not null.
-pub const NOWHERE: u64 = 1 << 12;
+const NOWHERE: u64 = 1 << 12;
 
 pub struct Storage {
     pub device: Device,

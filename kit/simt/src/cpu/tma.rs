@@ -58,6 +58,8 @@ pub(crate) fn decode(map: &TensorMap) -> TensorLayout {
 fn rows(map: &TensorMap, at: [u32; 4], shared: u32) -> impl Iterator<Item = (u32, u64, usize)> {
     let TensorLayout { address, element_bytes, sizes, strides, tile } = decode(map);
     let ([x, _, z, w], element_bytes) = (at.map(u64::from), u64::from(element_bytes));
+    // The map's address must be an operand's, whatever the tile.
+    super::prefetch(address);
     require_aligned("a tile in shared memory", shared.into(), 128);
     require_aligned("a tile in global memory", x * element_bytes, 16);
     let row_bytes = sizes[0].saturating_sub(x).min(tile[0].into()) * element_bytes;
@@ -65,7 +67,8 @@ fn rows(map: &TensorMap, at: [u32; 4], shared: u32) -> impl Iterator<Item = (u32
         let y = u64::try_from(i64::from(at[1].cast_signed()) + i64::from(row));
         let inside = y.is_ok_and(|y| y < sizes[1]) && z < sizes[2] && w < sizes[3];
         let y = y.unwrap_or(0);
-        let global = address + x * element_bytes + y * strides[0] + z * strides[1] + w * strides[2];
+        let offsets = [y, z, w].into_iter().zip(strides).map(|(index, stride)| index.wrapping_mul(stride));
+        let global = offsets.fold(address + x * element_bytes, u64::wrapping_add);
         (shared + row * ROW_BYTES as u32, global, if inside { row_bytes as usize } else { 0 })
     })
 }
