@@ -112,7 +112,7 @@ impl Tile {
         let size = match self {
             Self::Hopper(shape, cluster) => [shape.rows * cluster, shape.columns],
             Self::Portable(shape) | Self::Ragged(shape) => [shape.rows, shape.columns],
-            Self::Skinny(shape) => [shape.rows, shape.columns],
+            Self::Skinny(shape) => [shape.rows, skinny::COLUMNS],
         };
         size.map(|size| size as usize)
     }
@@ -243,9 +243,8 @@ impl Task {
         let skinny = SKINNY_STEPS
             .into_iter()
             .filter(move |&(rows, ..)| suits_skinny && self.m.next_power_of_two().max(8) == rows as usize);
-        let skinny = skinny.flat_map(|(rows, columns, step)| {
-            [false, true]
-                .map(|sums_in_order| (Tile::Skinny(skinny::Shape { rows, columns, sums_in_order }), step))
+        let skinny = skinny.flat_map(|(rows, step)| {
+            [false, true].map(|sums_in_order| (Tile::Skinny(skinny::Shape { rows, sums_in_order }), step))
         });
         let hopper = hopper.map(|(shape, cluster, step)| (Tile::Hopper(shape, cluster), step));
         hopper.chain(portable).chain(ragged).chain(skinny).filter(|&(tile, _)| self.allows(tile))
@@ -383,10 +382,17 @@ mod tests {
     #[test]
     fn the_tile_suits_the_rows_and_fills_the_last_wave() {
         assert_eq!(
-            on_h100(Type::Bf16, [16, 14336, 4096], Finish::Direct),
+            on_h100(Type::Bf16, [32, 14336, 4096], Finish::Direct),
             (Tile::Hopper(Shape::SMALL, 1), 1)
         );
         assert_eq!(on_h100(Type::Bf16, [3072; 3], Finish::Direct), (Tile::Hopper(Shape::MEDIUM, 2), 1));
+    }
+
+    #[test]
+    fn a_few_rows_are_skinny_unless_there_are_too_few_tiles_or_too_short_ones() {
+        let is_skinny = |size| matches!(on_h100(Type::Bf16, size, Finish::Direct).0, Tile::Skinny(_));
+        assert!([[1, 3072, 2048], [16, 768, 768], [1, 128_256, 2048]].into_iter().all(is_skinny));
+        assert!(![[1, 512, 8192], [8, 18432, 128], [17, 768, 768]].into_iter().any(is_skinny));
     }
 
     #[test]

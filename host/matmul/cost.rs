@@ -1,4 +1,4 @@
-//! How long a product takes with some tile: a small model, fitted to an H100 over random shapes.
+//! How long a product takes with some tile: a small model, fitted to an H100 and an H200.
 //!
 //! Times are in cycles of a multiprocessor, and only their ratios matter. Rates are bytes in a cycle, for each one.
 
@@ -37,13 +37,17 @@ pub const PORTABLE_STEPS: [(usize, portable::Shape, f64); 12] = [
 /// The ragged tiles, likewise.
 pub const RAGGED_STEPS: [(portable::Shape, f64); 2] =
     [(portable::Shape::SMALL, 850.0), (portable::Shape::THIN, 450.0)];
-/// The skinny tiles' rows and columns, likewise: about what their lines take at 64 bytes in a cycle.
-pub const SKINNY_STEPS: [(u32, u32, f64); 4] =
-    [(8, 16, 45.0), (16, 16, 68.0), (32, 16, 100.0), (32, 32, 140.0)];
-/// What one of their steps takes at least, with k in quarters and in order: each product waits for the one before.
-const SKINNY_ALONE: [f64; 2] = [70.0, 130.0];
+/// The skinny tiles' rows, likewise.
+pub const SKINNY_STEPS: [(u32, f64); 2] = [(8, 56.0), (16, 60.0)];
+/// What one of their steps also waits, with k in quarters and in order. The blocks of a multiprocessor hide each other's.
+const SKINNY_WAITS: [f64; 2] = [65.0, 110.0];
+/// How much longer their step takes if the lines of `B` start in the middle of a sector.
+const SKINNY_MISALIGNED: f64 = 1.7;
+const SKINNY_START: f64 = 1100.0;
+/// Their copies are long runs, which memory gives sooner.
+const SKINNY_MEMORY_RATE: f64 = 15.0;
 /// What they gain by loading before the previous kernel has finished.
-const HEAD_START: f64 = 1500.0;
+const HEAD_START: f64 = 350.0;
 /// What a portable block's step takes however few others share its multiprocessor: this share of its time, and a wait
 /// that is longer for wider elements.
 const ALONE: f64 = 0.75;
@@ -101,18 +105,21 @@ impl Task {
             Tile::Portable(shape) | Tile::Ragged(shape) => self.portably(choice, shape, step, finish),
             Tile::Skinny(shape) => {
                 let together = tiling.count().div_ceil(self.multiprocessors) as f64;
-                let later_waves = (tiling.count().div_ceil(self.room(choice.tile)) - 1) as f64;
                 let steps = self.k.next_multiple_of(skinny::DEPTH as usize) / depth(self.element) as usize;
-                let step = (together * step).max(SKINNY_ALONE[usize::from(shape.sums_in_order)]);
-                steps as f64 * step + later_waves * BLOCK_START
+                let step = if is_misaligned(1) { step * SKINNY_MISALIGNED } else { step };
+                let wait = SKINNY_WAITS[usize::from(shape.sums_in_order)];
+                steps as f64 * (together * step + wait / together) + together * SKINNY_START
             }
         };
         let from_cache = moving((lines[0] * weights[0] + lines[1] * weights[1]) * k * size, CACHE_RATE);
+        let is_skinny = matches!(choice.tile, Tile::Skinny(_));
+        let from_memory =
+            moving((m + n) * k * size, if is_skinny { SKINNY_MEMORY_RATE } else { MEMORY_RATE });
         // The three overlap, though not fully.
-        let product = [computing, from_cache, moving((m + n) * k * size, MEMORY_RATE)];
+        let product = [computing, from_cache, from_memory];
         let mut time = product.iter().map(|time| time.powi(4)).sum::<f64>().sqrt().sqrt();
 
-        if matches!(choice.tile, Tile::Skinny(_)) {
+        if is_skinny {
             time -= HEAD_START;
         }
         if let splits @ 2.. = tiling.splits() {

@@ -205,7 +205,7 @@ impl<'a> Launch<'a> {
             (self.task, self.choice.tiling.count(), factors.map(Factor::for_portable));
         let stages = task.skinny_stages(shape, blocks);
         let early_blocks = blocks.min(task.multiprocessors * task.skinny_resident(shape, stages));
-        let early_bytes = EARLY_DISTANCES * call.prefetch_bytes() / (early_blocks * shape.columns as usize);
+        let early_bytes = EARLY_DISTANCES * call.prefetch_bytes() / (early_blocks * skinny::COLUMNS as usize);
         let args = skinny::Args {
             a,
             b: [b, gate],

@@ -38,8 +38,8 @@ kernels! {
     /// For a few rows.
     SKINNY = "matmul_gated_skinny": Family<skinny::Args, skinny::Shape> {
         types: [f16, bf16],
-        variants: [rows8 = skinny_shape(8, 16, true), rows16 = skinny_shape(16, 16, true), wide = skinny_shape(32, 32, true)],
+        variants: [rows8 = skinny_shape(8, true), rows16 = skinny_shape(16, true)],
         bounds: skinny::BOUNDS,
-        body: |args| skinny::gated::<T, { VARIANT.shares()[0] }, { VARIANT.shares()[1] }, { VARIANT.shares()[2] }>(args, VARIANT),
+        body: |args| skinny::gated::<T, { VARIANT.octets() }>(args, VARIANT),
     }
 }

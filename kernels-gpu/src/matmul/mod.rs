@@ -70,8 +70,8 @@ pub static HOPPER_F64: Family<portable::Args, Variant> =
 /// The end of a split-K product.
 pub static FOLD: Family<fold::Args> = gemm_family!(fold("matmul_fold", [f16, bf16, f32, f64], Linear<true>));
 
-const fn skinny_shape(rows: u32, columns: u32, sums_in_order: bool) -> skinny::Shape {
-    skinny::Shape { rows, columns, sums_in_order }
+const fn skinny_shape(rows: u32, sums_in_order: bool) -> skinny::Shape {
+    skinny::Shape { rows, sums_in_order }
 }
 
 kernels! {
@@ -79,12 +79,10 @@ kernels! {
     SKINNY = "matmul_skinny": Family<skinny::Args, skinny::Shape> {
         types: [f16, bf16],
         variants: [
-            rows8 = skinny_shape(8, 16, false), rows8_ordered = skinny_shape(8, 16, true),
-            rows16 = skinny_shape(16, 16, false), rows16_ordered = skinny_shape(16, 16, true),
-            rows32 = skinny_shape(32, 16, false), rows32_ordered = skinny_shape(32, 16, true),
-            wide = skinny_shape(32, 32, false), wide_ordered = skinny_shape(32, 32, true),
+            rows8 = skinny_shape(8, false), rows8_ordered = skinny_shape(8, true),
+            rows16 = skinny_shape(16, false), rows16_ordered = skinny_shape(16, true),
         ],
         bounds: skinny::BOUNDS,
-        body: |args| skinny::product::<T, Linear<true>, { VARIANT.shares()[0] }, { VARIANT.shares()[1] }, { VARIANT.shares()[2] }>(args, VARIANT),
+        body: |args| skinny::product::<T, Linear<true>, { VARIANT.octets() }>(args, VARIANT),
     }
 }

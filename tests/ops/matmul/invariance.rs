@@ -72,7 +72,7 @@ fn every_skinny_kernel_matches_the_reference() {
             (coverage.stream.device().multiprocessors() as usize, BTreeSet::new());
         let columns = [1, 2, 4].map(|waves| 16 * waves * multiprocessors - 5);
         let sizes =
-            [3, 13, 27].into_iter().flat_map(|m| columns.map(|n| [1000, 520, 264, 2568].map(|k| [m, n, k])));
+            [3, 13].into_iter().flat_map(|m| columns.map(|n| [1000, 520, 264, 2568].map(|k| [m, n, k])));
         for size in sizes.flatten() {
             for batch_invariant in [false, true] {
                 let case = Case { batch_invariant, ..Case::plain(size) };

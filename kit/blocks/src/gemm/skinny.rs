@@ -19,7 +19,8 @@ use warpsmith_simt::{Arch, Bounds, Geometry, Global, Shared, thread};
 /// A stage has a [`Tile`] for each warp, one after another along k.
 const WARPS: u32 = 4;
 const TILE_DEPTH: u32 = 64;
-const MOST_LINES: usize = 32;
+/// The columns of a tile: one left factor of the tensor cores.
+pub const COLUMNS: u32 = 16;
 /// The elements of k in a stage. A warp's copy is one line of it.
 pub const DEPTH: u32 = WARPS * TILE_DEPTH;
 /// The launch bounds.
@@ -30,10 +31,8 @@ pub const STAGES: [u32; 4] = [3, 4, 6, 8];
 /// A block's tile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shape {
-    /// 8, 16 or 32.
+    /// 8 or 16. With more, copying `A` into each block costs more than the large tiles' fold.
     pub rows: u32,
-    /// 16 or 32.
-    pub columns: u32,
     /// Whether one warp adds up all of k for each sum, as the large tiles do. Otherwise each has a quarter, which is sooner done.
     pub sums_in_order: bool,
 }
@@ -41,7 +40,7 @@ pub struct Shape {
 impl Shape {
     /// Shared memory for a block with so many `stages`.
     pub const fn shared_bytes(self, stages: u32) -> u32 {
-        stages * WARPS * (self.rows + self.columns) * ROW_BYTES
+        stages * WARPS * (self.rows + COLUMNS) * ROW_BYTES
     }
 
     /// The geometry of a launch of so many `blocks`.
@@ -49,14 +48,9 @@ impl Shape {
         Geometry::new(blocks, BOUNDS.threads).with_shared_bytes(self.shared_bytes(stages))
     }
 
-    /// The 16 x 8 matrices that one warp sums, across the columns and down the rows, and the results of one thread.
-    pub const fn shares(self) -> [usize; 3] {
-        let (rows, columns) = (self.rows as usize, self.columns as usize);
-        [
-            columns / 16,
-            if self.sums_in_order { 1 } else { rows / 8 },
-            rows * columns / BOUNDS.threads as usize,
-        ]
+    /// The right factors that its rows fill.
+    pub const fn octets(self) -> usize {
+        self.rows as usize / 8
     }
 }
 
@@ -82,29 +76,23 @@ pub struct Args {
     pub early_bytes: u32,
 }
 
-/// The body of a kernel with tiles of this `shape`, whose [`shares`](Shape::shares) are `C`, `R` and `G`.
-pub fn product<T: Factor + Float<Real = f32>, E: Epilogue, const C: usize, const R: usize, const G: usize>(
-    args: &Args,
-    shape: Shape,
-) {
-    multiply::<T, E, C, R, G>(args, shape, false);
+/// The body of a kernel with tiles of this `shape`, which has `R` [`octets`](Shape::octets).
+pub fn product<T: Factor + Float<Real = f32>, E: Epilogue, const R: usize>(args: &Args, shape: Shape) {
+    multiply::<T, E, R>(args, shape, false);
 }
 
 /// The same, for a [gated](mod@gated) product. The first scalar is 1.
-pub fn gated<T: Factor + Float<Real = f32>, const C: usize, const R: usize, const G: usize>(
-    args: &Args,
-    shape: Shape,
-) {
-    multiply::<T, Scale, C, R, G>(args, shape, true);
+pub fn gated<T: Factor + Float<Real = f32>, const R: usize>(args: &Args, shape: Shape) {
+    multiply::<T, Scale, R>(args, shape, true);
 }
 
-fn multiply<T: Factor + Float<Real = f32>, E: Epilogue, const C: usize, const R: usize, const G: usize>(
+fn multiply<T: Factor + Float<Real = f32>, E: Epilogue, const R: usize>(
     args: &Args,
     shape: Shape,
     is_gated: bool,
 ) {
     let (factors, warp) = (1 + u32::from(is_gated), thread::thread_idx_x() / WARP_SIZE);
-    let columns = shape.columns / factors;
+    let columns = COLUMNS / factors;
     let work = args.schedule.work(thread::block_idx_x(), [shape.rows, columns]);
     let a = args.a.source::<T>(false, work.origins[0], 0..args.k);
     let b: [_; 2] = from_fn(|factor| args.b[factor].source::<T>(false, work.origins[1], 0..args.k));
@@ -114,7 +102,7 @@ fn multiply<T: Factor + Float<Real = f32>, E: Epilogue, const C: usize, const R:
 
     // The lines of `B` come first in each tile.
     let tile = |stage: u32, index: u32| {
-        let start = (stage * WARPS + index) * (shape.rows + shape.columns) * ROW_BYTES;
+        let start = (stage * WARPS + index) * (shape.rows + COLUMNS) * ROW_BYTES;
         Tile::<T, false>::new(Shared::<u8>::base().offset(start).cast())
     };
     let steps = args.k.div_ceil(DEPTH as usize) as u32;
@@ -122,15 +110,16 @@ fn multiply<T: Factor + Float<Real = f32>, E: Epilogue, const C: usize, const R:
     let start_filling = |step: u32, stage| {
         if step < steps {
             let (tile, k) = (tile(stage, warp::lane_id_x() / 8), step * DEPTH + 8 * warp::lane_id_x());
-            let k = (k, k < args.k as u32);
-            (0..factors).for_each(|factor| b[factor as usize].copy(columns, k, tile.skip(factor * columns)));
-            a.copy(shape.rows, k, tile.skip(shape.columns));
+            let pack = Pack { k, exists: k < args.k as u32, is_first_in_stage: step < args.stages };
+            (0..factors)
+                .for_each(|factor| b[factor as usize].copy(columns, pack, tile.skip(factor * columns)));
+            a.copy(shape.rows, pack, tile.skip(COLUMNS));
         }
         async_copy::commit();
     };
     (0..args.stages - 1).for_each(|step| start_filling(thread::opaque(step), step));
-    let (top, slice) = if shape.sums_in_order { (8 * warp, 0) } else { (0, warp) };
-    let (mut sums, mut stage, mut spent) = ([[[0.0; 4]; R]; C], 0, args.stages - 1);
+    let (top, octets, slice) = if shape.sums_in_order { (8 * warp, 1, 0) } else { (0, R, warp) };
+    let (mut sums, mut stage, mut spent) = ([[0.0; 4]; R], 0, args.stages - 1);
     for step in 0..steps {
         // A `match` would be a jump through a table in each step.
         async_copy::wait::<6>();
@@ -142,7 +131,7 @@ fn multiply<T: Factor + Float<Real = f32>, E: Epilogue, const C: usize, const R:
         if top < shape.rows {
             for index in 0..if shape.sums_in_order { WARPS } else { 1 } {
                 let tile = tile(stage, slice + index);
-                accumulate(&mut sums, tile, tile.skip(shape.columns + top));
+                accumulate(&mut sums[..octets], tile, tile.skip(COLUMNS + top));
             }
         }
         (stage, spent) = (if stage + 1 == args.stages { 0 } else { stage + 1 }, stage);
@@ -151,24 +140,24 @@ fn multiply<T: Factor + Float<Real = f32>, E: Epilogue, const C: usize, const R:
     // The stages' memory now serves for the sums, by slice, row and column.
     thread::sync_threads();
     let at = |slice: u32, row: u32, column: u32| {
-        Shared::<f32>::base().offset((slice * shape.rows + row) * shape.columns + column)
+        Shared::<f32>::base().offset((slice * shape.rows + row) * COLUMNS + column)
     };
     if top < shape.rows {
         let own = at(slice, top + warp::lane_id_x() % 4 * 2, warp::lane_id_x() / 4);
-        for (i, &sum) in sums.as_flattened().as_flattened().iter().enumerate() {
-            let (row, column) = (i / 4 % R * 8 + i % 2, i / (4 * R) * 16 + i / 2 % 2 * 8);
-            own.offset(row as u32 * shape.columns + column as u32).store(sum);
+        for (i, &sum) in sums[..octets].as_flattened().iter().enumerate() {
+            let (row, column) = (i / 4 * 8 + i % 2, i / 2 % 2 * 8);
+            own.offset(row as u32 * COLUMNS + column as u32).store(sum);
         }
     }
     thread::sync_threads();
-    // A thread has `G` rows of one column, so that what the epilogue reads is in flight together.
+    // A thread has `R` rows of one column, so that what the epilogue reads is in flight together.
     let (row, column, down) =
         (thread::thread_idx_x() / columns, thread::thread_idx_x() % columns, BOUNDS.threads / columns);
     let [outer, inner] = work.result.each(|index| index as usize);
     let first = [outer, inner, work.corner[0] + row as usize, work.corner[1] + column as usize];
     let rows = (args.epilogue.size[0] - work.corner[0]).min(shape.rows as usize) as u32;
     let count = if first[3] < args.epilogue.size[1] { rows.saturating_sub(row).div_ceil(down) } else { 0 };
-    finish_groups::<T, E, 1, G, G>(&args.epilogue, Run { first, step: down as usize, count }, |group| {
+    finish_groups::<T, E, 1, R, R>(&args.epilogue, Run { first, step: down as usize, count }, |group| {
         let (row, slices) =
             ((row + group as u32 * down) % shape.rows, if shape.sums_in_order { 1 } else { WARPS });
         let sum = |column| {
@@ -191,6 +180,14 @@ fn prefetch<T: Factor>(source: &Source<T>, lines: u32, bytes: u32) {
     }
 }
 
+/// A lane's part of a line, in one step.
+#[derive(Clone, Copy)]
+struct Pack {
+    k: u32,
+    exists: bool,
+    is_first_in_stage: bool,
+}
+
 /// The lines of a factor that one warp copies. The warps take them in turn.
 struct Lines<T> {
     first: Global<T>,
@@ -205,36 +202,38 @@ impl<T: Factor> Lines<T> {
         Self {
             first: source.start.offset(warp as usize * source.stride).settled(),
             stride: WARPS as usize * source.stride,
-            left: source.lines.min(MOST_LINES) as i32 - warp as i32,
+            left: source.lines.min(COLUMNS as usize) as i32 - warp as i32,
         }
     }
 
-    /// Starts copying this lane's pack at `k`, if that exists, of so many `lines` of the block. Eight lanes share a `tile`.
-    fn copy(&self, lines: u32, (k, exists): (u32, bool), tile: Tile<T, false>) {
-        let (own, mut from) =
-            ([thread::thread_idx_x() / WARP_SIZE, warp::lane_id_x() % 8 * 8], self.first.offset(k as usize));
+    /// Starts copying this lane's `pack` of so many `lines` of the block. Eight lanes share a `tile`.
+    fn copy(&self, lines: u32, pack: Pack, tile: Tile<T, false>) {
+        let (own, mut from) = (
+            [thread::thread_idx_x() / WARP_SIZE, warp::lane_id_x() % 8 * 8],
+            self.first.offset(pack.k as usize),
+        );
         for line in (0..lines / WARPS).map(|pass| pass * WARPS) {
-            let exists = exists & ((line as i32) < self.left);
-            async_copy::copy_or_zero_if::<[u32; 4]>(true, tile.at(own, [line, 0]), from.cast(), exists, 16);
+            // A line past the last keeps its zeros, which take longer to write than data does.
+            let (is_line, to) = ((line as i32) < self.left, tile.at(own, [line, 0]));
+            async_copy::copy_or_zero_if::<[u32; 4]>(
+                is_line | pack.is_first_in_stage,
+                to,
+                from.cast(),
+                is_line & pack.exists,
+                16,
+            );
             from = from.offset(self.stride).settled();
         }
     }
 }
 
 /// Adds the product of one tile's depth.
-fn accumulate<T: Factor, const C: usize, const R: usize>(
-    sums: &mut [[[f32; 4]; R]; C],
-    b: Tile<T, false>,
-    a: Tile<T, false>,
-) {
+fn accumulate<T: Factor>(sums: &mut [[f32; 4]], b: Tile<T, false>, a: Tile<T, false>) {
     for k in [0, TILE_DEPTH / 2] {
-        let rows: [_; R] = from_fn(|i| load_square(a, [8 * i as u32, k], |n| [0, n]));
-        for half in 0..2 {
-            let columns: [_; C] =
-                from_fn(|i| load_square(b, [16 * i as u32, k + 16 * half as u32], |n| [n % 2, n / 2]));
-            for i in 0..C * R {
-                mma::multiply::<T>(&mut sums[i / R][i % R], columns[i / R], rows[i % R].as_chunks().0[half]);
-            }
+        let columns = [0, 16].each(|half| load_square(b, [0, k + half], |n| [n % 2, n / 2]));
+        for (octet, sums) in sums.iter_mut().enumerate() {
+            let rows = load_square(a, [8 * octet as u32, k], |n| [0, n]);
+            (0..2).for_each(|half| mma::multiply::<T>(sums, columns[half], rows.as_chunks().0[half]));
         }
     }
 }
