@@ -137,15 +137,10 @@ impl<T: Float> Inputs<T> {
     }
 
     /// A product of the first rows of `x`, gated by `dy`.
-    fn gated(&self, stream: &Stream, rows: usize, columns: usize) -> Result<Tensor<T>> {
+    fn gated(&self, stream: &Stream, columns: usize) -> Result<Tensor<T>> {
         let (value, gate) =
             (self.by_id().slice(0, ..columns)?, self.dy.reshape(self.by_id().shape())?.slice(0, ..columns)?);
-        GatedMatmul::new(Activation::Silu).forward(
-            stream,
-            self.by_id().slice(0, ..rows)?,
-            value.t(),
-            gate.t(),
-        )
+        GatedMatmul::new(Activation::Silu).forward(stream, self.by_id().slice(0, ..40)?, value.t(), gate.t())
     }
 
     /// `x` as the queries, keys and values of one head, some of which share a slot.
@@ -282,9 +277,9 @@ fn table<T: Float>(stream: &Stream, shape: [usize; 2]) -> Vec<Call> {
         matmul(s, inputs.rows(1), inputs.rows(1).t());
         Matmul::new().bias(&inputs.weight).activation(Activation::Gelu).tf32(true).forward_saving(s, x.t(), dy);
         inputs.residual_product(s);
-        inputs.gated(s, 2, 8);
-        inputs.gated(s, 40, 8);
-        inputs.gated(s, 40, 7);
+        GatedMatmul::new(Activation::Gelu).forward(s, x.slice(0, ..2)?, x.slice(0, ..8)?.t(), dy.slice(0, ..8)?.t());
+        inputs.gated(s, 8);
+        inputs.gated(s, 7);
         inputs.dact_products(s, inputs.by_id().slice(0, ..40)?);
         inputs.dact_products(s, inputs.by_id().slice(0, ..2)?);
         inputs.dact_products(s, inputs.by_id().t());
