@@ -1,6 +1,6 @@
 //! Attention's softmax.
 
-use super::Backward;
+use super::{BACKWARD, Backward};
 use crate::{Float, Gradient, Id, Input, Result, Stream, Tensor, View, ViewMut};
 use warpsmith_blocks::divisor::Divisor;
 use warpsmith_blocks::real::Scalar;
@@ -107,7 +107,7 @@ impl<'a> MaskedSoftmax<'a> {
         dx: impl Into<Gradient<'x, T>>,
     ) -> Result<()> {
         let (op, y) = ("masked_softmax_backward", y.into().raw());
-        let backward = Backward { op, is_log: false, scale: self.checked_scale(op)? };
+        let backward = Backward { op, kernels: (&BACKWARD, false), scale: self.checked_scale(op)? };
         backward.run(stream, dy.into().raw(), y, y.layout().rank().saturating_sub(1), dx.into().raw())
     }
 

@@ -15,10 +15,13 @@ use warpsmith_runtime::kit::{Call, Operand, RawGradient, RawView, RowShape, allo
 /// A cluster that caches a larger row has a multiprocessor for each block, which idles while it loads.
 const MOST_CACHED_BYTES: [usize; 2] = [1450 << 10, 1750 << 10];
 
+/// A pass's family, and whether it is log-softmax's. Each op names its own, so that a program links no other.
+type Kernels<Args> = (&'static Family<Args, Mapping>, bool);
+
 /// Declares both forms of a forward pass, and of its backward pass.
 macro_rules! passes {
     (
-        is_log = $is_log:literal;
+        is_log = $is_log:literal, $forward_family:ident, $backward_family:ident;
         $(#[$doc:meta])* $name:ident, $into:ident;
         $(#[$backward_doc:meta])* $backward:ident, $backward_into:ident;
     ) => {
@@ -35,7 +38,7 @@ macro_rules! passes {
             axis: usize,
             y: impl Into<ViewMut<'a, T>>,
         ) -> Result<()> {
-            forward(stream, stringify!($name), $is_log, x.into().raw(), axis, y.into().raw())
+            forward(stream, stringify!($name), (&$forward_family, $is_log), x.into().raw(), axis, y.into().raw())
         }
 
         $(#[$backward_doc])*
@@ -57,14 +60,14 @@ macro_rules! passes {
             axis: usize,
             dx: impl Into<Gradient<'a, T>>,
         ) -> Result<()> {
-            let backward = Backward { op: stringify!($backward), is_log: $is_log, scale: 1.0 };
+            let backward = Backward { op: stringify!($backward), kernels: (&$backward_family, $is_log), scale: 1.0 };
             backward.run(stream, dy.into().raw(), y.into().raw(), axis, dx.into().raw())
         }
     };
 }
 
 passes! {
-    is_log = false;
+    is_log = false, FORWARD, BACKWARD;
 
     /// `exp(x) / sum(exp(x))` along `axis`. A row of only -inf gives NaN, as in PyTorch.
     ///
@@ -90,7 +93,7 @@ passes! {
 }
 
 passes! {
-    is_log = true;
+    is_log = true, LOG_FORWARD, LOG_BACKWARD;
 
     /// `x - log(sum(exp(x)))` along `axis`.
     ///
@@ -127,7 +130,7 @@ fn along<const N: usize>(call: &Call, axis: usize, operands: [Operand; N]) -> Re
 fn forward(
     stream: &Stream,
     op: &'static str,
-    is_log: bool,
+    kernels: Kernels<ForwardArgs>,
     x: Option<RawView>,
     axis: usize,
     y: RawView,
@@ -141,9 +144,8 @@ fn forward(
         }
         let shape = RowShape::of(&x, 1);
         let (x, y) = (shape.input(call, &x)?, shape.output(call, &y)?);
-        let family = if is_log { &LOG_FORWARD } else { &FORWARD };
         // SAFETY: both operands have the shape's rows.
-        unsafe { launch(call, shape, (family, is_log), |teams| ForwardArgs { teams, x, y }) }
+        unsafe { launch(call, shape, kernels, |teams| ForwardArgs { teams, x, y }) }
     })
 }
 
@@ -153,7 +155,7 @@ fn forward(
 unsafe fn launch<P: split::Pass>(
     call: &mut Call,
     shape: RowShape,
-    (family, is_log): (&Family<P, Mapping>, bool),
+    (family, is_log): Kernels<P>,
     pass: impl Fn(Teams) -> P,
 ) -> Result<()> {
     if shape.is_better_split(call, family, MOST_CACHED_BYTES) {
@@ -168,7 +170,7 @@ unsafe fn launch<P: split::Pass>(
 
 struct Backward {
     pub op: &'static str,
-    pub is_log: bool,
+    pub kernels: Kernels<BackwardArgs>,
     pub scale: f64,
 }
 
@@ -192,12 +194,9 @@ impl Backward {
             let shape = RowShape::of(&y, 1);
             let (y, dy, dx) =
                 (shape.input(call, &y)?, shape.input(call, &dy)?, shape.gradient(call, Some(&dx))?);
-            let (family, scale) =
-                (if self.is_log { &LOG_BACKWARD } else { &BACKWARD }, Scalar::new(self.scale));
+            let scale = Scalar::new(self.scale);
             // SAFETY: all three operands have the shape's rows.
-            unsafe {
-                launch(call, shape, (family, self.is_log), |teams| BackwardArgs { teams, y, dy, dx, scale })
-            }
+            unsafe { launch(call, shape, self.kernels, |teams| BackwardArgs { teams, y, dy, dx, scale }) }
         })
     }
 }
