@@ -1,21 +1,23 @@
 //! The forward pass: its choice of kernel, and its launches.
 
-use super::operands::{mapped, readable, writable};
+use super::operands::{Form, mapped, readable, writable};
 use super::plan::no_cut;
 use super::problem::{FEW_ROWS, Problem, hopper_geometry, portable_geometry};
 use super::{Attention, planned};
 use crate::{DType, Result, Stream};
+use warpsmith_blocks::divisor::ShortDivisor;
 use warpsmith_blocks::tile::PATCH_ROWS;
 use warpsmith_kernels::attention::{
     COMBINE, FORWARD, Forward, HOPPER_FORWARD, Heads, Order, Partials, combine, hopper, portable,
 };
 use warpsmith_runtime::kit::{Call, Operand, RawView};
+use warpsmith_simt::warp::WARP_SIZE;
 use warpsmith_simt::{Geometry, Global};
 
 pub const OP: &str = "attention";
 
 /// About twice the blocks of `combine` that a multiprocessor holds.
-const COMBINING_BLOCKS: usize = 16;
+const COMBINING_BLOCKS: usize = 8;
 /// Keys are split until there are so many blocks for each multiprocessor: a few waves, so that the last one, and
 /// batches of unequal length, cost little.
 const BLOCKS_WANTED: usize = 12;
@@ -68,7 +70,8 @@ fn run_regular(call: &mut Call, problem: &Problem, y: Operand, lse: Option<Opera
         (args.partials.start, args.partials.splits) = (partials.pointer(), splits as u32);
     }
     let kernel = FORWARD.get(y.dtype.on_device(), (problem.slices(), tile == Tile::Tall));
-    let geometry = portable_geometry(order.turns(), portable::forward_shared_bytes(problem.patches()));
+    let geometry =
+        portable_geometry(order.turns(), portable::forward_shared_bytes(problem.patches(), args.stages));
     // SAFETY: accesses stop at the problem's sizes, and each split of each query is in one block.
     unsafe { call.launch(kernel, geometry, &args)? };
     if splits > 1 { combine(call, problem, &args, queries) } else { Ok(()) }
@@ -86,7 +89,15 @@ pub fn forward_args(problem: &Problem, [q, k, v, y]: &[Operand; 4], lse: Option<
         v: keys.heads(v),
         y: queries.heads(y),
         lse: lse.map_or(Heads::ABSENT, |lse| queries.heads(&lse)),
-        partials: Partials { start: Global::NULL, places: Global::NULL, splits: 1 },
+        partials: Partials {
+            start: Global::NULL,
+            places: Global::NULL,
+            splits: 1,
+            queries: (y.len() / problem.heads / problem.width) as u32,
+            per_batch: ShortDivisor::of(if queries == Form::Packed { 1 } else { problem.queries }),
+        },
+        stages: 2,
+        task_room: 0,
     }
 }
 
@@ -94,9 +105,11 @@ pub fn forward_args(problem: &Problem, [q, k, v, y]: &[Operand; 4], lse: Option<
 pub fn combine(call: &mut Call, problem: &Problem, args: &Forward, queries: usize) -> Result<()> {
     let most =
         (problem.heads * problem.width.div_ceil(combine::COLUMNS as usize)).div_ceil(combine::WARPS as usize);
-    // Among many queries few are split, and a block that finds nothing to do still takes time.
-    let blocks = (COMBINING_BLOCKS * call.multiprocessors() as usize).div_ceil(queries.max(1)).min(most);
-    let geometry = Geometry::new((call.blocks(queries)?, blocks as u32), combine::BOUNDS.threads);
+    // A block that finds nothing to do still takes time.
+    let room = COMBINING_BLOCKS * call.multiprocessors() as usize;
+    let across = (call.blocks(queries)? as usize).min(room).max(queries.div_ceil(WARP_SIZE as usize));
+    let geometry =
+        Geometry::new((across as u32, (room / across).clamp(1, most) as u32), combine::BOUNDS.threads);
     // SAFETY: that launch wrote every partial result and place, and each warp has columns of its own.
     unsafe { call.launch(COMBINE.get(problem.inputs[0].dtype.on_device(), ()), geometry, args) }
 }

@@ -47,7 +47,8 @@ impl Tiles {
         }
         let sequences = (problem.batches + 2).min(positions / self.positions.start().max(&1));
         let longest = positions.min(*self.positions.end());
-        (covering(positions) + sequences.saturating_sub(1)).min(sequences * covering(longest))
+        let most = (covering(positions) + sequences.saturating_sub(1)).min(sequences * covering(longest));
+        most.min(positions * covering(1))
     }
 
     /// The cut, with no list yet.

@@ -48,14 +48,16 @@ pub fn run(
         ..Tiles::all(false, problem.key_heads, portable::ROWS)
     };
     let kernel = problem.kernel(&PLANNED_FORWARD);
-    let resident = (call.multiprocessors() * kernel.entry().bounds.blocks_per_sm) as usize;
+    let blocks_per_sm =
+        blocks_per_sm(call, problem, &tiles, kernel.entry().bounds.blocks_per_sm, is_invariant);
+    let resident = (call.multiprocessors() * blocks_per_sm) as usize;
     let (splits, partial_rows) = splits(problem, &tiles, resident, queries, is_invariant);
     if partial_rows > 0 {
         call.blocks(partial_rows)?;
         let start =
             call.scratch(DType::F32, &[partial_rows, problem.heads, Partials::len(problem.width)])?.pointer();
         args.partials =
-            Partials { start, places: call.scratch(DType::U32, &[queries, 2])?.pointer(), splits: 1 };
+            Partials { start, places: call.scratch(DType::U32, &[queries, 2])?.pointer(), ..args.partials };
     }
     if let Some(ragged) = &ragged {
         ragged.launch(call, problem, &args)?;
@@ -64,17 +66,34 @@ pub fn run(
     // Blocks beyond these would mostly find no task, so those that do go round again.
     let blocks = match splits {
         Splits::Fixed(_) => args.cut.capacity as usize,
-        Splits::ForWorkers(workers) if tiles.most(problem) < workers => workers,
+        Splits::ForWorkers(workers) if tiles.most(problem) <= workers => workers,
         Splits::ForWorkers(workers) => tiles.most(problem) + workers,
     };
-    let geometry = portable_geometry(
-        (blocks * tiles.heads) as u32,
-        portable::forward_shared_bytes(problem.patches()) + plan::TASK_BYTES,
-    );
+    let shared_bytes = |stages| portable::planned_shared_bytes(problem.patches(), stages);
+    let costs_no_block = |&stages: &u32| call.resident_by_shared_bytes(shared_bytes(stages)) >= blocks_per_sm;
+    args.stages = (2..=portable::MOST_STAGES).rfind(costs_no_block).unwrap_or(2);
+    args.task_room = shared_bytes(args.stages) - plan::TASK_BYTES;
+    let crowding =
+        (call.multiprocessor_shared_bytes() / (blocks_per_sm + 1)).min(call.capabilities().shared_bytes);
+    let geometry = portable_geometry((blocks * tiles.heads) as u32, shared_bytes(args.stages).max(crowding));
     // SAFETY: the plan checks offsets and lengths, and the kernel pages. Each split of each query is in one task, and
     // the partial sums have room for all.
     unsafe { call.launch(kernel, geometry, &args)? };
     if partial_rows > 0 { combine(call, problem, &args, queries) } else { Ok(()) }
+}
+
+/// The blocks that are to share a multiprocessor, of the `most` that their registers allow. They start wherever there is
+/// room, so more than the tiles can use would only crowd those on a part of the device.
+fn blocks_per_sm(call: &Call, problem: &Problem, tiles: &Tiles, most: u32, is_invariant: bool) -> u32 {
+    let most =
+        call.resident_by_shared_bytes(portable::planned_shared_bytes(problem.patches(), 2)).clamp(1, most);
+    let splits =
+        |blocks: u32| (call.multiprocessors() * blocks) as usize / tiles.heads / tiles.most(problem).max(1);
+    if !is_invariant && most > 2 && splits(most) > 0 && splits(most - 1) == splits(most) {
+        most - 1
+    } else {
+        most
+    }
 }
 
 /// How the keys are split among `resident` blocks, and the most splits that all so many `queries` can have together.
@@ -145,7 +164,7 @@ impl Ragged {
         let tiles = Tiles { positions: FEW_ROWS + 1..=*all.positions.end(), ..all };
         let cut =
             tiles.list(call, problem, tiles.cut(call, problem, Splits::Fixed(1))?, args.partials.places)?;
-        let partials = Partials { start: Global::NULL, places: Global::NULL, splits: 1 };
+        let partials = Partials { start: Global::NULL, places: Global::NULL, ..args.partials };
         let args = planned::Args {
             forward: Forward { cut, partials, ..*args },
             steps: self.steps,

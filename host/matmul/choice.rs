@@ -17,11 +17,9 @@ const CACHED_BYTES: usize = 16 << 20;
 /// Below it, no coordinate of a tile is too large for TMA.
 const TMA_LIMIT: usize = (1 << 31) - 512;
 /// The shared memory that the driver keeps for each block.
-const RESERVED_BYTES: u32 = 1 << 10;
+pub const RESERVED_BYTES: u32 = 1 << 10;
 /// The multiplications of a block from which it gains little by setting up beside the last launch's.
 const LONG_BLOCK: usize = 1 << 21;
-/// The skinny blocks that are worth sharing a multiprocessor, with fewer stages each.
-const MOST_SKINNY_BLOCKS: usize = 4;
 /// The model is not so exact that a smaller gain is worth another launch.
 const WORTH_A_CUT: f64 = 0.95;
 
@@ -238,13 +236,15 @@ impl Task {
         let ragged = ragged.map(|(shape, step)| (Tile::Ragged(shape), step));
         let suits_skinny = self.element.size() == 2
             && !self.transposed[1]
-            && (1..TMA_LIMIT).contains(&self.k)
+            && [self.m, self.n, self.k].iter().all(|size| (1..TMA_LIMIT / 2).contains(size))
             && self.k.is_multiple_of(8);
         let skinny = SKINNY_STEPS
             .into_iter()
             .filter(move |&(rows, ..)| suits_skinny && self.m.next_power_of_two().max(8) == rows as usize);
-        let skinny = skinny.flat_map(|(rows, step)| {
-            [false, true].map(|sums_in_order| (Tile::Skinny(skinny::Shape { rows, sums_in_order }), step))
+        let is_gated = self.kernels == Kernels::Gated;
+        let skinny = skinny.flat_map(move |(rows, step)| {
+            [false, true]
+                .map(|sums_in_order| (Tile::Skinny(skinny::Shape { rows, sums_in_order, is_gated }), step))
         });
         let hopper = hopper.map(|(shape, cluster, step)| (Tile::Hopper(shape, cluster), step));
         hopper.chain(portable).chain(ragged).chain(skinny).filter(|&(tile, _)| self.allows(tile))
@@ -254,8 +254,7 @@ impl Task {
         let has_kernel = match (self.kernels, tile) {
             (Kernels::Gated, Tile::Hopper(shape, _)) => gated::HOPPER.variants().any(|&it| it == shape),
             (Kernels::Gated, Tile::Portable(shape)) => gated::PORTABLE.variants().any(|it| it.0 == shape),
-            (Kernels::Gated, Tile::Skinny(shape)) => gated::SKINNY.variants().any(|&it| it == shape),
-            (Kernels::Usual, Tile::Skinny(_)) => false,
+            (_, Tile::Skinny(shape)) => self.has_skinny(shape),
             _ => true,
         };
         has_kernel && (tile.sums_in_order() || !self.is_invariant)
@@ -284,7 +283,9 @@ impl Task {
             Tile::Portable(shape) | Tile::Ragged(shape) => {
                 self.multiprocessors * self.resident(shape, self.stages(tile)) as usize
             }
-            Tile::Skinny(shape) => self.multiprocessors * self.skinny_resident(shape, skinny::STAGES[0]),
+            Tile::Skinny(shape) => {
+                self.multiprocessors * self.skinny_resident(shape, skinny::portable::STAGES[0])
+            }
         }
     }
 
@@ -295,20 +296,6 @@ impl Task {
         let Tile::Portable(shape) = tile else { return fewest };
         let is_free = |&stages: &u32| self.resident(shape, stages) == self.resident(shape, fewest);
         (fewest..=most).rev().find(is_free).filter(|_| self.element.size() == 2).unwrap_or(fewest)
-    }
-
-    /// The stages of so many skinny `blocks`. They leave room for those of the next launch, and for as many of their own
-    /// as go round.
-    pub fn skinny_stages(&self, shape: skinny::Shape, blocks: usize) -> u32 {
-        let wanted = blocks.div_ceil(self.multiprocessors).clamp(2, MOST_SKINNY_BLOCKS);
-        let fits = |&stages: &u32| self.skinny_resident(shape, stages) >= wanted;
-        skinny::STAGES.into_iter().rfind(fits).unwrap_or(skinny::STAGES[0])
-    }
-
-    pub fn skinny_resident(&self, shape: skinny::Shape, stages: u32) -> usize {
-        let bytes = shape.shared_bytes(stages);
-        let fitting = self.multiprocessor_shared_bytes / (bytes + RESERVED_BYTES);
-        if bytes <= self.device.shared_bytes { fitting as usize } else { 0 }
     }
 
     /// The shared memory to ask for. Blocks that start while the last launch is ending go wherever there is room, so
@@ -392,7 +379,7 @@ mod tests {
     fn a_few_rows_are_skinny_unless_there_are_too_few_tiles_or_too_short_ones() {
         let is_skinny = |size| matches!(on_h100(Type::Bf16, size, Finish::Direct).0, Tile::Skinny(_));
         assert!([[1, 3072, 2048], [16, 768, 768], [1, 128_256, 2048]].into_iter().all(is_skinny));
-        assert!(![[1, 512, 8192], [8, 18432, 128], [17, 768, 768]].into_iter().any(is_skinny));
+        assert!(![[1, 256, 16384], [8, 18432, 128], [17, 768, 768]].into_iter().any(is_skinny));
     }
 
     #[test]

@@ -44,9 +44,15 @@ const SKINNY_WAITS: [f64; 2] = [65.0, 110.0];
 /// How much longer their step takes if the lines of `B` start in the middle of a sector.
 const SKINNY_MISALIGNED: f64 = 1.7;
 const SKINNY_START: f64 = 1100.0;
+/// A step of theirs with TMA, what each row adds, and the least that it takes with k in order.
+const TMA_SKINNY_STEP: f64 = 240.0;
+const TMA_SKINNY_ROW: f64 = 9.0;
+const TMA_SKINNY_CHAIN: f64 = 800.0;
+/// What their start takes where they leave no room to set up beside the last launch.
+const TMA_SKINNY_CROWDED: f64 = 1800.0;
 /// Their copies are long runs, which memory gives sooner.
 const SKINNY_MEMORY_RATE: f64 = 15.0;
-/// What they gain by loading before the previous kernel has finished.
+/// What they gain by setting up beside the previous kernel.
 const HEAD_START: f64 = 350.0;
 /// What a portable block's step takes however few others share its multiprocessor: this share of its time, and a wait
 /// that is longer for wider elements.
@@ -103,9 +109,19 @@ impl Task {
                 self.on_hopper(choice, shape, step, finish) + making_up
             }
             Tile::Portable(shape) | Tile::Ragged(shape) => self.portably(choice, shape, step, finish),
+            Tile::Skinny(shape) if self.suits_skinny_tma(shape) => {
+                let ([share, blocks], steps) =
+                    (self.skinny_tma_blocks(), self.k.div_ceil(skinny::hopper::DEPTH as usize));
+                let together = blocks.div_ceil(self.multiprocessors) as f64;
+                let step = together * weights[1] * (TMA_SKINNY_STEP + TMA_SKINNY_ROW * m);
+                let step = step.max(if shape.sums_in_order { TMA_SKINNY_CHAIN } else { 0.0 });
+                let tile = steps as f64 * step + SKINNY_START * (together / 2.0).max(1.0);
+                share as f64 * tile + if together > 1.0 { TMA_SKINNY_CROWDED } else { 0.0 }
+            }
             Tile::Skinny(shape) => {
                 let together = tiling.count().div_ceil(self.multiprocessors) as f64;
-                let steps = self.k.next_multiple_of(skinny::DEPTH as usize) / depth(self.element) as usize;
+                let steps =
+                    self.k.next_multiple_of(skinny::portable::DEPTH as usize) / depth(self.element) as usize;
                 let step = if is_misaligned(1) { step * SKINNY_MISALIGNED } else { step };
                 let wait = SKINNY_WAITS[usize::from(shape.sums_in_order)];
                 steps as f64 * (together * step + wait / together) + together * SKINNY_START

@@ -1,6 +1,6 @@
 //! Factors as the kernels read them: in contiguous rows that start at multiples of 16 bytes.
 
-use warpsmith_blocks::gemm::{hopper, portable};
+use warpsmith_blocks::gemm::{hopper, portable, skinny};
 use warpsmith_blocks::tile::{ROW_BYTES, depth};
 use warpsmith_runtime::Result;
 use warpsmith_runtime::kit::{Call, Layout, Operand};
@@ -116,13 +116,27 @@ impl Factor {
         Ok((loader, call.tensor_map(&self.rows.tensor_layout(loader.lines))?))
     }
 
+    /// The map of one matrix, for [`skinny::hopper`], whose loads have so many `lines`.
+    pub fn by_slices(&self, call: &Call, lines: u32) -> Result<TensorMap> {
+        let (Layout { shape, strides, offset }, slice) = (self.rows.layout, skinny::TILE_DEPTH as usize);
+        let (shape, strides) =
+            ([1, shape[3] / slice, shape[2], slice].into(), [0, slice, strides[2], 1].into());
+        let mut layout = self.rows.with(Layout { shape, strides, offset }).tensor_layout(lines);
+        layout.tile[2] = skinny::hopper::WARPS;
+        call.tensor_map(&layout)
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.rows.is_ready()
+    }
+
     fn hopper_loader(&self, lines: u32, streams: bool) -> hopper::Dense {
         let (Layout { shape, strides, .. }, transposed) = (&self.rows.layout, self.transposed);
         let (batch_steps, size) =
             ([0, 1].map(|axis| u32::from(strides[axis] != 0)), shape[2 + usize::from(transposed)] as u32);
         // A transposed tile comes panel by panel.
         let lines = if transposed { depth(self.rows.dtype.on_device()) } else { lines };
-        hopper::Dense { size, lines, batch_steps, transposed, streams }
+        hopper::Dense { size, lines, batch_steps, transposed, streams, is_ready: self.is_ready() }
     }
 }
 

@@ -7,6 +7,7 @@ mod formula;
 mod gated;
 mod launch;
 mod problem;
+mod skinny;
 mod tiles;
 
 pub use formula::matmul_map;

@@ -12,19 +12,17 @@ use warpsmith_blocks::kernel::{Family, Kernel};
 use warpsmith_blocks::tile::{PATCH_ROWS, specialized};
 use warpsmith_kernels::matmul::linear::ADDEND;
 use warpsmith_kernels::matmul::{
-    HOPPER, HOPPER_DIRECT, HOPPER_F64, HOPPER_RESIDUAL, HOPPER_TF32, PORTABLE, PORTABLE_F32, PORTABLE_F64,
-    RAGGED, SKINNY, gated,
+    HOPPER, HOPPER_DIRECT, HOPPER_F64, HOPPER_RESIDUAL, HOPPER_SKINNY, HOPPER_TF32, PORTABLE, PORTABLE_F32,
+    PORTABLE_F64, RAGGED, SKINNY, gated,
 };
 use warpsmith_runtime::kit::{Call, Operand};
-use warpsmith_simt::Arch;
 use warpsmith_simt::tma::TensorMap;
+use warpsmith_simt::{Arch, Geometry};
 
 /// Beyond this, a problem overflows Hopper's L2 cache, and its factors would push out its partial sums.
 const STREAMED_PROBLEM_BYTES: usize = 40 << 20;
 /// A result of this size would not stay there for the next kernel, so it should not displace the factors.
 const STREAMED_RESULT_BYTES: usize = 32 << 20;
-/// How many of the usual prefetch distances a skinny product asks for early: what memory gives during a small kernel.
-const EARLY_DISTANCES: usize = 2;
 
 /// A problem, and how it is to be computed.
 struct Launch<'a> {
@@ -82,8 +80,7 @@ pub fn multiply(call: &mut Call, problem: &Problem, task: &Task, choice: &Choice
             let [a, b] = [&a, &b].map(|factor| portable::Ragged(factor.for_portable()));
             launch.portably(call, RAGGED.get(task.element, variant(shape)), (a, b, schedule), shape)
         }
-        (Tile::Skinny(shape), None) => launch.skinny(call, &SKINNY, [&a, &b, &b], shape),
-        (Tile::Skinny(shape), Some(gate)) => launch.skinny(call, &gated::SKINNY, [&a, &b, gate], shape),
+        (Tile::Skinny(shape), _) => launch.skinny(call, [&a, &b, gate.as_ref().unwrap_or(&b)], shape),
     }
 }
 
@@ -104,6 +101,12 @@ impl<'a> Launch<'a> {
             Some(factor) => Ok(factor),
             None => Factor::copy_of(call, operand, transposed),
         }
+    }
+
+    /// Weights that are read once, and will not last until the next time, should not push out what a step uses again.
+    fn streams_weights(&self, call: &Call) -> bool {
+        let Task { batch, n, k, element, .. } = *self.task;
+        batch == [1, 1] && self.choice.tiling.tiles[0] == 1 && call.outruns_cache(n * k * element.size())
     }
 
     fn hopper_family(&self) -> &'a Family<hopper::Args, hopper::Shape> {
@@ -137,8 +140,10 @@ impl<'a> Launch<'a> {
         // In one wave, all blocks that need a tile read it at about one time.
         let streams_factors = pieces <= clusters as usize
             && bytes(&problem.a) + weights + bytes(&problem.out) > STREAMED_PROBLEM_BYTES;
-        let ((a, a_maps), (b, b_maps)) =
-            (a.for_hopper(call, shape.rows, streams_factors)?, b(call, streams_factors)?);
+        let ((a, a_maps), (b, b_maps)) = (
+            a.for_hopper(call, shape.rows, streams_factors)?,
+            b(call, streams_factors || self.streams_weights(call))?,
+        );
         let is_direct = problem.is_direct();
         let mut result = |operand: Option<&Operand>| match operand {
             Some(operand) if is_direct => {
@@ -194,29 +199,32 @@ impl<'a> Launch<'a> {
         unsafe { call.launch(kernel, geometry, &portable::Args { a, b, k, schedule, epilogue, stages }) }
     }
 
-    fn skinny(
-        &self,
-        call: &mut Call,
-        family: &Family<skinny::Args, skinny::Shape>,
-        factors: [&Factor; 3],
-        shape: skinny::Shape,
-    ) -> Result<()> {
-        let (task, blocks, [a, b, gate]) =
-            (self.task, self.choice.tiling.count(), factors.map(Factor::for_portable));
-        let stages = task.skinny_stages(shape, blocks);
-        let early_blocks = blocks.min(task.multiprocessors * task.skinny_resident(shape, stages));
-        let early_bytes = EARLY_DISTANCES * call.prefetch_bytes() / (early_blocks * skinny::COLUMNS as usize);
-        let args = skinny::Args {
-            a,
-            b: [b, gate],
-            k: task.k,
-            schedule: Tiled::new(&self.choice.tiling),
-            epilogue: self.problem.epilogue(),
-            stages,
-            early_blocks: early_blocks as u32,
-            early_bytes: early_bytes.min(task.k * task.element.size()) as u32,
-        };
-        // SAFETY: prefetches, copies and the epilogue stop at the problem's sizes, and each element of a result is in one block.
-        unsafe { call.launch(family.get(task.element, shape), shape.geometry(blocks as u32, stages), &args) }
+    fn skinny(&self, call: &mut Call, [a, b, gate]: [&Factor; 3], shape: skinny::Shape) -> Result<()> {
+        let (task, epilogue) = (self.task, self.problem.epilogue());
+        if task.suits_skinny_tma(shape) {
+            let family = if shape.is_gated { &gated::HOPPER_SKINNY } else { &HOPPER_SKINNY };
+            let (blocks, stages) = (task.skinny_tma_blocks()[1] as u32, task.skinny_tma_stages(shape));
+            let (rows, lines) = (task.m as u32, skinny::hopper::LINES);
+            let args = skinny::hopper::Args {
+                maps: [a.by_slices(call, rows)?, b.by_slices(call, lines)?, gate.by_slices(call, lines)?],
+                epilogue,
+                steps: task.k.div_ceil(skinny::hopper::DEPTH as usize) as u32,
+                stages,
+                is_ready: b.is_ready() && gate.is_ready(),
+                streams: self.streams_weights(call),
+            };
+            let geometry = Geometry::new(blocks, skinny::hopper::BOUNDS.threads)
+                .with_shared_bytes(skinny::hopper::shared_bytes(shape, rows, stages));
+            // SAFETY: the maps and the epilogue keep to the operands, and each element of a result is in one tile.
+            return unsafe { call.launch(family.get(task.element, shape), geometry, &args) };
+        }
+        let (family, blocks) =
+            (if shape.is_gated { &gated::SKINNY } else { &SKINNY }, self.choice.tiling.count());
+        let (stages, schedule) = (task.skinny_stages(shape, blocks), Tiled::new(&self.choice.tiling));
+        let (a, b) = (a.for_portable(), [b, gate].map(Factor::for_portable));
+        let args = skinny::portable::Args { a, b, k: task.k, schedule, epilogue, stages };
+        let geometry = skinny::portable::geometry(shape, blocks as u32, stages);
+        // SAFETY: copies and the epilogue stop at the problem's sizes, and each element of a result is in one block.
+        unsafe { call.launch(family.get(task.element, shape), geometry, &args) }
     }
 }

@@ -218,7 +218,12 @@ impl<'a> Rope<'a> {
                 (1..=tokens.len()).map(|axes| usize::from(axes == tokens.len())).collect(),
             ));
         };
-        let ids = Ids { base: positions.pointer(), element: positions.dtype.on_device(), ..Ids::ABSENT };
+        let ids = Ids {
+            base: positions.pointer(),
+            element: positions.dtype.on_device(),
+            is_ready: positions.is_ready(),
+            ..Ids::ABSENT
+        };
         Ok((ids, call.broadcast(&positions, tokens)?.layout.strides))
     }
 

@@ -181,7 +181,7 @@ impl Setting<'_, f64> {
 /// Any value is in range.
 fn ids(call: &mut Call, name: &'static str, view: RawView, shape: &[usize]) -> Result<Ids> {
     let ids = for_each_row(call, name, view, shape)?;
-    Ok(Ids { base: ids.pointer(), element: ids.dtype.on_device(), ..Ids::ABSENT })
+    Ok(Ids { base: ids.pointer(), element: ids.dtype.on_device(), is_ready: ids.is_ready(), ..Ids::ABSENT })
 }
 
 fn for_each_row(call: &mut Call, name: &'static str, view: RawView, shape: &[usize]) -> Result<Operand> {

@@ -56,7 +56,7 @@ const COVERED: &[&[&str]] = &[
     matmul::dact::PASSES,
     matmul::gated::FAMILIES,
     matmul::gated::PASSES,
-    matmul::invariance::FAMILIES,
+    matmul::skinny::FAMILIES,
     norm::FAMILIES,
     norm::split::FAMILIES,
     random::FAMILIES,

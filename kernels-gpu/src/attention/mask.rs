@@ -125,11 +125,12 @@ impl Mask {
 
     /// Whether [`mask_keys`](Self::mask_keys) has anything to hide.
     pub fn hides_keys<const N: usize>(&self, least: u32, first: i32) -> bool {
-        self.has_later_keys::<N>(least, first) | self.has_earlier_keys(least, first)
+        self.has_later_keys(least, first + (N as u32 * PATCH_COLUMNS) as i32)
+            | self.has_earlier_keys(least, first)
     }
 
-    fn has_later_keys<const N: usize>(&self, least: u32, first: i32) -> bool {
-        first + (N as u32 * PATCH_COLUMNS) as i32 > self.end_of_keys(least)
+    fn has_later_keys(&self, least: u32, end: i32) -> bool {
+        end > self.end_of_keys(least)
     }
 
     fn has_earlier_keys(&self, least: u32, first: i32) -> bool {
@@ -150,16 +151,16 @@ impl Mask {
 
     /// Masks a strip that has a column for each key from `first` on. Its rows are this lane's `queries`, and no
     /// query of the warp is before `least`.
-    pub fn mask_keys<const N: usize>(
+    pub fn mask_keys<const N: usize, const W: usize>(
         &self,
-        strip: &mut Strip<N>,
+        strip: &mut [[f32; W]; N],
         queries: [u32; 2],
         least: u32,
         first: i32,
         hidden: f32,
     ) {
         let own = first + strip::first_column() as i32;
-        if self.has_later_keys::<N>(least, first) {
+        if self.has_later_keys(least, first + (2 * W * N) as i32) {
             let ends = queries.each(|query| self.end_of_keys(query) - own);
             strip::update(
                 strip,

@@ -42,6 +42,7 @@ use hopper::Mapped;
 use warpsmith_blocks::element::Float;
 use warpsmith_blocks::kernels;
 use warpsmith_blocks::tile::specialized;
+use warpsmith_simt::Bounds;
 use warpsmith_simt::mma::Factor;
 
 /// An element type that attention takes.
@@ -133,7 +134,7 @@ kernels! {
     PLANNED_FORWARD = "attention_planned": Family<Forward, usize> {
         types: [f16, bf16],
         variants: [head64 = 4, head128 = 8, head256 = 16],
-        bounds: portable::bounds(if VARIANT <= 4 { 3 } else { 2 }),
+        bounds: Bounds { waits_itself: true, ..portable::bounds(if VARIANT <= 4 { 3 } else { 2 }) },
         body: portable::forward::planned_forward::<T, { patches(VARIANT) }, VARIANT>,
     }
 

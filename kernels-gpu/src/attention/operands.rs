@@ -22,6 +22,10 @@ pub struct Forward {
     /// An f32 for each query, if it is wanted.
     pub lse: Heads,
     pub partials: Partials,
+    /// Those of the planned portable kernel.
+    pub stages: u32,
+    /// Where that keeps its task: in the last bytes of its shared memory.
+    pub task_room: u32,
 }
 
 impl Forward {

@@ -14,7 +14,7 @@ use warpsmith_simt::{Arch, Bounds, Global, Plain, Shared, thread};
 /// The launch bounds.
 pub const BOUNDS: Bounds = Bounds::new(Arch::Sm80, 512, 1);
 /// Shared memory for the launch that leaves a list.
-pub const SHARED_BYTES: u32 = 2 * REDUCTION_BYTES;
+pub const SHARED_BYTES: u32 = 3 * REDUCTION_BYTES;
 /// What a planned portable kernel needs after its own shared memory.
 pub const TASK_BYTES: u32 = size_of::<Task>() as u32;
 /// The `u32`s of a task in a list.
@@ -79,6 +79,11 @@ pub(super) fn list<const KEYS: bool>(Args { problem, cut, places }: &Args) {
 pub(super) struct Current(Shared<[u32; 4]>);
 
 impl Current {
+    /// The one in the [`TASK_BYTES`] from `room` on.
+    pub fn at(room: u32) -> Self {
+        Self(Shared::<u8>::base().offset(room).cast())
+    }
+
     pub fn load(self) -> Task {
         from_fn::<_, { TASK_LEN / 4 }, _>(|i| self.0.offset(i as u32).load()).cast()
     }
@@ -98,7 +103,7 @@ impl Cut {
         room: u32,
         visit: impl Fn(Current),
     ) {
-        let (current, mut turn) = (Current(Shared::<u8>::base().offset(room).cast()), thread::block_idx_x());
+        let (current, mut turn) = (Current::at(room), thread::block_idx_x());
         while turn < self.capacity * self.heads.divisor {
             let (index, head) = self.heads.div_rem(turn);
             let publish = |task: Task| current.store(Task { head, ..task });
@@ -132,24 +137,27 @@ impl Cut {
     /// Has some thread `emit` each task whose index is `wanted`, ahead of a barrier. It returns how many a head has.
     fn plan<const KEYS: bool>(&self, problem: &Problem, wanted: Range<u32>, emit: impl Fn(u32, Task)) -> u32 {
         let (sequences, mut work, mut is_bad) = (problem.sequences::<KEYS>(), 0, false);
-        let report = thread::block_idx_x() == 0;
+        let (report, mut tiles, mut longest) = (thread::block_idx_x() == 0, 0, 0);
         in_turns(0..sequences, |batch| match problem.sequence::<KEYS>(batch, report) {
-            Some(sequence) => {
-                work += u64::from(self.tiles(&sequence)) * u64::from(self.steps(problem, &sequence))
+            (sequence, true) => {
+                let (own, steps) = (self.tiles(&sequence), self.steps(problem, &sequence));
+                work += u64::from(own) * u64::from(steps);
+                (tiles, longest) = (tiles + own, longest.max(if own > 0 { steps } else { 0 }));
             }
-            None => is_bad = true,
+            _ => is_bad = true,
         });
         let is_bad = thread::sync_threads_or(is_bad);
-        let share = block::reduce(0, [work], 0, |a, b| a + b).div_ceil(self.workers.max(1).into());
-        let task_steps =
-            share.min(LONG_TASK.into()).max(share.div_ceil(ROUNDS.into())).min(u32::MAX.into()) as u32;
+        let work = block::reduce(0, [work], 0, |a, b| a + b);
+        let [tiles, longest] =
+            block::reduce(2, [[tiles, longest]], [0; 2], |a, b| [a[0] + b[0], a[1].max(b[1])]);
+        let task_steps = self.task_steps(work, tiles, longest);
 
         let (mut first, mut so_far) = (0, [0; 2]);
         while first < sequences {
             let batch = first + thread::thread_idx_x();
             let sequence = match batch < sequences {
                 true if is_bad => problem.void::<KEYS>(batch),
-                true => problem.sequence::<KEYS>(batch, false).unwrap_or(Task::ZEROED),
+                true => problem.sequence::<KEYS>(batch, false).0,
                 false => Task::ZEROED,
             };
             let (tiles, splits) = (self.tiles(&sequence), self.splits(problem, &sequence, task_steps));
@@ -168,6 +176,20 @@ impl Cut {
             thread::sync_threads();
         }
         so_far[0]
+    }
+
+    /// The most steps in a task, for so much `work` in so many `tiles`, of which the `longest` has so many steps.
+    fn task_steps(&self, work: u64, tiles: u32, longest: u32) -> u32 {
+        let share = work.div_ceil(self.workers.max(1).into()).min(i32::MAX as u64) as u32;
+        // With no more tasks than workers, none waits for another. A block is fast enough to take more than its share.
+        let in_one_round = match self.workers / tiles.max(1) {
+            0 => u32::MAX,
+            splits => longest.div_ceil(splits),
+        };
+        match in_one_round <= share + share.min(LONG_TASK).max(share / 3) {
+            true => in_one_round,
+            false => share.min(LONG_TASK).max(share.div_ceil(ROUNDS)),
+        }
     }
 
     fn tiles(&self, sequence: &Task) -> u32 {

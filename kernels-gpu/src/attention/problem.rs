@@ -101,16 +101,19 @@ impl Side {
         }
     }
 
-    /// A sequence's origin and length. A length that is out of range counts as 0, and such an offset gives `None`.
-    fn check(&self, batch: u32, [start, end]: [i64; 2], report: bool) -> Option<[u32; 2]> {
+    /// A sequence's origin and length, and whether its offsets are in order. A length that is out of range counts as 0.
+    fn check(&self, batch: u32, [start, end]: [i64; 2], report: bool) -> ([u32; 2], bool) {
         if !self.offsets.is_present() {
-            let length =
-                if self.lengths.is_present() { self.lengths.check(end, report) } else { Some(end as usize) };
-            return Some([batch, length.unwrap_or(0) as u32]);
+            let is_good = !self.lengths.is_present() || self.lengths.check(end, report).is_some();
+            return ([batch, if is_good { end as u32 } else { 0 }], true);
         }
-        let up_to = |most: usize, offset| Ids { limit: most + 1, ..self.offsets }.check(offset, report);
-        let start = up_to(self.offsets.check(end, report)?, start)?;
-        Some([start, up_to(start + self.longest as usize, end)? - start].each(|index| index as u32))
+        let up_to = |most: i64, offset| {
+            Ids { limit: most as usize + 1, ..self.offsets }.check(offset, report).is_some()
+        };
+        let is_good = self.offsets.check(end, report).is_some()
+            && up_to(end, start)
+            && up_to(start + i64::from(self.longest), end);
+        ([start as u32, (end as u32).wrapping_sub(start as u32)], is_good)
     }
 }
 
@@ -122,6 +125,12 @@ impl Problem {
     /// `report` it.
     pub(super) fn mask(&self, batch: u32, report: bool) -> Mask {
         self.mask_of::<false>(self.lengths(batch, report))
+    }
+
+    /// Whether the offsets, lengths and pages may be read before the wait for the previous kernel.
+    pub(super) fn is_ready(&self) -> bool {
+        let is_ready = |side: &Side| side.offsets.is_ready & side.lengths.is_ready;
+        is_ready(&self.queries) & is_ready(&self.keys) & self.pages.table.is_ready
     }
 
     /// Only a `PLANNED` kernel has a window.
@@ -152,20 +161,24 @@ impl Problem {
         self.batches + 2 * u32::from(self.side::<KEYS>().offsets.is_present())
     }
 
-    /// One of those, or `None` if an offset is out of range or out of order.
-    pub(super) fn sequence<const KEYS: bool>(&self, batch: u32, report: bool) -> Option<Task> {
+    /// One of those, and whether its offsets are in range and in order. The undefined half of an `Option` would hold
+    /// registers all through the loop over the tasks.
+    pub(super) fn sequence<const KEYS: bool>(&self, batch: u32, report: bool) -> (Task, bool) {
         let (side, own) = (self.side::<KEYS>(), usize::from(KEYS));
         if batch >= self.batches {
             let is_first = batch == self.batches;
-            let edge = side.offsets.get(if is_first { 0 } else { self.batches as usize }, report)? as u32;
-            let (start, end) = if is_first { (0, edge) } else { (edge, side.positions) };
-            return Some(Task { batch, origins: [start; 2], positions: end - start, ..Task::ZEROED });
+            let edge = side.offsets.read(if is_first { 0 } else { self.batches as usize });
+            let (start, end) = if is_first { (0, edge as u32) } else { (edge as u32, side.positions) };
+            let task =
+                Task { batch, origins: [start; 2], positions: end.wrapping_sub(start), ..Task::ZEROED };
+            return (task, side.offsets.check(edge, report).is_some());
         }
         let read = [self.queries.read(batch), self.keys.read(batch)];
-        let sides = [self.queries.check(batch, read[0], report)?, self.keys.check(batch, read[1], report)?];
-        let [origins, lengths] = from_fn(|i| sides.each(|side| side[i]));
+        let (queries, is_good) = self.queries.check(batch, read[0], report);
+        let (keys, has_good_keys) = self.keys.check(batch, read[1], report && is_good);
+        let [origins, lengths] = from_fn(|i| [queries[i], keys[i]]);
         let positions = if side.offsets.is_present() { lengths[own] } else { side.positions };
-        Some(Task { batch, origins, lengths, positions, ..Task::ZEROED })
+        (Task { batch, origins, lengths, positions, ..Task::ZEROED }, is_good && has_good_keys)
     }
 
     /// What takes a sequence's place if any has a bad offset: together they give every row zeros, once.

@@ -5,7 +5,7 @@ use core::f32::consts::LOG2_E;
 use warpsmith_blocks::element::Float;
 use warpsmith_blocks::gemm::epilogue::Matrix;
 use warpsmith_blocks::real::Real;
-use warpsmith_blocks::tile::strip::{self, Strip};
+use warpsmith_blocks::tile::strip;
 use warpsmith_simt::compact::{Each, from_fn};
 use warpsmith_simt::float::{fma_f32, log2_f32, max_f32};
 
@@ -36,7 +36,7 @@ pub(super) struct Corner {
 impl Scoring {
     /// Scales and caps `scores`. `with_slope`, their weights come out times the cap's slope, as the scores' gradients
     /// need them.
-    pub(super) fn cap<const N: usize>(&self, scores: &mut Strip<N>, with_slope: bool) {
+    pub(super) fn cap<const N: usize, const W: usize>(&self, scores: &mut [[f32; W]; N], with_slope: bool) {
         strip::update(scores, |score, _, _| score * self.factor);
         if self.cap != 0.0 {
             strip::update(scores, |score, _, _| {
@@ -48,7 +48,7 @@ impl Scoring {
     }
 
     /// Adds the bias, if there is one, to the scores of the queries and keys within these `lengths`.
-    pub(super) fn add_bias<T: Half>(&self, scores: &mut Strip<1>, corner: &Corner, lengths: [u32; 2]) {
+    pub(super) fn add_bias<T: Half>(&self, scores: &mut [f32], corner: &Corner, lengths: [u32; 2]) {
         match (self.bias.is_present(), self.bias.wide) {
             (true, true) => self.add::<f32>(scores, corner, lengths),
             (true, false) => self.add::<T>(scores, corner, lengths),
@@ -56,7 +56,7 @@ impl Scoring {
         }
     }
 
-    fn add<B: Float<Real = f32>>(&self, scores: &mut Strip<1>, corner: &Corner, lengths: [u32; 2]) {
+    fn add<B: Float<Real = f32>>(&self, scores: &mut [f32], corner: &Corner, lengths: [u32; 2]) {
         let (strides, along) = (self.bias.strides, usize::from(corner.columns_are_keys));
         let places: [_; 2] = from_fn(|row| [corner.queries[row], corner.keys[row]]);
         let starts: [_; 2] = from_fn(|row| {
@@ -66,7 +66,7 @@ impl Scoring {
         });
         // Worked out ahead of the caller's loop, each column's offset would hold two registers.
         let (stride, mut starts) = (strides[2 + along], starts);
-        for (matrix, four) in (0..).zip(scores[0].as_chunks_mut::<4>().0) {
+        for (matrix, four) in (0..).zip(scores.as_chunks_mut::<4>().0) {
             for (i, score) in four.iter_mut().enumerate() {
                 let (row, column) = strip::place(i);
                 let (own, other) = (places[row][along] + 8 * matrix + column as i32, places[row][1 - along]);

@@ -43,9 +43,22 @@ impl Softmax {
         scores: &mut Strip<N>,
         mask: impl FnOnce(&mut Strip<N>),
     ) -> [f32; 2] {
+        let factors = self.exponentiate(scores, mask, |largest| largest);
+        self.add(scores, factors);
+        factors
+    }
+
+    /// The first half of that, for a warp that may have only some of the scores. It gets to `join` their largest with
+    /// those of the others.
+    pub fn exponentiate<const N: usize, const W: usize>(
+        &mut self,
+        scores: &mut [[f32; W]; N],
+        mask: impl FnOnce(&mut [[f32; W]; N]),
+        join: impl FnOnce([f32; 2]) -> [f32; 2],
+    ) -> [f32; 2] {
         // Scaling is part of the subtraction below, except in two rare cases.
         let mut scale = self.scale;
-        let scale_now = |scores: &mut Strip<N>, scale: &mut f32| {
+        let scale_now = |scores: &mut [[f32; W]; N], scale: &mut f32| {
             strip::update(scores, |score, _, _| score * *scale);
             *scale = 1.0;
         };
@@ -54,7 +67,7 @@ impl Softmax {
             scale_now(scores, &mut scale);
         }
         mask(scores);
-        let largest = strip::across_lanes(strip::fold(scores, max_f32), max_f32);
+        let largest = join(strip::across_lanes(strip::fold(scores, max_f32), max_f32));
         let max = [0, 1].each(|row| max_f32(self.max[row], largest[row] * scale));
         let origins = max.each(origin);
         // The largest score would be so far from its own rounded value that its weight could overflow.
@@ -64,9 +77,14 @@ impl Softmax {
         strip::update(scores, |score, row, _| exp2(fma_f32(score, scale, -origins[row])));
 
         let factors = [0, 1].each(|row| exp2(self.max[row] - origins[row]));
-        let sums = strip::fold(scores, |a, b| a + b);
-        (self.max, self.total) = (max, [0, 1].each(|row| fma_f32(self.total[row], factors[row], sums[row])));
+        self.max = max;
         factors
+    }
+
+    /// The second half, with all the `weights`.
+    pub fn add<const N: usize>(&mut self, weights: &Strip<N>, factors: [f32; 2]) {
+        let sums = strip::fold(weights, |a, b| a + b);
+        self.total = [0, 1].each(|row| fma_f32(self.total[row], factors[row], sums[row]));
     }
 
     /// The sum of each row's weights.
@@ -75,7 +93,7 @@ impl Softmax {
     }
 
     /// Normalises the weighted `sums`, and returns each row's log-sum-exp.
-    pub fn finish<const P: usize>(&self, sums: &mut Strip<P>, rows: &Rows) -> [f32; 2] {
+    pub fn finish<const N: usize, const W: usize>(&self, sums: &mut [[f32; W]; N], rows: &Rows) -> [f32; 2] {
         let totals = self.totals();
         let ends = [0, 1].each(|row| conclude(self.max[row], if rows.live[row] { totals[row] } else { 0.0 }));
         strip::update(sums, |sum, row, _| if rows.live[row] { sum * ends[row].0 } else { 0.0 });

@@ -1,6 +1,6 @@
 //! Products whose second half [gates](warpsmith_blocks::gemm::gated) their first.
 
-use super::skinny_shape;
+use warpsmith_blocks::gemm::epilogue::Scale;
 use warpsmith_blocks::gemm::gated::{self, Gated, HopperArgs, PortableArgs};
 use warpsmith_blocks::gemm::{hopper, portable, skinny};
 use warpsmith_blocks::tile::specialized;
@@ -11,6 +11,10 @@ formulas! {
     #![list(PASSES)]
     // What joins the two products of f32 or f64 factors.
     TIMES_GATE = "times_gate": |value, gate| [value * gate];
+}
+
+const fn skinny_shape(rows: u32, sums_in_order: bool) -> skinny::Shape {
+    skinny::Shape { rows, sums_in_order, is_gated: true }
 }
 
 kernels! {
@@ -35,11 +39,22 @@ kernels! {
         body: |args| gated::portable::<T, { VARIANT.0.patches::<T>() }, { VARIANT.1 }>(args, VARIANT.0),
     }
 
-    /// For a few rows.
-    SKINNY = "matmul_gated_skinny": Family<skinny::Args, skinny::Shape> {
+    /// For a few rows, on any GPU.
+    SKINNY = "matmul_gated_skinny": Family<skinny::portable::Args, skinny::Shape> {
         types: [f16, bf16],
         variants: [rows8 = skinny_shape(8, true), rows16 = skinny_shape(16, true)],
-        bounds: skinny::BOUNDS,
-        body: |args| skinny::gated::<T, { VARIANT.octets() }>(args, VARIANT),
+        bounds: skinny::portable::BOUNDS,
+        body: |args| skinny::portable::product::<T, Scale, { VARIANT.octets() }>(args, VARIANT),
+    }
+
+    /// The same, with TMA.
+    HOPPER_SKINNY = "matmul_gated_skinny_hopper": Family<skinny::hopper::Args, skinny::Shape> {
+        types: [f16, bf16],
+        variants: [
+            rows8 = skinny_shape(8, false), rows8_ordered = skinny_shape(8, true),
+            rows16 = skinny_shape(16, false), rows16_ordered = skinny_shape(16, true),
+        ],
+        bounds: skinny::hopper::BOUNDS,
+        body: |args| skinny::hopper::product::<T, Scale, { VARIANT.octets() }>(args, VARIANT),
     }
 }

@@ -24,6 +24,7 @@ pub static FAMILIES: &[&dyn Listed] = &[
     &PORTABLE_F64,
     &HOPPER_F64,
     &SKINNY,
+    &HOPPER_SKINNY,
     &FOLD,
     &dact::FAMILIES,
     &gated::FAMILIES,
@@ -71,18 +72,29 @@ pub static HOPPER_F64: Family<portable::Args, Variant> =
 pub static FOLD: Family<fold::Args> = gemm_family!(fold("matmul_fold", [f16, bf16, f32, f64], Linear<true>));
 
 const fn skinny_shape(rows: u32, sums_in_order: bool) -> skinny::Shape {
-    skinny::Shape { rows, sums_in_order }
+    skinny::Shape { rows, sums_in_order, is_gated: false }
 }
 
 kernels! {
     /// For a few rows, on any GPU.
-    SKINNY = "matmul_skinny": Family<skinny::Args, skinny::Shape> {
+    SKINNY = "matmul_skinny": Family<skinny::portable::Args, skinny::Shape> {
         types: [f16, bf16],
         variants: [
             rows8 = skinny_shape(8, false), rows8_ordered = skinny_shape(8, true),
             rows16 = skinny_shape(16, false), rows16_ordered = skinny_shape(16, true),
         ],
-        bounds: skinny::BOUNDS,
-        body: |args| skinny::product::<T, Linear<true>, { VARIANT.octets() }>(args, VARIANT),
+        bounds: skinny::portable::BOUNDS,
+        body: |args| skinny::portable::product::<T, Linear<true>, { VARIANT.octets() }>(args, VARIANT),
+    }
+
+    /// The same, with TMA.
+    HOPPER_SKINNY = "matmul_skinny_hopper": Family<skinny::hopper::Args, skinny::Shape> {
+        types: [f16, bf16],
+        variants: [
+            rows8 = skinny_shape(8, false), rows8_ordered = skinny_shape(8, true),
+            rows16 = skinny_shape(16, false), rows16_ordered = skinny_shape(16, true),
+        ],
+        bounds: skinny::hopper::BOUNDS,
+        body: |args| skinny::hopper::product::<T, Linear<true>, { VARIANT.octets() }>(args, VARIANT),
     }
 }

@@ -15,7 +15,7 @@ use warpsmith_blocks::row::{
     Budget, ColumnSums, Expression, Form, Fragment, GradientRows, Lookahead, Parameter, Row, Rows, RowsMut,
     Share, Team, Teams,
 };
-use warpsmith_blocks::row_kernels;
+use warpsmith_blocks::{block, row_kernels};
 use warpsmith_simt::Global;
 use warpsmith_simt::compact::Each;
 
@@ -108,7 +108,16 @@ pub struct ForwardArgs {
     pub y: RowsMut,
 }
 
+impl ForwardArgs {
+    /// A pass's first call. In decoding it is all latency, and the last products have pushed its weight out of L2.
+    fn start<S: Share>(&self) {
+        block::make_way();
+        self.norm.weight.prefetch::<S::Element>(self.teams.width());
+    }
+}
+
 fn norm<S: Share>(args: &ForwardArgs) {
+    args.start::<S>();
     let team = Team::<S>::new(&args.teams);
     let row = team.row();
     let standard = args.norm.standardise(row, row.load(args.x));

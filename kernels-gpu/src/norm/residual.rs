@@ -26,6 +26,7 @@ fn residual_dropout_norm<S: Share>(args: &ForwardArgs) {
 }
 
 fn forward<S: Share, const DROPS: bool>(args: &ForwardArgs) {
+    args.norm.start::<S>();
     let super::ForwardArgs { teams, norm, x, y } = &args.norm;
     let team = Team::<S>::new(teams);
     let (row, dropout) = (team.row(), OnRows::<DROPS>::new(&args.dropout));

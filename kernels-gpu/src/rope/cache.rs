@@ -3,7 +3,8 @@
 //! A block has a token. It works out the angles once, and then a team of lanes takes each head of `q`, `k` and `v`.
 
 use super::{Frequencies, Packing};
-use warpsmith_blocks::block::in_turns;
+use core::hint::select_unpredictable as select;
+use warpsmith_blocks::block::{self, in_turns};
 use warpsmith_blocks::divisor::Divisor;
 use warpsmith_blocks::element::{Element, Float};
 use warpsmith_blocks::gemm::epilogue::Matrix;
@@ -16,7 +17,7 @@ use warpsmith_simt::warp::{self, WARP_SIZE};
 use warpsmith_simt::{Arch, Bounds, Global, Plain, Shared, thread};
 
 /// The most threads in a block.
-pub const THREADS: u32 = 512;
+pub const THREADS: u32 = 384;
 /// The later slots that a thread compares at once.
 const SLOTS: usize = 4;
 
@@ -60,11 +61,12 @@ pub struct Args {
 }
 
 impl Args {
-    /// The page and the place of the block's token, unless it is skipped or a later token has the same. It has a barrier.
-    fn slot(&self) -> Option<[usize; 2]> {
+    /// The page and the place of the block's token, unless it is skipped or a later token has the same `slot`. It has a
+    /// barrier.
+    fn place(&self, slot: i64) -> Option<[usize; 2]> {
         let (token, tokens, threads) = (thread::block_idx_x(), thread::grid_dim_x(), thread::block_dim_x());
-        let (slot, mut later, mut is_overwritten) =
-            (self.slots.read(token as usize), token + 1 + thread::thread_idx_x(), false);
+        // The first threads are busy with the angles.
+        let (mut later, mut is_overwritten) = (token + threads - thread::thread_idx_x(), false);
         while later < tokens {
             let others = self
                 .slots
@@ -78,6 +80,23 @@ impl Args {
         slot.filter(|_| !is_overwritten).map(|slot| self.page_size.div_rem(slot).into())
     }
 
+    /// The head with this `index` among all of three `operands`. Keys and values are at this page and slot. Picking a
+    /// whole operand would copy the arguments to local memory.
+    fn head<T: Element>(&self, operands: &[Matrix; 3], index: u32, place: [usize; 2]) -> Head<T> {
+        let (is_query, first_value) = (index < self.heads, self.heads + self.key_heads);
+        let pick = |[q, k, v]: [usize; 3]| select(is_query, q, select(index < first_value, k, v));
+        let own = index as usize - pick([0, self.heads, first_value].each(|first| first as usize));
+        let [page, slot] = select(is_query, [0, thread::block_idx_x() as usize], place);
+        let strides: [_; 4] = from_fn(|axis| pick(from_fn(|i| operands[i].strides[axis])));
+        let start = select(
+            is_query,
+            operands[0].start,
+            select(index < first_value, operands[1].start, operands[2].start),
+        );
+        let start = start.cast().offset(page * strides[0] + slot * strides[1] + own * strides[2]);
+        Head { start, column_stride: strides[3] }
+    }
+
     /// The first columns of the two accesses of a head's `share`. The shares that turn come first.
     fn columns<const V: usize>(&self, share: u32) -> [u32; 2] {
         let first = share * V as u32;
@@ -87,9 +106,13 @@ impl Args {
         }
     }
 
+    fn own_share(&self) -> u32 {
+        thread::thread_idx_x() & ((1 << self.lanes_log2) - 1)
+    }
+
     /// Calls `visit` with each share of this lane.
     fn for_each_share<const V: usize>(&self, mut visit: impl FnMut(u32)) {
-        let mut share = thread::thread_idx_x() & ((1 << self.lanes_log2) - 1);
+        let mut share = self.own_share();
         while 2 * V as u32 * share < self.width {
             visit(share);
             share += 1 << self.lanes_log2;
@@ -134,53 +157,43 @@ struct Head<T> {
 }
 
 impl<T: Element> Head<T> {
-    fn new(Matrix { start, strides, .. }: &Matrix, [page, token]: [usize; 2], head: u32) -> Self {
-        let start =
-            start.cast::<T>().offset(page * strides[0] + token * strides[1] + head as usize * strides[2]);
-        Self { start, column_stride: strides[3] }
-    }
-
     fn at<const V: usize>(self, column: u32) -> Global<[T; V]> {
         self.start.offset(if V == 1 { column as usize * self.column_stride } else { column as usize }).cast()
     }
 }
 
 fn cache_write<T: Float, const V: usize>(args: &Args, packing: Packing) {
+    block::make_way();
     let (token, turns) = (thread::block_idx_x() as usize, Shared::<[T::Real; 2]>::base());
-    let position = if args.positions.is_present() {
-        args.positions.read(token * args.position_stride)
-    } else {
-        token as i64
+    let (first_value, own_head) = (args.heads + args.key_heads, thread::thread_idx_x() >> args.lanes_log2);
+    let fetch = |head: u32, share| {
+        let (from, exists) =
+            (args.head::<T>(&args.inputs, head, [0, token]), head < first_value + args.key_heads);
+        args.columns::<V>(share)
+            .each(|column| from.at::<V>(column).load_if(exists && column < args.width, Plain::ZEROED))
+    };
+    // Mostly a thread has just one share. Its load, the slot's and the position's are all under way together.
+    let (fetched, slot) = (fetch(own_head, args.own_share()), args.slots.read(token));
+    let position = || match args.positions.is_present() {
+        true => args.positions.read(token * args.position_stride) as f64 + args.start,
+        false => token as f64 + args.start,
     };
     in_turns(0..args.rotary_width / 2, |pair| {
-        let [(sin, cos)] = args.frequencies.turns(position as f64 + args.start, [pair as usize]);
+        let [(sin, cos)] = args.frequencies.turns(position, [pair as usize]);
         turns.offset(pair).store([sin, cos]);
     });
-    let (slot, first_value) = (args.slot(), args.heads + args.key_heads);
-    let heads = if slot.is_some() { first_value + args.key_heads } else { args.heads };
+    let place = args.place(slot);
+    let heads = if place.is_some() { first_value + args.key_heads } else { args.heads };
 
     let mut first = 0;
     while first < heads {
-        let head = first + (thread::thread_idx_x() >> args.lanes_log2);
-        let ends = |operand: usize, head, place| {
-            [
-                Head::<T>::new(&args.inputs[operand], [0, token], head),
-                Head::new(&args.outputs[operand], place, head),
-            ]
-        };
-        let ([from, to], weight) = match slot.unwrap_or([0; 2]) {
-            _ if head < args.heads => {
-                (ends(0, head, [0, token]), (args.weights[0].start, args.weights[0].wide))
-            }
-            slot if head < first_value => {
-                (ends(1, head - args.heads, slot), (args.weights[1].start, args.weights[1].wide))
-            }
-            slot => (ends(2, head - first_value, slot), (args.weights[1].start, false)),
-        };
+        let head = first + own_head;
+        let to = args.head::<T>(&args.outputs, head, place.unwrap_or([0; 2]));
+        let [q_weight, k_weight] = args.weights.each(|weight| (weight.start, weight.wide));
+        let weight = if head < args.heads { q_weight } else { k_weight };
         let exists = |column: u32| head < heads && column < args.width;
         let load = |share| {
-            args.columns::<V>(share)
-                .each(|column| T::widen(from.at::<V>(column).load_if(exists(column), Plain::ZEROED)))
+            if first == 0 && share == args.own_share() { fetched } else { fetch(head, share) }.each(T::widen)
         };
         let factors = args.weights[0].is_present().then(|| args.factors(load)).filter(|_| head < first_value);
         args.for_each_share::<V>(|share| {
@@ -214,7 +227,7 @@ kernels! {
     CACHE_WRITE = "cache_write": Family<Args, Packing> {
         types: [f16, bf16, f32, f64],
         variants: [halves = Packing::Halves, interleaved = Packing::Interleaved, single = Packing::Single],
-        bounds: Bounds::new(Arch::Sm80, THREADS, 1),
+        bounds: Bounds::new(Arch::Sm80, THREADS, 2),
         body: |args| cache_write::<T, { VARIANT.lanes(T::TYPE) }>(args, VARIANT),
     }
 }

@@ -81,9 +81,9 @@ impl Frequencies {
     }
 
     /// The sine and the cosine of each pair's angle. In f32, the product would be a hundredth of a radian off at
-    /// position 100,000, so whole turns are taken out in f64.
-    fn turns<R: Real, const N: usize>(&self, position: f64, pairs: [usize; N]) -> [(R, R); N] {
-        let (scale, frequencies) = (position * (FRAC_1_PI / 2.0), self.get(pairs));
+    /// position 100,000, so whole turns are taken out in f64. The `position` may be loaded beside the frequencies.
+    fn turns<R: Real, const N: usize>(&self, position: impl Fn() -> f64, pairs: [usize; N]) -> [(R, R); N] {
+        let (frequencies, scale) = (self.get(pairs), position() * (FRAC_1_PI / 2.0));
         from_fn(|i| {
             let turns = frequencies[i] * scale;
             (R::of(turns - turns.round_ties_even()) * R::of(2.0)).sin_cos_pi()
@@ -172,7 +172,8 @@ fn rope<T: Float, const V: usize>(args: &Args, packing: Packing) {
         Packing::Interleaved => (turner + spot(i).0 * args.turning) * (V / 2) + spot(i).1 / 2,
         _ => turner * V + i,
     });
-    let turns = args.frequencies.turns::<T::Real, V>((position as f64 + args.start) * args.direction, pairs);
+    let turns =
+        args.frequencies.turns::<T::Real, V>(|| (position as f64 + args.start) * args.direction, pairs);
 
     for (slot, packs) in packs.iter().enumerate() {
         let mut values = [T::widen(packs[0]), T::widen(packs[1])];

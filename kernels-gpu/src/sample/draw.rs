@@ -89,6 +89,7 @@ pub(super) fn sample<T: Float, const V: usize>(args: &Args) {
     let words = || Words::new(args.seeds.read(index) as u64, args.steps.read(index) as u64);
 
     let (row, mut own) = (Row::<T, V>::new(&args.logits, index), Place { logit: lowest, index: 0 });
+    row.prefetch();
     row.for_each(|logit, index| own = if logit > own.logit { Place { logit, index } } else { own });
     let max = block::reduce(0, [own.logit], lowest, Real::max);
     let class = if temperature > 0.0 && max.abs() < T::Real::INFINITY && top_k != 1 {
@@ -131,7 +132,8 @@ fn reject<T: Float, const V: usize>(
             row.for_each(|logit, index| sum = sum + weights.before(end, logit, index));
         }
         let [first, second]: [u64; 2] = words.block_with(4 * round).0.cast();
-        let (drawn, total) = draw((sum.to_f64() * UNIT) as u64, first);
+        let weight = (sum.to_f64() * UNIT) as u64;
+        let (drawn, total) = draw(weight, first);
         if round == 0 {
             limit = ((total as f64 * SLACK * f64::from(top_p)) as u64).max(1);
         } else if total < limit && !is_too_light(end) {
@@ -139,7 +141,9 @@ fn reject<T: Float, const V: usize>(
         }
         let (owner, sum) = announced(drawn.is_some(), thread::thread_idx_x(), sum);
         end = draw_among(row, owner, |logit, index| weights.before(end, logit, index) * sum.recip(), second);
-        if (top_p >= 1.0 || top_p.is_nan()) && !is_too_light(end) {
+        // Only these threads have classes before the drawn one. Mostly their whole weight is little enough to save a pass.
+        let most = block::reduce(1, [if own >= end.logit { weight } else { 0 }], 0, |a, b| a + b);
+        if (most < limit || top_p >= 1.0 || top_p.is_nan()) && !is_too_light(end) {
             return end.index;
         }
         round += 1;

@@ -1,9 +1,10 @@
 //! A row that one block goes through again and again, and the order of its elements.
 
-use warpsmith_blocks::block::REDUCTION_BYTES;
+use warpsmith_blocks::block::{REDUCTION_BYTES, in_turns};
 use warpsmith_blocks::chunk::Chunk;
 use warpsmith_blocks::element::{Float, Type};
 use warpsmith_blocks::real::Real;
+use warpsmith_simt::async_copy::LINE_BYTES;
 use warpsmith_simt::compact::from_fn;
 use warpsmith_simt::{Global, Plain, Shared, thread};
 
@@ -59,6 +60,14 @@ pub(super) struct Row<T, const V: usize> {
 impl<T: Float, const V: usize> Row<T, V> {
     pub fn new(rows: &Rows, index: usize) -> Self {
         Self { start: rows.start.cast().offset(index * rows.stride), width: rows.width }
+    }
+
+    /// Asks L2 for all of it. One block's registers hold too little for memory's latency.
+    pub fn prefetch(&self) {
+        let line = LINE_BYTES / size_of::<T>() as u32;
+        in_turns(0..self.width.div_ceil(line), |index| {
+            self.start.offset((index * line) as usize).prefetch_if(true)
+        });
     }
 
     /// Calls `visit` with each of this thread's elements and its index, in order. Those past the end are -inf.

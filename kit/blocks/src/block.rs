@@ -28,6 +28,13 @@ pub fn reduce<X: Plain, const N: usize>(
     over_warp(if lane < N as u32 * warps { partials.offset(lane).load() } else { identity }, combine)
 }
 
+/// The first call of a short kernel. If it has few blocks, the next kernel starts as soon as they have, and can load its
+/// weights while the one before still runs.
+pub fn make_way() {
+    const FEW_BLOCKS: u32 = 128;
+    thread::start_next_kernel_if(thread::grid_dim_x() <= FEW_BLOCKS);
+}
+
 /// Has the block's threads `visit` the `indices` between them.
 pub fn in_turns(indices: Range<u32>, mut visit: impl FnMut(u32)) {
     let mut index = indices.start + thread::thread_idx_x();

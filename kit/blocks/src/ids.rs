@@ -16,12 +16,14 @@ pub struct Ids {
     pub mailbox: Global<[i64; 2]>,
     /// `U32`, `I32` or `I64`.
     pub element: Type,
+    /// Whether they may be read before the wait for the previous kernel.
+    pub is_ready: bool,
 }
 
 warpsmith_simt::host_only! {
     impl Ids {
         /// An operand that is absent.
-        pub const ABSENT: Self = Self { base: Global::NULL, limit: 1, mailbox: Global::NULL, element: Type::U32 };
+        pub const ABSENT: Self = Self { base: Global::NULL, limit: 1, mailbox: Global::NULL, element: Type::U32, is_ready: true };
     }
 }
 

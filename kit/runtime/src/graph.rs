@@ -28,6 +28,8 @@ pub struct GraphMemory {
     /// By address. A temporary that is dropped during the capture leaves its memory for the next one.
     touched: HashMap<usize, (Weak<Storage>, Touched)>,
     kept: Vec<Arc<Storage>>,
+    /// Those that it touches of tensors from before the capture.
+    pub outside_bytes: usize,
     pub pool: PoolOwner,
     pub mailbox: Arc<Mailbox>,
 }
@@ -40,7 +42,19 @@ impl GraphMemory {
             }
             (Arc::downgrade(storage), Touched::default())
         });
+        let before = touched.len();
         *touched = take(touched).with(elements, access);
+        if !storage.is_from(&self.pool.0) {
+            self.outside_bytes += (touched.len() - before) * storage.dtype.size();
+        }
+    }
+
+    /// Whether a call so far writes any of these `elements`.
+    pub fn writes(&self, storage: &Arc<Storage>, elements: Range<usize>) -> bool {
+        let read = Touched::default().with(elements, Access::Read);
+        self.touched
+            .get(&Arc::as_ptr(storage).addr())
+            .is_some_and(|(_, touched)| touched.conflicts_with(&read))
     }
 }
 
@@ -80,7 +94,8 @@ impl Stream {
     /// memory are captured.
     pub fn capture<R>(&self, calls: impl FnOnce() -> Result<R>) -> Result<(Graph, R)> {
         let (pool, mailbox) = (PoolOwner::for_graph(&self.timeline), Mailbox::new(&self.timeline));
-        let memory = GraphMemory { touched: HashMap::new(), kept: Vec::new(), pool, mailbox };
+        let memory =
+            GraphMemory { touched: HashMap::new(), kept: Vec::new(), outside_bytes: 0, pool, mailbox };
         let (recording, result) = self.record_calls("capture", Some(memory), calls)?;
         Ok((Graph::new(self, recording)?, result))
     }
@@ -115,7 +130,8 @@ impl Stream {
 
 impl Graph {
     fn new(stream: &Stream, recording: Recording) -> Result<Self> {
-        let GraphMemory { touched, kept, pool, mailbox } = recording.memory.expect("a capture has memory");
+        let GraphMemory { touched, kept, pool, mailbox, .. } =
+            recording.memory.expect("a capture has memory");
         let tensors =
             touched.into_values().filter_map(|(weak, touched)| Some((weak.upgrade()?, touched))).collect();
         drop(kept);

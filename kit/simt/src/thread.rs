@@ -128,11 +128,25 @@ pub fn opaque(value: u32) -> u32 {
 /// Waits until the stream's previous kernel has finished, and lets the next one start setting up.
 ///
 /// From sm_90 on, a launch overlaps the end of the one before it. The build puts this wait before every entry's first access,
-/// unless its bounds have [`waits_itself`](crate::Bounds::waits_itself): such a body may prefetch and prepare shared
-/// memory first, but no thread touches global memory before its own call. An entry for sm_80 has one such call.
+/// unless its bounds have [`waits_itself`](crate::Bounds::waits_itself). Such a body may prefetch and prepare shared
+/// memory first, and read the operands that its call has found *ready*: no kernel that may still run writes those.
+/// A thread touches no other global memory before its own call.
 pub fn wait_for_previous_kernel() {
     forms! {
         ptx: core::arch::asm!("griddepcontrol.wait; griddepcontrol.launch_dependents;", options(nostack)),
         cpu: cpu::wait_for_previous_kernel(),
+    }
+}
+
+/// Lets the next kernel start setting up ahead of this one's own wait, if `condition` holds. It comes first in a body.
+///
+/// The next one's wait still covers all earlier kernels. Its blocks take the room that is free by then, however uneven.
+pub fn start_next_kernel_if(_condition: bool) {
+    forms! {
+        ptx: core::arch::asm!(
+            "{{ .reg .pred p; setp.ne.u32 p, {}, 0; @p griddepcontrol.launch_dependents; }}",
+            in(reg32) u32::from(_condition), options(nostack),
+        ),
+        cpu: (),
     }
 }

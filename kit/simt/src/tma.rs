@@ -20,8 +20,8 @@ pub struct TensorLayout {
     pub sizes: [u64; 4],
     /// Bytes between neighbours along the three outer axes.
     pub strides: [u64; 3],
-    /// The tile's elements along the two inner axes.
-    pub tile: [u32; 2],
+    /// The tile's elements along the three inner axes.
+    pub tile: [u32; 3],
 }
 
 impl TensorLayout {

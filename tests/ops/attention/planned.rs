@@ -69,6 +69,11 @@ fn long_and_short_sequences_are_split_by_their_own_lengths() {
         case.lengths(&[(1, 2500), (1, 3), (3, 700), (1, 0)]).paged(16).check::<bf16>(coverage);
         Case { group: 7, ..Case::new(20, 1500, 8) }.window(1200).forward_only().check::<f16>(coverage);
         Case::new(1, 1300, 136).forward_only().check::<f16>(coverage);
+        // With so many heads the keys stay whole, and a task looks up its pages several times.
+        for width in [8, 72, 136] {
+            let case = Case { key_heads: 17, batch_invariant: true, ..Case::new(1, 650, width) };
+            case.paged(16).check::<bf16>(coverage);
+        }
     });
 }
 
@@ -171,6 +176,27 @@ fn sequences_may_share_pages_and_one_graph_serves_any_lengths() -> Result<()> {
                 tolerance,
                 "the second sequence",
             );
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_graph_may_advance_its_own_lengths() -> Result<()> {
+    for stream in streams() {
+        let (q, cache) =
+            (random::<f16>(&stream, &[1, 2, 1, 8], 1), random::<f16>(&stream, &[3, 16, 1, 8], 2));
+        let (table, mut lengths) = (stream.upload(&[2, 0, 1], [1, 3])?, stream.upload(&[1], [1])?);
+        let step = stream.upload(&[20], [1])?;
+        let attend = |lengths: &Tensor<i32>| {
+            Attention::new().page_table(&table).key_lengths(lengths).forward(&stream, &q, &cache, &cache)
+        };
+        let (graph, y) = stream.capture(|| {
+            add_ids_into(&stream, InPlace, &step, &mut lengths).and_then(|()| attend(&lengths))
+        })?;
+        for length in [21, 41] {
+            graph.replay(&stream)?;
+            assert!(bits(&stream, &y) == bits(&stream, &attend(&stream.upload(&[length], [1])?)?));
         }
     }
     Ok(())

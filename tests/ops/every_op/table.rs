@@ -120,6 +120,12 @@ impl<T: Float> Inputs<T> {
         Matmul::new().add(1.0, &matmul(stream, a, a.t())?).forward(stream, a, a.t())
     }
 
+    /// So many rows of 512 that repeat `x`, for the two factors of a product.
+    fn long_rows(&self, stream: &Stream, m: usize, n: usize) -> Result<(Tensor<T>, Tensor<T>)> {
+        let rows = |count| copy(stream, self.rows(1).slice(1, ..512)?.broadcast([count, 512])?);
+        Ok((rows(m)?, rows(n)?))
+    }
+
     /// Products of `a` with itself, each times an activation's derivative at the last.
     fn dact_products(&self, stream: &Stream, a: View<T>) -> Result<Tensor<T>> {
         let step = |x: Tensor<T>, activation| {
@@ -278,6 +284,8 @@ fn table<T: Float>(stream: &Stream, shape: [usize; 2]) -> Vec<Call> {
         Matmul::new().bias(&inputs.weight).activation(Activation::Gelu).tf32(true).forward_saving(s, x.t(), dy);
         inputs.residual_product(s);
         GatedMatmul::new(Activation::Gelu).forward(s, x.slice(0, ..2)?, x.slice(0, ..8)?.t(), dy.slice(0, ..8)?.t());
+        inputs.long_rows(s, 1, 32).and_then(|(a, b)| matmul(s, &a, b.t()));
+        inputs.long_rows(s, 1, 16).and_then(|(a, b)| GatedMatmul::new(Activation::Silu).forward(s, &a, b.t(), b.t()));
         inputs.gated(s, 8);
         inputs.gated(s, 7);
         inputs.dact_products(s, inputs.by_id().slice(0, ..40)?);

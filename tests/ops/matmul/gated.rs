@@ -11,7 +11,8 @@ use proptest::sample::select;
 use std::collections::BTreeSet;
 use warpsmith::*;
 
-pub const FAMILIES: &[&str] = &["matmul_gated", "matmul_gated_hopper", "matmul_gated_skinny"];
+pub const FAMILIES: &[&str] =
+    &["matmul_gated", "matmul_gated_hopper", "matmul_gated_skinny", "matmul_gated_skinny_hopper"];
 pub const PASSES: &[&str] = &["times_gate"];
 
 const ACTIVATIONS: [Activation; 4] =
@@ -22,7 +23,7 @@ const PERIOD: usize = 37;
 fn check<T: Float>(
     coverage: &Coverage,
     [m, n, k]: [usize; 3],
-    activation: Activation,
+    (activation, is_invariant): (Activation, bool),
     by_k: bool,
     placement: Placement,
 ) {
@@ -36,7 +37,15 @@ fn check<T: Float>(
     });
     let [value, gate] = [&value, &gate].map(|weights| if by_k { weights.view() } else { weights.view().t() });
     let mut y = Placed::<T>::output(stream, &[m, n], placement);
-    coverage.run(|| GatedMatmul::new(activation).forward_into(stream, a.view(), value, gate, y.view_mut()));
+    coverage.run(|| {
+        GatedMatmul::new(activation).batch_invariant(is_invariant).forward_into(
+            stream,
+            a.view(),
+            value,
+            gate,
+            y.view_mut(),
+        )
+    });
 
     let dot = |factor: usize, i: usize| {
         (0..k)
@@ -56,20 +65,31 @@ fn check<T: Float>(
 fn check_each_kernel<T: Float>(coverage: &Coverage) {
     let sides = [5, 13, 27, 56, 120, 248, 504, 1016, 2040];
     let mut sizes = Vec::from_iter(
-        sides.iter().flat_map(|&m| sides[3..].iter().flat_map(move |&n| [[m, n, 328], [m, n, 1008]])),
+        sides.iter().flat_map(|&m| sides[3..].iter().flat_map(move |&n| [328, 1008, 576].map(|k| [m, n, k]))),
     );
+    sizes.extend([5, 13].map(|m| [m, 8 * coverage.stream.device().multiprocessors() as usize - 8, 2048]));
     sizes.sort_by_key(|[m, n, k]| m * n * k);
     let (stream, mut activations) = (coverage.stream, ACTIVATIONS.into_iter().cycle());
-    for by_k in [false, true] {
-        let mut seen = BTreeSet::new();
+    let mut seen = BTreeSet::new();
+    for (by_k, is_invariant) in [(false, false), (false, true), (true, false)] {
+        if by_k {
+            seen.clear();
+        }
         for &size @ [m, n, k] in &sizes {
             let plan = stream.plan(|| {
                 let weights = stream.empty::<T>(if by_k { [k, n] } else { [n, k] })?;
                 let weights = if by_k { weights.view() } else { weights.t() };
-                GatedMatmul::new(Activation::Silu).forward(stream, &stream.empty([m, k])?, weights, weights)
+                let gated = GatedMatmul::new(Activation::Silu).batch_invariant(is_invariant);
+                gated.forward(stream, &stream.empty([m, k])?, weights, weights)
             });
             if plan.unwrap().kernels().any(|kernel| kernel.starts_with("matmul") && seen.insert(kernel)) {
-                check::<T>(coverage, size, activations.next().unwrap(), by_k, Placement::Dense);
+                check::<T>(
+                    coverage,
+                    size,
+                    (activations.next().unwrap(), is_invariant),
+                    by_k,
+                    Placement::Dense,
+                );
             }
         }
     }
@@ -87,8 +107,8 @@ fn every_kernel_matches_the_reference() {
 fn wider_types_take_two_products() {
     on_every_device(|coverage| {
         for (size, placement) in [([9, 40, 33], Placement::Dense), ([70, 7, 300], Placement::Transposed)] {
-            check::<f32>(coverage, size, Activation::Silu, false, placement);
-            check::<f64>(coverage, size, Activation::Gelu, true, placement);
+            check::<f32>(coverage, size, (Activation::Silu, false), false, placement);
+            check::<f64>(coverage, size, (Activation::Gelu, false), true, placement);
         }
     });
 }
@@ -135,6 +155,6 @@ proptest! {
 
     #[test]
     fn any_size_in_any_layout(size in (0usize..9, 1usize..200, 0usize..300), activation in select(&ACTIVATIONS[..]), by_k: bool, placement in any_placement()) {
-        on_every_device(|coverage| check::<bf16>(coverage, [size.0 * size.0, size.1, size.2], activation, by_k, placement));
+        on_every_device(|coverage| check::<bf16>(coverage, [size.0 * size.0, size.1, size.2], (activation, false), by_k, placement));
     }
 }

@@ -1,7 +1,8 @@
 mod case;
 pub mod dact;
 pub mod gated;
-pub mod invariance;
+mod invariance;
+pub mod skinny;
 
 use crate::support::{
     Array, Coverage, Families, Placement, for_each_float, is_quick, is_unpooled, required_gpu, streams,

@@ -30,6 +30,23 @@ fn a_replay_gives_the_bits_of_the_calls_on_each_new_input() -> Result<()> {
 }
 
 #[test]
+fn only_what_a_graph_has_not_yet_written_is_ready() -> Result<()> {
+    let stream = Device::cpu().stream()?;
+    let is_ready = |view: View<f32>| stream.call("op", |call| Ok(call.input("x", view)?.is_ready()));
+    let mut x = stream.zeros::<f32>([8])?;
+    assert!(!is_ready(x.view())?);
+    let (_, found) = stream.capture(|| {
+        let before = is_ready(x.view())?;
+        let as_output =
+            stream.call("op", |call| Ok(call.output("y", x.view_mut().slice(0, 6..)?)?.is_ready()))?;
+        let temporary = is_ready(stream.empty([8])?.view())?;
+        Ok([before, is_ready(x.slice(0, ..6)?)?, as_output, is_ready(x.slice(0, ..7)?)?, temporary])
+    })?;
+    assert_eq!(found, [true, true, false, false, false]);
+    Ok(())
+}
+
+#[test]
 fn capturing_runs_nothing_and_an_empty_graph_replays() -> Result<()> {
     for stream in streams() {
         let mut x = stream.upload(&[7], [1])?;

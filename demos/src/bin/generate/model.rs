@@ -10,13 +10,19 @@ struct Linear<T> {
     bias: Option<Tensor<T>>,
 }
 
+enum Norm<T> {
+    Plain(Tensor<T>),
+    /// Gemma's, which `T` would round.
+    PlusOne(Tensor<f32>),
+}
+
 struct Layer<T> {
     /// Before attention, and before the feed-forward network.
-    norms: [Tensor<f32>; 2],
+    norms: [Norm<T>; 2],
     /// Gemma's, after each of those.
-    post_norms: Option<[Tensor<f32>; 2]>,
+    post_norms: Option<[Norm<T>; 2]>,
     /// Qwen's, for each head of the queries and of the keys.
-    head_norms: Option<[Tensor<f32>; 2]>,
+    head_norms: Option<[Tensor<T>; 2]>,
     qkv: Linear<T>,
     out: Linear<T>,
     window: Option<usize>,
@@ -29,7 +35,7 @@ pub struct Model<'a, T> {
     pub config: &'a Config,
     embedding: Tensor<T>,
     layers: Vec<Layer<T>>,
-    norm: Tensor<f32>,
+    norm: Norm<T>,
     head: Option<Tensor<T>>,
     frequencies: Tensor<f64>,
     activation: Activation,
@@ -61,12 +67,15 @@ impl Loader<'_, '_> {
         Ok(Linear { weight: self.weights.take(self.stream, &named("weight"), &[inputs])?, bias })
     }
 
-    fn norm(&mut self, name: &str, width: usize) -> anyhow::Result<Tensor<f32>> {
-        let weight = self.weights.take(self.stream, &[(format!("{name}.weight"), width)], &[])?;
-        Ok(if self.config.model_type == Family::Gemma2 {
-            add_scalar(self.stream, &weight, 1.0)?
-        } else {
-            weight
+    fn vector<T: Float>(&mut self, name: &str, len: usize) -> anyhow::Result<Tensor<T>> {
+        self.weights.take(self.stream, &[(format!("{name}.weight"), len)], &[])
+    }
+
+    fn norm<T: Float>(&mut self, name: &str) -> anyhow::Result<Norm<T>> {
+        let width = self.config.hidden_size.get();
+        Ok(match self.config.model_type {
+            Family::Gemma2 => Norm::PlusOne(add_scalar(self.stream, &self.vector(name, width)?, 1.0)?),
+            _ => Norm::Plain(self.vector(name, width)?),
         })
     }
 
@@ -74,11 +83,8 @@ impl Loader<'_, '_> {
         let (config, prefix) = (self.config, format!("model.layers.{index}."));
         let ([heads, key_heads, size], hidden, inner) =
             (config.heads(), config.hidden_size.get(), config.intermediate_size);
-        let mut norms = |[a, b]: [&str; 2], width| {
-            anyhow::Ok([
-                self.norm(&format!("{prefix}{a}"), width)?,
-                self.norm(&format!("{prefix}{b}"), width)?,
-            ])
+        let mut norms = |[a, b]: [&str; 2]| {
+            anyhow::Ok([self.norm(&format!("{prefix}{a}"))?, self.norm(&format!("{prefix}{b}"))?])
         };
         let (is_gemma, is_qwen) = (config.model_type == Family::Gemma2, config.model_type == Family::Qwen3);
         let qkv = [
@@ -87,17 +93,19 @@ impl Loader<'_, '_> {
             ("self_attn.v_proj", key_heads * size),
         ];
         Ok(Layer {
-            norms: norms(
-                [
-                    "input_layernorm",
-                    if is_gemma { "pre_feedforward_layernorm" } else { "post_attention_layernorm" },
-                ],
-                hidden,
-            )?,
+            norms: norms([
+                "input_layernorm",
+                if is_gemma { "pre_feedforward_layernorm" } else { "post_attention_layernorm" },
+            ])?,
             post_norms: is_gemma
-                .then(|| norms(["post_attention_layernorm", "post_feedforward_layernorm"], hidden))
+                .then(|| norms(["post_attention_layernorm", "post_feedforward_layernorm"]))
                 .transpose()?,
-            head_norms: is_qwen.then(|| norms(["self_attn.q_norm", "self_attn.k_norm"], size)).transpose()?,
+            head_norms: is_qwen
+                .then(|| {
+                    let mut weight = |side| self.vector(&format!("{prefix}self_attn.{side}_norm"), size);
+                    anyhow::Ok([weight("q")?, weight("k")?])
+                })
+                .transpose()?,
             qkv: self.linear(&prefix, &qkv, hidden, config.attention_bias)?,
             out: self.linear(
                 &prefix,
@@ -130,7 +138,7 @@ impl<'a, T: Float> Model<'a, T> {
             layers: (0..config.num_hidden_layers)
                 .map(|index| loader.layer(index))
                 .collect::<anyhow::Result<_>>()?,
-            norm: loader.norm("model.norm", config.hidden_size.get())?,
+            norm: loader.norm("model.norm")?,
             head: has_head.then(|| loader.matrix("lm_head", words)).transpose()?,
             frequencies: stream.upload(&frequencies, [frequencies.len()])?,
             activation: config.activation()?,
@@ -220,7 +228,7 @@ impl<'a, T: Float> Model<'a, T> {
         stream: &Stream,
         linear: &Linear<T>,
         x: &Tensor<T>,
-        norm: Option<&Tensor<f32>>,
+        norm: Option<&Norm<T>>,
         sum: &mut Tensor<T>,
     ) -> Result<()> {
         let (matmul, weight) = (self.matmul(linear.bias.as_ref()), linear.weight.t());
@@ -239,7 +247,11 @@ impl<'a, T: Float> Model<'a, T> {
         bias.into_iter().fold(Matmul::new().batch_invariant(self.batch_invariant), Matmul::bias)
     }
 
-    fn norm<'b>(&self, weight: &'b Tensor<f32>) -> RmsNorm<'b> {
-        RmsNorm::new(self.config.rms_norm_eps).weight(weight)
+    fn norm<'b>(&self, norm: &'b Norm<T>) -> RmsNorm<'b> {
+        let op = RmsNorm::new(self.config.rms_norm_eps);
+        match norm {
+            Norm::Plain(weight) => op.weight(weight),
+            Norm::PlusOne(weight) => op.weight(weight),
+        }
     }
 }

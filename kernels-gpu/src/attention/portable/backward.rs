@@ -69,7 +69,7 @@ fn score<T: Half>(
     if scoring.is_applied {
         scoring.cap(scores, with_slope);
         let task = task();
-        scoring.add_bias::<T>(scores, &corner(&task), task.lengths);
+        scoring.add_bias::<T>(&mut scores[0], &corner(&task), task.lengths);
     }
 }
 
@@ -102,42 +102,33 @@ fn query_pass<T: Half, const P: usize, const S: usize, const PLANNED: bool>(
             ([task.origins[1], problem.group.div_rem(task.head).0], [task.lengths[1], problem.width]);
         copy_pair::<T, P, S>(stage, [&args.k, &args.v], head, size, sweep.first(step), fresh_thread());
     };
-    buffered::<P, _>(
-        sweep.steps,
-        |step| step,
-        fill,
-        |step, stage| {
-            let ([k, v], first) = (pair::<T, P, S>(stage), sweep.first(step));
-            let rows_again = rows_of(&current());
-            let again = |tensor: &Heads, index| {
-                [tensor.slice::<T>(&rows_again, index, thread::opaque(problem.width))]
+    buffered::<P>(sweep.steps, fill, |step, stage| {
+        let ([k, v], first) = (pair::<T, P, S>(stage), sweep.first(step));
+        let rows_again = rows_of(&current());
+        let again =
+            |tensor: &Heads, index| [tensor.slice::<T>(&rows_again, index, thread::opaque(problem.width))];
+        let [mut weights] =
+            k.dot(|index| q.map_or_else(|| again(&args.q, index), |q| [strip::slice(&q, index)]));
+        if PLANNED {
+            let (queries, keys) =
+                (rows.positions.each(|query| query as i32), [first + strip::first_column() as i32; 2]);
+            let corner = |task: &Task| Corner {
+                batch: task.batch,
+                heads: [task.head; 2],
+                queries,
+                keys,
+                columns_are_keys: true,
             };
-            let [mut weights] =
-                k.dot(|index| q.map_or_else(|| again(&args.q, index), |q| [strip::slice(&q, index)]));
-            if PLANNED {
-                let (queries, keys) =
-                    (rows.positions.each(|query| query as i32), [first + strip::first_column() as i32; 2]);
-                let corner = |task: &Task| Corner {
-                    batch: task.batch,
-                    heads: [task.head; 2],
-                    queries,
-                    keys,
-                    columns_are_keys: true,
-                };
-                score::<T>(args, &current, &mut weights, corner, true);
-            }
-            statistics.weigh(
-                &mut weights,
-                problem.binary_scale,
-                mask.hides_keys::<1>(top, first),
-                |weights| mask.mask_keys(weights, rows.positions, top, first, 0.0),
-            );
-            let [gradients] =
-                v.dot(|index| if P > NARROW { again(&args.dy, index) } else { [strip::slice(&dy, index)] });
-            let gradients = headroom.round::<1, P>(statistics.score_gradients(&weights, gradients), &mut dq);
-            k.weigh(from_mut(&mut dq), &[gradients]);
-        },
-    );
+            score::<T>(args, &current, &mut weights, corner, true);
+        }
+        statistics.weigh(&mut weights, problem.binary_scale, mask.hides_keys::<1>(top, first), |weights| {
+            mask.mask_keys(weights, rows.positions, top, first, 0.0)
+        });
+        let [gradients] =
+            v.dot(|index| if P > NARROW { again(&args.dy, index) } else { [strip::slice(&dy, index)] });
+        let gradients = headroom.round::<1, P>(statistics.score_gradients(&weights, gradients), &mut dq);
+        k.weigh(from_mut(&mut dq), &[gradients]);
+    });
     let rows = rows_of(&current());
     args.dq.complete::<T, P, S>(&mut dq, headroom.scales(problem.scale), &rows, problem.width);
     args.dq.heads.store::<T, P, S>(&rows, problem.width, &dq);
@@ -187,43 +178,37 @@ fn key_pass<T: Half, const P: usize, const S: usize, const PLANNED: bool>(
         async_copy::copy_if(16 * thread < InColumns::bytes(ROWS), to, from, 16);
     };
     let ([mut dk, mut dv], mut headroom) = ([[[0.0; _]; P]; 2], Headroom::<T>::new(problem.scale));
-    buffered::<P, _>(
-        sweep.steps * group,
-        |step| step,
-        fill,
-        |step, stage| {
-            let ([q, dy], statistics, first) =
-                (pair::<T, P, S>(stage), InColumns(statistics(stage).cast()), first_of(step));
-            let [mut weights] = q.dot(|index| kept(0, index));
-            if PLANNED {
-                let (queries, keys) =
-                    ([first + strip::first_column() as i32; 2], strip::rows(top).each(|key| key as i32));
-                let corner = |task: &Task| Corner {
-                    batch: task.batch,
-                    heads: [head_of(task, step); 2],
-                    queries,
-                    keys,
-                    columns_are_keys: false,
-                };
-                score::<T>(args, &current, &mut weights, corner, wanted[0]);
-            }
-            statistics.weigh(
-                &mut weights,
-                problem.binary_scale,
-                mask.hides_queries::<1>(top, first),
-                |weights| mask.mask_queries(weights, top, first),
-            );
-            if wanted[1] {
-                dy.weigh(from_mut(&mut dv), &[strip::pack::<T, 1>(&weights)]);
-            }
-            if wanted[0] {
-                let [gradients] = dy.dot(|index| kept(1, index));
-                let gradients =
-                    headroom.round::<1, P>(statistics.score_gradients(&weights, gradients), &mut dk);
-                q.weigh(from_mut(&mut dk), &[gradients]);
-            }
-        },
-    );
+    buffered::<P>(sweep.steps * group, fill, |step, stage| {
+        let ([q, dy], statistics, first) =
+            (pair::<T, P, S>(stage), InColumns(statistics(stage).cast()), first_of(step));
+        let [mut weights] = q.dot(|index| kept(0, index));
+        if PLANNED {
+            let (queries, keys) =
+                ([first + strip::first_column() as i32; 2], strip::rows(top).each(|key| key as i32));
+            let corner = |task: &Task| Corner {
+                batch: task.batch,
+                heads: [head_of(task, step); 2],
+                queries,
+                keys,
+                columns_are_keys: false,
+            };
+            score::<T>(args, &current, &mut weights, corner, wanted[0]);
+        }
+        statistics.weigh(
+            &mut weights,
+            problem.binary_scale,
+            mask.hides_queries::<1>(top, first),
+            |weights| mask.mask_queries(weights, top, first),
+        );
+        if wanted[1] {
+            dy.weigh(from_mut(&mut dv), &[strip::pack::<T, 1>(&weights)]);
+        }
+        if wanted[0] {
+            let [gradients] = dy.dot(|index| kept(1, index));
+            let gradients = headroom.round::<1, P>(statistics.score_gradients(&weights, gradients), &mut dk);
+            q.weigh(from_mut(&mut dk), &[gradients]);
+        }
+    });
 
     // The sweep has no registers to keep the task.
     let rows = rows_of(if PLANNED { current() } else { regular_task::<true>(args) });

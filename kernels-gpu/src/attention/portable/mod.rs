@@ -1,11 +1,14 @@
 //! The passes on any GPU: a block for each tile, whose threads both copy the other side and multiply by it.
 
 pub(super) mod backward;
+mod decode;
 pub(super) mod forward;
+mod keys;
+mod queries;
 
-use super::Half;
 use super::gradients::InColumns;
 use super::operands::Heads;
+use super::{Half, plan};
 use warpsmith_blocks::tile::{PATCH_ROWS, Panel, ROW_BYTES};
 use warpsmith_simt::warp::WARP_SIZE;
 use warpsmith_simt::{Arch, Bounds, Shared, async_copy, thread};
@@ -22,9 +25,17 @@ pub(super) const fn bounds(blocks_per_sm: u32) -> Bounds {
 /// The patches of the widest head that has two stages, and whose kept operands are held in registers or in a third.
 const NARROW: usize = 2;
 
-/// Shared memory for the forward pass: two stages or, for the widest heads, one and the queries.
-pub const fn forward_shared_bytes(patches: usize) -> u32 {
-    if patches > NARROW { 3 * pair_bytes(patches) / 2 } else { 2 * pair_bytes(patches) }
+/// The most that the planned forward pass has. In decoding, only the bytes in flight decide its speed.
+pub const MOST_STAGES: u32 = 4;
+
+/// Shared memory for the forward pass: its `stages` or, for the widest heads, one and the queries.
+pub const fn forward_shared_bytes(patches: usize, stages: u32) -> u32 {
+    if patches > NARROW { 3 * pair_bytes(patches) / 2 } else { stages * pair_bytes(patches) }
+}
+
+/// The same for the planned one, which also keeps its task and where its keys lie.
+pub const fn planned_shared_bytes(patches: usize, stages: u32) -> u32 {
+    forward_shared_bytes(patches, stages) + keys::places_bytes(patches) + plan::TASK_BYTES
 }
 
 /// Shared memory for the first backward pass: its stages.
@@ -69,27 +80,21 @@ fn copy_pair<T: Half, const P: usize, const S: usize>(
 }
 
 /// Calls `visit` for each step and its stage. With two stages, the copies that `fill` starts for the next step are
-/// under way meanwhile. It gets what `locate` has loaded for that step, during the wait for this one.
-fn buffered<const P: usize, Place>(
-    steps: u32,
-    locate: impl Fn(u32) -> Place,
-    fill: impl Fn(Place, u32),
-    mut visit: impl FnMut(u32, u32),
-) {
+/// under way meanwhile.
+fn buffered<const P: usize>(steps: u32, fill: impl Fn(u32, u32), mut visit: impl FnMut(u32, u32)) {
     let is_double = stages(P) == 2;
     if is_double && steps > 0 {
-        fill(locate(0), 0);
+        fill(0, 0);
     }
     for step in 0..steps {
         if !is_double {
             thread::sync_threads();
-            fill(locate(step), 0);
+            fill(step, 0);
         }
         async_copy::commit();
-        let next = (is_double && step + 1 < steps).then(|| locate(step + 1));
         wait_for_copies();
-        if let Some(next) = next {
-            fill(next, (step + 1) % 2);
+        if is_double && step + 1 < steps {
+            fill(step + 1, (step + 1) % 2);
         }
         visit(step, step % stages(P));
     }

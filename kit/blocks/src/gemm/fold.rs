@@ -34,6 +34,7 @@ pub struct Args {
 
 /// The kernel's body, for factors of the type `T`.
 pub fn fold<T: Float, E: Epilogue>(args: &Args) {
+    crate::block::make_way();
     let index = thread::block_idx_x() as usize * BOUNDS.threads as usize + thread::thread_idx_x() as usize;
     if index >= args.groups {
         return;

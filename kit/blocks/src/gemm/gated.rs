@@ -46,6 +46,10 @@ impl<T: Plain> hopper::Loader<T> for Paired<hopper::Dense> {
         self.0[0].transposed
     }
 
+    fn is_ready(&self) -> bool {
+        self.0[0].is_ready & self.0[1].is_ready
+    }
+
     fn start(
         &self,
         maps: [&TensorMap; 2],
@@ -93,7 +97,7 @@ impl<T: Plain, const TRANSPOSED: bool> portable::Loader<T, TRANSPOSED> for Paire
 }
 
 /// The activation of some `gates`. Every kernel has this one, so all give the same bits.
-pub(super) fn activated<const N: usize>(args: &epilogue::Args, gates: [f32; N]) -> [f32; N] {
+pub(in crate::gemm) fn activated<const N: usize>(args: &epilogue::Args, gates: [f32; N]) -> [f32; N] {
     args.activation.apply(gates, true)
 }
 

@@ -10,7 +10,7 @@ use crate::element::{Float, PACK_BYTES};
 use crate::real::Real;
 use warpsmith_simt::async_copy::LINE_BYTES;
 use warpsmith_simt::compact::{Each, repeat};
-use warpsmith_simt::{Global, Plain};
+use warpsmith_simt::{Global, Plain, thread};
 
 /// Rows to read. Each row's elements are adjacent.
 #[derive(Clone, Copy, Debug)]
@@ -104,6 +104,14 @@ impl Parameter {
     pub fn skip<T: Float>(self, index: usize) -> Self {
         let size = if self.is_wider_than::<T>() { size_of::<T::Real>() } else { size_of::<T>() };
         Self { base: self.base.offset(index * size).settled(), ..self }
+    }
+
+    /// Has the first block ask L2 for the start of its `len` elements, a line for each thread.
+    pub fn prefetch<T: Float>(self, len: usize) {
+        let size = if self.is_wider_than::<T>() { size_of::<T::Real>() } else { size_of::<T>() };
+        let byte = (thread::thread_idx_x() * LINE_BYTES) as usize;
+        let is_wanted = (thread::block_idx_x() == 0) & (self.form != Form::Absent) & (byte < len * size);
+        self.base.offset(byte).prefetch_if(is_wanted);
     }
 
     /// One element if `wanted`, or `absent`, which `T` holds exactly.

@@ -49,6 +49,13 @@ warpsmith_simt::host_only! {
     }
 }
 
+impl Teams {
+    /// Columns in every row.
+    pub fn width(&self) -> usize {
+        self.width
+    }
+}
+
 /// The most bytes in one of the [`Parts`] of a row, which four warps hold.
 pub const PART_BYTES: usize = 8 << 10;
 

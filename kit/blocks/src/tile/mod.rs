@@ -28,7 +28,6 @@ pub use arena::{Arena, Region};
 pub use copy::{PARTS, Source, TileCopy};
 pub use panel::Panel;
 pub use patch::{MOST_PATCHES, PATCH_COLUMNS, PATCH_ROWS, Patch, Staging, TmaStaging, with_nth};
-pub(crate) use product::load_square;
 pub use product::{Portion, Product};
 pub use ring::{Ring, Stage, Stages};
 pub use swizzle::{ROW_BYTES, TILE_ALIGNMENT, Tile, depth};

@@ -2,7 +2,7 @@
 
 use super::patch::PATCH_COLUMNS;
 use super::product::load_square;
-use super::strip::{self, Packed, Strip};
+use super::strip::{self, Packed, Slices, Strip};
 use super::swizzle::{ROW_BYTES, Tile};
 use core::ops::Range;
 use warpsmith_simt::compact::from_fn;
@@ -81,11 +81,8 @@ impl<T: Factor, const P: usize, const S: usize> Panel<T, P, S> {
                 let left = panel as u32 * PATCH_COLUMNS;
                 let (to, from) =
                     (self.tile(panel).at(lane, [pass * (threads / 8), 0]), from.offset(left as usize));
-                async_copy::copy::<[u32; 4]>(
-                    to,
-                    from.cast(),
-                    if exists && left + lane[1] < columns { 16 } else { 0 },
-                );
+                let exists = exists & (left + lane[1] < columns);
+                async_copy::copy_or_zero_if::<[u32; 4]>(true, to, from.cast(), exists, 16);
             }
         }
     }
@@ -123,6 +120,35 @@ impl<T: Factor, const P: usize, const S: usize> Panel<T, P, S> {
                 accumulate(sums, slices, a, tile, index as u32 * SLICE);
             }
         }
+    }
+
+    /// The slice of [`dot`](Self::dot) with this `index`, bit for bit.
+    pub fn dot_slice(self, index: u32, a: &Packed<P>) -> Slices<1> {
+        let lines: [_; S] = from_fn(|depth| {
+            let (tile, k) = self.columns(depth);
+            load_slice(tile.skip(index * SLICE), 0, k)
+        });
+        let mut sums = [[0.0; _]];
+        (0..S).for_each(|depth| multiply_slice::<T>(&mut sums[0], strip::slice(a, depth), lines[depth]));
+        sums
+    }
+
+    /// The `N` slices of [`weigh`](Self::weigh) from the `first` on, likewise. They lie in one patch.
+    pub fn weigh_slices<const N: usize>(self, first: u32, sums: &mut Slices<N>, weights: &Packed<1>) {
+        let tile = Tile::<T, true>::new(self.panel(first as usize / SLICES));
+        let own = |index: usize| tile.skip((first % SLICES as u32 + index as u32) * SLICE);
+        let lines: [[_; N]; SLICES] =
+            from_fn(|depth| from_fn(|index| load_slice(own(index), 0, depth as u32 * SLICE)));
+        for (depth, lines) in lines.iter().enumerate() {
+            (0..N).for_each(|index| {
+                multiply_slice::<T>(&mut sums[index], strip::slice(weights, depth), lines[index])
+            });
+        }
+    }
+
+    /// The memory of the 16 rows from `top` on, in the first patch.
+    pub fn rows_from<U: Plain>(self, top: u32) -> Shared<U> {
+        self.start.offset(top * PATCH_COLUMNS).cast()
     }
 
     /// Starts `A B^T` for a panel of `64 N` rows, as one group of [`wgmma`]s.
@@ -192,11 +218,20 @@ fn accumulate<T: Factor, const TRANSPOSED: bool, const P: usize, const M: usize>
     k: u32,
 ) {
     for slice in slices {
-        let b = load_square(b, [(slice % SLICES) as u32 * SLICE, k], |n| [n / 2, n % 2]);
+        let b = load_slice(b, (slice % SLICES) as u32 * SLICE, k);
         for strip in 0..M {
-            let sums = sums[strip].as_flattened_mut().as_chunks_mut::<4>().0;
-            mma::multiply::<T>(&mut sums[2 * slice], a[strip], [b[0], b[1]]);
-            mma::multiply::<T>(&mut sums[2 * slice + 1], a[strip], [b[2], b[3]]);
+            multiply_slice::<T>(&mut sums[strip].as_flattened_mut().as_chunks_mut().0[slice], a[strip], b);
         }
     }
+}
+
+/// 16 lines by 16 k, as two right factors.
+fn load_slice<T: Factor, const TRANSPOSED: bool>(tile: Tile<T, TRANSPOSED>, line: u32, k: u32) -> [u32; 4] {
+    load_square(tile, [line, k], |n| [n / 2, n % 2])
+}
+
+fn multiply_slice<T: Factor>(sums: &mut [f32; 8], a: [u32; 4], b: [u32; 4]) {
+    let sums = sums.as_chunks_mut::<4>().0;
+    mma::multiply::<T>(&mut sums[0], a, [b[0], b[1]]);
+    mma::multiply::<T>(&mut sums[1], a, [b[2], b[3]]);
 }

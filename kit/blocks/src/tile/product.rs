@@ -50,7 +50,7 @@ pub trait Product: Float {
 }
 
 /// Loads 16 lines by 16 k from `corner` on, as four 8 x 8 matrices. `order` gives each one's line and k, in eights.
-pub(crate) fn load_square<T: Factor, const TRANSPOSED: bool>(
+pub(super) fn load_square<T: Factor, const TRANSPOSED: bool>(
     tile: Tile<T, TRANSPOSED>,
     corner: [u32; 2],
     order: impl Fn(u32) -> [u32; 2],

@@ -51,10 +51,10 @@ impl Stage {
 impl Ring {
     /// More would hide no more latency.
     pub const MOST_STAGES: u32 = 16;
-    pub(super) const BARRIER_BYTES: u32 = 2 * Self::MOST_STAGES * size_of::<u64>() as u32;
+    pub(crate) const BARRIER_BYTES: u32 = 2 * Self::MOST_STAGES * size_of::<u64>() as u32;
 
     /// Takes as many buffers from `arena` as end within its `capacity`.
-    pub(super) const fn new(stages: Stages, barriers: Region, arena: &mut Arena, capacity: u32) -> Self {
+    pub(crate) const fn new(stages: Stages, barriers: Region, arena: &mut Arena, capacity: u32) -> Self {
         let room = (capacity - arena.used().next_multiple_of(TILE_ALIGNMENT)) / stages.pitch();
         let count = if room < stages.most { room } else { stages.most };
         assert!(0 < count && count <= Self::MOST_STAGES, "a ring has 1 to 16 stages");
@@ -63,7 +63,7 @@ impl Ring {
     }
 
     /// One thread calls it, before a fence and a barrier of the cluster.
-    pub(super) fn init(&self) {
+    pub(crate) fn init(&self) {
         let blocks = if self.stages.multicast { cluster::size() } else { 1 };
         // Spread over lanes, these would still run one by one, each behind a fence.
         for index in 0..self.count {
@@ -148,7 +148,7 @@ impl Ring {
 }
 
 impl Stages {
-    const fn pitch(self) -> u32 {
+    pub(crate) const fn pitch(self) -> u32 {
         self.bytes.next_multiple_of(TILE_ALIGNMENT)
     }
 }

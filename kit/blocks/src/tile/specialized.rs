@@ -90,6 +90,22 @@ impl<const RINGS: usize> Block<RINGS> {
         maps: &[TensorMap],
         share: impl Fn() -> Share,
         produce: impl Fn(u32, &mut [Ring; RINGS], Piece),
+        consume: impl FnMut(&mut Consumer<RINGS>, Piece),
+    ) {
+        let produce_after_wait = |producer, rings: &mut _, piece| {
+            // Not before the first piece is found, so that this too overlaps the previous kernel.
+            thread::wait_for_previous_kernel();
+            produce(producer, rings, piece);
+        };
+        self.run_early(maps, share, produce_after_wait, consume);
+    }
+
+    /// The same, where each producer waits for the previous kernel itself, unless all that it reads is ready.
+    pub fn run_early<Piece, Share: Iterator<Item = Piece>>(
+        self,
+        maps: &[TensorMap],
+        share: impl Fn() -> Share,
+        produce: impl Fn(u32, &mut [Ring; RINGS], Piece),
         mut consume: impl FnMut(&mut Consumer<RINGS>, Piece),
     ) {
         // After a shuffle, ptxas knows that all lanes agree, and keeps descriptors in uniform registers.
@@ -104,11 +120,7 @@ impl<const RINGS: usize> Block<RINGS> {
             let produce_share = |producer| {
                 let mut rings = self.rings;
                 // In a `for`, each piece would pass through an `Option`, and leave the uniform registers.
-                share().for_each(|piece| {
-                    // Not before the first piece is found, so that this too overlaps the previous kernel.
-                    thread::wait_for_previous_kernel();
-                    produce(producer, &mut rings, piece);
-                });
+                share().for_each(|piece| produce(producer, &mut rings, piece));
                 if producer + 1 == self.producers {
                     rings.iter_mut().for_each(Ring::drain);
                 }

@@ -11,6 +11,9 @@ use warpsmith_simt::{Plain, warp};
 /// A lane's share of `N` patches.
 pub type Strip<const N: usize> = [Patch<f32>; N];
 
+/// A lane's share of only `16 N` columns, where warps share a strip.
+pub type Slices<const N: usize> = [[f32; 8]; N];
+
 /// A strip of 16-bit pairs. Every four words are 16 columns, as tensor cores take their left factor.
 pub type Packed<const N: usize> = [[u32; 16]; N];
 
@@ -29,8 +32,8 @@ pub fn place(i: usize) -> (usize, u32) {
     (i / 2 % 2, (i / 4 * 8 + i % 2) as u32)
 }
 
-/// Replaces each element by a function of it and of its [`place`].
-pub fn update<const N: usize>(strip: &mut Strip<N>, f: impl Fn(f32, usize, u32) -> f32) {
+/// Replaces each element of a strip, or of some [`Slices`], by a function of it and of its [`place`].
+pub fn update<const N: usize, const W: usize>(strip: &mut [[f32; W]; N], f: impl Fn(f32, usize, u32) -> f32) {
     for (i, value) in strip.as_flattened_mut().iter_mut().enumerate() {
         let (row, column) = place(i);
         *value = f(*value, row, column);
@@ -62,7 +65,7 @@ pub fn transpose_in_row(words: [u32; 4]) -> [u32; 4] {
 }
 
 /// Combines this lane's part of each row.
-pub fn fold<const N: usize>(strip: &Strip<N>, f: impl Fn(f32, f32) -> f32) -> [f32; 2] {
+pub fn fold<const N: usize, const W: usize>(strip: &[[f32; W]; N], f: impl Fn(f32, f32) -> f32) -> [f32; 2] {
     // Four chains, so that none waits for its last result.
     let fours = strip.as_flattened().as_chunks::<4>().0;
     let [a, b, c, d] = fours[1..].iter().fold(fours[0], |all, four| from_fn(|i| f(all[i], four[i])));

@@ -4,12 +4,11 @@ use super::split::{Bounds, TARGETS, WAIT};
 use crate::Result;
 
 /// How the opcodes and registers start that the first of [`TARGETS`] lacks, and the first that has each.
-const NEWER: [(&str, usize); 11] = [
+const NEWER: [(&str, usize); 10] = [
     ("%cluster", 1),
     ("barrier.cluster", 1),
     ("cp.async.bulk", 1),
     ("elect.", 1),
-    ("griddepcontrol.", 1),
     ("mapa.", 1),
     ("mbarrier.try_wait", 1),
     ("st.async", 1),
@@ -23,11 +22,11 @@ pub fn check(body: &str, bounds: &Bounds) -> Result<()> {
     if let Some(call) = body.split(';').map(str::trim_start).find(|statement| statement.starts_with("call")) {
         return Err(describe_call(call));
     }
-    if bounds.waits_itself && !body.contains(WAIT) {
-        return Err("has `waits_itself` in its bounds, and never calls `wait_for_previous_kernel`".into());
-    }
-    // One wait can go into a head, which a GPU without that instruction does not load.
-    let body = body.replacen(WAIT, "", bounds.waits_itself.into());
+    match (bounds.waits_itself, body.contains(WAIT)) {
+        (true, false) => Err("has `waits_itself` in its bounds, and never calls `wait_for_previous_kernel`"),
+        (false, true) => Err("calls `wait_for_previous_kernel`, and its bounds do not have `waits_itself`"),
+        _ => Ok(()),
+    }?;
     body.split([' ', '\t', '\n', ',', ';', '[', ']', '+']).try_for_each(|word| check_word(word, bounds))
 }
 
@@ -79,6 +78,7 @@ mod tests {
         for (bounds, instruction, words) in [
             ("0 64 1 0 1", "{ @p ld.global.nc.v2.b32 {%r1, %r2}, [%rd1]; }", Some("may move above the wait")),
             ("2 64 1 1 1", "mov.u32 %r1, 0;", Some("never calls `wait_for_previous_kernel`")),
+            ("0 64 1 0 1", super::WAIT, Some("do not have `waits_itself`")),
             ("0 64 1 0 1", "red.global.add.f32 [%rd1], %r1;", Some("`is_bit_stable`")),
             ("0 64 1 0 1", "atom.global.add.noftz.bf16x2 %r1, [%rd1], %r2;", Some("`is_bit_stable`")),
             ("0 64 1 0 1", "elect.sync _|p, 0xffffffff;", Some("needs sm_90, and its bounds say sm_80")),

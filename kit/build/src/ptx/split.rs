@@ -14,7 +14,7 @@
 //!                    all from the first access, branch or label on
 //! ```
 //!
-//! A portable entry that waits itself has its heads end at that wait.
+//! The heads of an entry that waits itself go on to its last wait.
 
 use super::check::check;
 use crate::Result;
@@ -25,6 +25,8 @@ const BOUNDS_MARKER: &str = "// launch bounds ";
 const PARAMETER_MARKER: &str = "entry_parameter";
 /// See `simt`'s `wait_for_previous_kernel`.
 pub const WAIT: &str = "griddepcontrol.wait; griddepcontrol.launch_dependents;\n";
+/// Both that and `start_next_kernel_if` have this, in lines of their own.
+const OVERLAP: &str = "griddepcontrol.";
 /// How the lines start that need nothing of the previous kernel: they declare registers, read arguments or compute.
 const SET_UP: &str =
     ".reg ld.param. mov. cvt. cvta. add. sub. mul. mad. min. max. shl. shr. and. or. setp. selp.";
@@ -88,17 +90,17 @@ pub fn modules(ptx: &str) -> Result<Vec<Module>> {
             // A tensor map needs more alignment than rustc can give an argument.
             signature = signature.replace(".align 16", ".align 128");
         }
-        let (set_up, body) = match body.split_once(WAIT) {
-            Some(around_the_wait) if bounds.arch == 0 => around_the_wait,
-            _ => body.split_at(set_up_len(&body)),
-        };
+        if !bounds.waits_itself {
+            body.insert_str(set_up_len(&body), WAIT);
+        }
+        let (start, body) = body.split_at(if bounds.arch == 0 { overlapping_len(&body) } else { 0 });
         let head = |arch: usize| {
-            let Bounds { threads, blocks_per_sm, waits_itself, .. } = bounds;
-            let (target, wait) =
-                (TARGETS[arch], if arch == 0 || waits_itself && bounds.arch > 0 { "" } else { WAIT });
+            let (target, Bounds { threads, blocks_per_sm, .. }) = (TARGETS[arch], &bounds);
+            let start: String =
+                start.split_inclusive('\n').filter(|line| arch > 0 || !line.contains(OVERLAP)).collect();
             format!(
                 "{version}\n.target {target}\n.address_size 64\n{SHARED_MEMORY}{ENTRY}{signature}\n\
-                 .maxntid {threads}, 1, 1\n.minnctapersm {blocks_per_sm}\n{{\n{set_up}{wait}"
+                 .maxntid {threads}, 1, 1\n.minnctapersm {blocks_per_sm}\n{{\n{start}"
             )
         };
         let (head, overlapping_head) = (head(bounds.arch), head(bounds.arch.max(1)));
@@ -123,9 +125,15 @@ fn instructions(body: &str) -> String {
 /// How much of `body` can run ahead of the wait: the lines up to the first access, branch or label.
 fn set_up_len(body: &str) -> usize {
     let is_set_up = |line: &&str| {
-        line.matches(';').count() == 1 && SET_UP.split(' ').any(|start| line.starts_with(start))
+        line.contains(OVERLAP)
+            || line.matches(';').count() == 1 && SET_UP.split(' ').any(|start| line.starts_with(start))
     };
     body.split_inclusive('\n').take_while(is_set_up).map(str::len).sum()
+}
+
+/// How much of `body` differs where launches overlap.
+fn overlapping_len(body: &str) -> usize {
+    body.split_inclusive('\n').rev().skip_while(|line| !line.contains(OVERLAP)).map(str::len).sum()
 }
 
 #[cfg(test)]
@@ -154,10 +162,19 @@ pub mod tests {
     #[test]
     fn a_portable_entry_that_waits_itself_does_so_in_its_overlapping_head() -> Result<()> {
         let early = "$L1:\nprefetch.global.L2 [%rd1];\n";
-        let Module { head, overlapping_head, body, .. } = module("0 64 2 1 1", &format!("{early}{WAIT}"))?;
-        assert!(head.ends_with(early) && overlapping_head.ends_with(&format!("{early}{WAIT}")), "{head}");
+        let start = format!("{WAIT}{early}{WAIT}");
+        let Module { head, overlapping_head, body, .. } = module("0 64 2 1 1", &start)?;
+        assert!(head.ends_with(&format!("{{\n{early}")) && overlapping_head.ends_with(&start), "{head}");
         assert_eq!(body, "ret;\n}\n");
-        assert!(module("0 64 2 1 1", &WAIT.repeat(2)).is_err_and(|error| error.contains("needs sm_90")));
+        Ok(())
+    }
+
+    #[test]
+    fn the_next_kernel_may_be_started_before_the_wait() -> Result<()> {
+        let start = "{ .reg .pred p; setp.ne.u32 p, %r1, 0; @p griddepcontrol.launch_dependents; }\n";
+        let Module { head, overlapping_head, body, .. } = module("0 64 2 0 1", start)?;
+        assert!(overlapping_head.ends_with(&format!("{start}{WAIT}")), "{overlapping_head}");
+        assert!(!(head + &body).contains(OVERLAP));
         Ok(())
     }
 

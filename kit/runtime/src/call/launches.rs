@@ -26,12 +26,25 @@ impl Call<'_> {
         self.device.properties.multiprocessor_shared_bytes
     }
 
+    /// How many blocks with so many `bytes` of shared memory a multiprocessor has that memory for.
+    pub fn resident_by_shared_bytes(&self, bytes: u32) -> u32 {
+        let fits = bytes <= self.capabilities().shared_bytes;
+        if fits { self.multiprocessor_shared_bytes() / (bytes + (1 << 10)) } else { 0 }
+    }
+
     /// How far ahead of its reads a kernel prefetches into L2, in bytes.
     /// Four times as far is slower than not at all, so a GPU with a smaller cache does not, nor one before Hopper.
     pub fn prefetch_bytes(&self) -> usize {
         let bytes = self.multiprocessors() as usize * (32 << 10);
         let has_room = 8 * bytes <= self.device.properties.cache_bytes;
         if has_room && self.capabilities().arch >= Arch::Sm90 { bytes } else { 0 }
+    }
+
+    /// Whether so many `bytes` of inputs are sure to have left L2 when the call is next made: if they overflow it, or if
+    /// the graph so far does.
+    pub fn outruns_cache(&self, bytes: usize) -> bool {
+        let graph = self.recording.as_ref().and_then(|recording| recording.memory.as_ref());
+        bytes.max(graph.map_or(0, |graph| graph.outside_bytes)) > self.device.properties.cache_bytes
     }
 
     /// How many blocks shaped like `geometry`'s run at once: the size of a persistent grid.
@@ -72,7 +85,8 @@ impl Call<'_> {
     /// # Safety
     ///
     /// With these arguments and this geometry, the kernel touches only this call's operands, writes only its
-    /// outputs and scratch, and has no race.
+    /// outputs and scratch, and has no race. Before its wait for the previous kernel it reads only those that are
+    /// [ready](super::Operand::is_ready).
     pub unsafe fn launch<Args>(
         &mut self,
         kernel: Kernel<Args>,

@@ -24,6 +24,7 @@ pub struct Operand {
     pub(super) storage_bytes: usize,
     pub(super) call: u64,
     pub(super) access: Access,
+    pub(super) is_ready: bool,
 }
 
 impl Operand {
@@ -61,6 +62,13 @@ impl Operand {
     #[inline]
     pub fn is_dense(&self) -> bool {
         self.layout.is_dense()
+    }
+
+    /// Whether a kernel may read it before its [wait](warpsmith_simt::thread::wait_for_previous_kernel). That is so
+    /// for an input in a graph, unless an earlier call of that graph writes it: a replay starts when all before it is done.
+    #[inline]
+    pub fn is_ready(&self) -> bool {
+        self.is_ready
     }
 
     /// The address of the first element.

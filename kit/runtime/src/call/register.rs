@@ -84,7 +84,13 @@ impl Call<'_> {
             None => &self.stream.mailbox,
         };
         let address = mailbox.slot(self.op, operand)?;
-        self.allow(address, size_of::<[i64; 2]>(), Access::Write);
+        // No kernel reads it, and any report may be the one that stays.
+        self.regions.push(Region {
+            start: address,
+            len: size_of::<[i64; 2]>(),
+            writable: true,
+            is_ready: true,
+        });
         // SAFETY: only an unsafe launch can take it to a kernel.
         Ok(unsafe { Global::at(address) })
     }
@@ -95,12 +101,16 @@ impl Call<'_> {
         if access > view.access {
             return Err(self.invalid(name, "`&mut Tensor` or a `ViewMut`", "a view to read"));
         }
+        let mut is_ready = false;
         match self.recording.as_mut().map(|recording| &mut recording.memory) {
             Some(None) => {}
             _ if storage.is_only_planned() => {
                 return Err(self.invalid(name, "a tensor with contents", "one made inside `Stream::plan`"));
             }
-            Some(Some(graph)) => graph.touch(storage, view.layout.reach(), access),
+            Some(Some(graph)) => {
+                is_ready = access == Access::Read && !graph.writes(storage, view.layout.reach());
+                graph.touch(storage, view.layout.reach(), access);
+            }
             None => self.uses.push((storage.clone(), access)),
         }
         let operand = Operand {
@@ -112,15 +122,13 @@ impl Call<'_> {
             storage_bytes: storage.bytes,
             call: self.id,
             access,
+            is_ready,
         };
         if self.device.properties.ordinal.is_none() {
-            self.allow(operand.address(), view.layout.span() * storage.dtype.size(), access);
+            let (start, len) = (operand.address(), view.layout.span() * storage.dtype.size());
+            self.regions.push(Region { start, len, writable: access == Access::Write, is_ready });
             self.claims.extend(storage.claim(view.layout.first_run(), access));
         }
         Ok(operand)
-    }
-
-    fn allow(&mut self, start: u64, len: usize, access: Access) {
-        self.regions.push(Region { start, len, writable: access == Access::Write });
     }
 }

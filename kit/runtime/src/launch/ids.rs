@@ -21,6 +21,7 @@ impl Call<'_> {
             limit,
             mailbox: self.id_mailbox(ids.name)?,
             element: ids.dtype.on_device(),
+            is_ready: dense.is_ready(),
         })
     }
 

@@ -56,7 +56,7 @@ impl Operand {
             element_bytes: size as u32,
             sizes: [shape[3], outer[0].0, outer[1].0, outer[2].0].map(|size| size as u64),
             strides: outer.map(|(_, stride)| (stride * size) as u64),
-            tile: [ROW_BYTES / size as u32, rows],
+            tile: [ROW_BYTES / size as u32, rows, 1],
         }
     }
 

@@ -23,11 +23,15 @@ impl Touched {
         Self { used: widened(self.used), written }
     }
 
+    pub fn len(&self) -> usize {
+        self.used.len()
+    }
+
     pub fn access(&self) -> Access {
         if self.written.is_empty() { Access::Read } else { Access::Write }
     }
 
-    fn conflicts_with(&self, other: &Self) -> bool {
+    pub fn conflicts_with(&self, other: &Self) -> bool {
         let overlap = |a: &Range<usize>, b: &Range<usize>| a.start.max(b.start) < a.end.min(b.end);
         overlap(&self.written, &other.used) || overlap(&self.used, &other.written)
     }

@@ -32,6 +32,8 @@ pub struct Region {
     pub len: usize,
     /// Whether the launch may store to it.
     pub writable: bool,
+    /// Whether a thread may touch it before its wait for the previous kernel.
+    pub is_ready: bool,
 }
 
 /// What all clusters of a launch share.

@@ -4,6 +4,7 @@
 
 use super::access::Access;
 use super::fault::{Checked, FaultKind, Violation, ensure, violation};
+use super::launch::Region;
 use super::order::Stamp;
 use super::scheduler::{Cluster, checked};
 use super::shadow::{BASE, Hazard};
@@ -24,6 +25,14 @@ pub(super) fn check_aligned(address: u64, size: usize) -> Checked {
     Ok(())
 }
 
+impl Region {
+    #[inline]
+    fn holds(&self, address: u64, len: usize) -> bool {
+        let offset = address.wrapping_sub(self.start);
+        offset <= self.len as u64 && len as u64 <= self.len as u64 - offset
+    }
+}
+
 impl Cluster<'_> {
     /// The host's pointer to a range that the running thread reads or writes.
     #[inline(always)]
@@ -38,8 +47,9 @@ impl Cluster<'_> {
     /// The host's pointer to a range that one region holds.
     #[inline]
     pub(super) fn locate(&self, address: u64, len: usize, access: Access) -> Checked<*mut u8> {
+        let is_ready = |region: &Region| region.is_ready && region.holds(address, len);
         ensure!(
-            self.threads[self.current].has_waited,
+            self.threads[self.current].has_waited || self.launch.regions.iter().any(is_ready),
             EarlyAccess,
             "a {len}-byte {access} at {address:#x} comes before the thread's `wait_for_previous_kernel`"
         );
@@ -50,8 +60,7 @@ impl Cluster<'_> {
     fn locate_at_any_time(&self, address: u64, len: usize, access: Access) -> Checked<*mut u8> {
         let mut read_only = false;
         for region in self.launch.regions {
-            let offset = address.wrapping_sub(region.start);
-            if offset <= region.len as u64 && len as u64 <= region.len as u64 - offset {
+            if region.holds(address, len) {
                 if region.writable || !access.writes() {
                     return Ok(ptr::with_exposed_provenance_mut(address as usize));
                 }

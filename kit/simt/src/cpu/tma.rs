@@ -36,12 +36,13 @@ pub(crate) fn encode(layout: &TensorLayout) -> TensorMap {
     words[..4].copy_from_slice(&[address, element_bytes.into(), tile[0].into(), tile[1].into()]);
     words[4..8].copy_from_slice(&sizes);
     words[8..11].copy_from_slice(&strides);
+    words[11] = tile[2].into();
     TensorMap(words)
 }
 
 pub(crate) fn decode(map: &TensorMap) -> TensorLayout {
     require_arch(Arch::Sm90, "a tensor map");
-    let [address, element_bytes, width, height, s0, s1, s2, s3, t1, t2, t3, ..] = map.0;
+    let [address, element_bytes, width, height, s0, s1, s2, s3, t1, t2, t3, depth, ..] = map.0;
     if width * element_bytes != ROW_BYTES as u64 {
         raise(FaultKind::Misuse, "a tensor map is blank, or its tile's rows do not fill the swizzle");
     }
@@ -50,7 +51,7 @@ pub(crate) fn decode(map: &TensorMap) -> TensorLayout {
         element_bytes: element_bytes as u32,
         sizes: [s0, s1, s2, s3],
         strides: [t1, t2, t3],
-        tile: [width as u32, height as u32],
+        tile: [width, height, depth].map(|size| size as u32),
     }
 }
 
@@ -63,8 +64,9 @@ fn rows(map: &TensorMap, at: [u32; 4], shared: u32) -> impl Iterator<Item = (u32
     require_aligned("a tile in shared memory", shared.into(), 128);
     require_aligned("a tile in global memory", x * element_bytes, 16);
     let row_bytes = sizes[0].saturating_sub(x).min(tile[0].into()) * element_bytes;
-    (0..tile[1]).map(move |row| {
-        let y = u64::try_from(i64::from(at[1].cast_signed()) + i64::from(row));
+    (0..tile[1] * tile[2]).map(move |row| {
+        let y = u64::try_from(i64::from(at[1].cast_signed()) + i64::from(row % tile[1]));
+        let z = z + u64::from(row / tile[1]);
         let inside = y.is_ok_and(|y| y < sizes[1]) && z < sizes[2] && w < sizes[3];
         let y = y.unwrap_or(0);
         let offsets = [y, z, w].into_iter().zip(strides).map(|(index, stride)| index.wrapping_mul(stride));

@@ -88,5 +88,14 @@ fn a_kernel_that_starts_early_touches_no_global_memory_before_its_wait() {
         args.emit(me());
     });
     outcome.gives((0..128).map(|i| i % 64));
+    let read_early = |index: usize| {
+        early(&|args| {
+            let word = args.input.offset(index).load();
+            thread::wait_for_previous_kernel();
+            args.emit(word);
+        })
+    };
+    read_early(crate::READY).gives([crate::READY as u32; 128]);
+    read_early(crate::READY + 1).fails(EarlyAccess, (0, 0), "before the thread's");
     early(&|args| args.input.offset(LEN).prefetch_if(true)).fails(OutOfBounds, (0, 0), "offset 4096");
 }

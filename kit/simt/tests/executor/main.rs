@@ -16,6 +16,8 @@ use warpsmith_simt::{Arch, Bounds, Capabilities, Dim3, Entry, Geometry, Global, 
 
 /// Words in each operand.
 const LEN: usize = 1024;
+/// The word of the input that may be read before the wait for the previous kernel.
+const READY: usize = 500;
 const SHARED_BYTES: u32 = 4096;
 
 struct Args<'a> {
@@ -56,8 +58,14 @@ fn launch(
     let mut memory = [0, 1, 2].map(|_| Operand(std::array::from_fn(|i| i as u32)));
     memory[2].0.fill(0);
     let [input, _, output] = memory.each_mut().map(|operand| operand.0.as_mut_ptr() as u64);
-    let regions =
-        [(input, false), (output, true)].map(|(start, writable)| Region { start, len: 4 * LEN, writable });
+    let regions = [(input, false), (output, true)].map(|(start, writable)| Region {
+        start,
+        len: 4 * LEN,
+        writable,
+        is_ready: false,
+    });
+    let ready = Region { start: input + 4 * READY as u64, len: 4, writable: false, is_ready: true };
+    let regions = [regions[0], regions[1], ready];
     let args = Args { input: at(input), output: at(output), body: &body };
     // SAFETY: both entries take an `Args`, and the regions are this function's own arrays.
     let result = unsafe { cpu::launch(entry, geometry, device, (&raw const args).cast(), &regions) };

@@ -223,6 +223,7 @@ fn experts(
                 batch_steps: [0, 1],
                 transposed: false,
                 streams: false,
+                is_ready: false,
             });
             let args = HopperArgs { maps, a, b, schedule, streams_results: false, epilogue };
             // SAFETY: the maps keep to the operands, and each tile is one piece of work.

@@ -10,6 +10,7 @@ mod matrix;
 pub(super) mod staged;
 
 pub use matrix::Matrix;
+pub use staged::Scale;
 
 use crate::activation::Activation;
 use crate::element::{Float, PACK_BYTES};

@@ -49,8 +49,8 @@ pub(in crate::gemm) fn finish<T: Float, E: Epilogue, const PACKS: usize, const N
     }
 }
 
-/// So short a formula has registers for more sums at a time.
-pub(in crate::gemm) struct Scale;
+/// The sums times the first scalar. So short a formula has registers for more of them at a time.
+pub struct Scale;
 
 impl Epilogue for Scale {
     const INPUTS: &'static [Kind] = &[];

@@ -22,6 +22,11 @@ pub trait Loader<T> {
     /// Whether its tiles are transposed. Only 16-bit ones can be.
     fn is_transposed(&self) -> bool;
 
+    /// Whether all that it reads is ready. It then starts while the previous kernel runs.
+    fn is_ready(&self) -> bool {
+        false
+    }
+
     /// How many of the lines that are needed it fills. TMA is slow to make up lines that do not exist, and their sums
     /// are dropped anyway.
     fn lines(&self, need: Need) -> u32 {
@@ -48,11 +53,17 @@ pub struct Dense {
     pub transposed: bool,
     /// Whether L2 should give it up first.
     pub streams: bool,
+    /// Whether it may be read before the wait for the previous kernel.
+    pub is_ready: bool,
 }
 
 impl<T: Plain> Loader<T> for Dense {
     fn is_transposed(&self) -> bool {
         self.transposed
+    }
+
+    fn is_ready(&self) -> bool {
+        self.is_ready
     }
 
     fn lines(&self, need: Need) -> u32 {

@@ -49,25 +49,29 @@ pub fn product<T: Factor + Float<Real = f32>, E: Ending<T>>(
     let transposed = [args.a.is_transposed(), args.b.is_transposed()];
     let mut sums = [[0.0; _]; _];
     let mut multiplier = Multiplier::new(shape, transposed, &mut sums);
-    Block::new([shape.stages()], shape.slots).streaming_results(E::IS_DIRECT && args.streams_results).run(
-        &maps[..if E::IS_DIRECT { 5 } else { 4 }],
-        || share(&args.schedule, shape),
-        |factor, [ring], work| {
-            let need = |lines, blocks| Need { origin: work.origins[factor as usize], lines, blocks };
-            match factor {
-                0 => produce(&args.a, [&maps[0], &maps[1]], need(shape.rows, 1), 0, ring, &work),
-                _ => produce(
-                    &args.b,
-                    [&maps[2], &maps[3]],
-                    need(shape.columns, cluster::size()),
-                    shape.rows,
-                    ring,
-                    &work,
-                ),
-            }
-        },
-        |consumer, work| multiplier.consume::<T, E>(consumer, &work, &args.epilogue, [&maps[4], &maps[5]]),
-    );
+    Block::new([shape.stages()], shape.slots)
+        .streaming_results(E::IS_DIRECT && args.streams_results)
+        .run_early(
+            &maps[..if E::IS_DIRECT { 5 } else { 4 }],
+            || share(&args.schedule, shape),
+            |factor, [ring], work| {
+                let need = |lines, blocks| Need { origin: work.origins[factor as usize], lines, blocks };
+                match factor {
+                    0 => produce(&args.a, [&maps[0], &maps[1]], need(shape.rows, 1), 0, ring, &work),
+                    _ => produce(
+                        &args.b,
+                        [&maps[2], &maps[3]],
+                        need(shape.columns, cluster::size()),
+                        shape.rows,
+                        ring,
+                        &work,
+                    ),
+                }
+            },
+            |consumer, work| {
+                multiplier.consume::<T, E>(consumer, &work, &args.epilogue, [&maps[4], &maps[5]])
+            },
+        );
 }
 
 /// This block's part of each of its cluster's pieces.
@@ -101,6 +105,9 @@ fn produce<T: Factor>(
     ring: &mut Ring,
     work: &Work,
 ) {
+    if !loader.is_ready() {
+        thread::wait_for_previous_kernel();
+    }
     let need = Need { lines: loader.lines(need), ..need };
     let mut load = loader.start(maps, need);
     for step in work.first_step..work.first_step + work.steps {

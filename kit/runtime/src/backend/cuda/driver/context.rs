@@ -156,7 +156,7 @@ impl Context {
         self.bind();
         // Copies only move bits, and the unsigned types of 1, 2 and 4 bytes are numbered 0, 1 and 2.
         let element = layout.element_bytes.ilog2();
-        let (tile, steps) = ([layout.tile[0], layout.tile[1], 1, 1], [1; 4]);
+        let (tile, steps) = ([layout.tile[0], layout.tile[1], layout.tile[2], 1], [1; 4]);
         // A row of a tile that straddles two lines would bring in four.
         let promotion = if layout.strides[0].is_multiple_of(128) {
             L2_PROMOTION_256_BYTES
