@@ -379,7 +379,7 @@ mod tests {
     fn a_few_rows_are_skinny_unless_there_are_too_few_tiles_or_too_short_ones() {
         let is_skinny = |size| matches!(on_h100(Type::Bf16, size, Finish::Direct).0, Tile::Skinny(_));
         assert!([[1, 3072, 2048], [16, 768, 768], [1, 128_256, 2048]].into_iter().all(is_skinny));
-        assert!(![[1, 256, 16384], [8, 18432, 128], [17, 768, 768]].into_iter().any(is_skinny));
+        assert!(![[12, 152, 16000], [8, 18432, 128], [17, 768, 768]].into_iter().any(is_skinny));
     }
 
     #[test]
