@@ -208,7 +208,7 @@ impl<'a, T: Float> Engine<'a, T> {
             &*outputs
         } else {
             let input = stream.upload(&contents, [contents.len()])?;
-            // The driver then compiles the kernels side by side.
+            // The driver's compiler is then no part of the step's time.
             if self.times.is_empty() {
                 stream.plan(|| forward(&input))?.preload()?;
             }
