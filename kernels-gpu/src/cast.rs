@@ -9,7 +9,7 @@ use warpsmith_simt::compact::Each;
 fn cast<From: Float, To: Float, const V: usize>(walk: &Walk<1, 1>) {
     let share = walk.share::<V>();
     let packs = share.load::<From>(0);
-    let rounds_twice = const { size_of::<From>() == 8 && size_of::<To>() == 2 };
+    let rounds_twice = const { size_of::<From>() == 8 && size_of::<To>() <= 2 };
     let convert = |value: f64| Real::of(if rounds_twice { round_to_odd(value).into() } else { value });
     share.for_each(|slot| {
         share.store_bits(0, slot, To::round(From::widen(packs[slot]).each(|value| convert(value.to_f64()))));
@@ -38,8 +38,10 @@ macro_rules! casts {
 }
 
 casts! {
-    FROM_F16 = "cast_f16": f16 => [bf16, f32, f64];
-    FROM_BF16 = "cast_bf16": bf16 => [f16, f32, f64];
-    FROM_F32 = "cast_f32": f32 => [f16, bf16, f64];
-    FROM_F64 = "cast_f64": f64 => [f16, bf16, f32];
+    FROM_F16 = "cast_f16": f16 => [bf16, f32, f64, e4m3, e5m2];
+    FROM_BF16 = "cast_bf16": bf16 => [f16, f32, f64, e4m3, e5m2];
+    FROM_F32 = "cast_f32": f32 => [f16, bf16, f64, e4m3, e5m2];
+    FROM_F64 = "cast_f64": f64 => [f16, bf16, f32, e4m3, e5m2];
+    FROM_E4M3 = "cast_e4m3": e4m3 => [f16, bf16, f32, f64, e5m2];
+    FROM_E5M2 = "cast_e5m2": e5m2 => [f16, bf16, f32, f64, e4m3];
 }

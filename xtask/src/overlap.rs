@@ -64,7 +64,7 @@ pub fn check(workspace: &Workspace, entries: Entries) -> Result<()> {
 
 /// The part of an entry's name before its element type.
 fn family(name: &str) -> &str {
-    let types = ["_f16_", "_bf16_", "_f32_", "_f64_", "_u8_", "_u16_", "_u32_", "_u64_"];
+    let types = ["_f16_", "_bf16_", "_f32_", "_f64_", "_u8_", "_u16_", "_u32_", "_u64_", "_e4m3_", "_e5m2_"];
     &name[..types.iter().filter_map(|element| name.find(element)).min().unwrap_or(name.len())]
 }
 

@@ -3,7 +3,9 @@
 use crate::real::Real;
 use core::fmt::Debug;
 use warpsmith_simt::Plain;
+use warpsmith_simt::compact::from_fn;
 use warpsmith_simt::float::{Bf16, F16};
+use warpsmith_simt::float8::{E4m3, E5m2};
 
 /// The widest access, in bytes.
 pub const PACK_BYTES: usize = 16;
@@ -23,13 +25,15 @@ pub enum Type {
     U64,
     I32,
     I64,
+    E4m3,
+    E5m2,
 }
 
 impl Type {
     /// Bytes in an element.
     pub const fn size(self) -> usize {
         match self {
-            Self::U8 => 1,
+            Self::U8 | Self::E4m3 | Self::E5m2 => 1,
             Self::F16 | Self::Bf16 | Self::U16 => 2,
             Self::F32 | Self::U32 | Self::I32 => 4,
             Self::F64 | Self::U64 | Self::I64 => 8,
@@ -63,6 +67,8 @@ pub mod names {
     pub use core::primitive::{f32, f64, u8, u16, u32, u64};
     pub type f16 = super::F16;
     pub type bf16 = super::Bf16;
+    pub type e4m3 = super::E4m3;
+    pub type e5m2 = super::E5m2;
 }
 
 /// A type that tensors hold.
@@ -79,6 +85,7 @@ macro_rules! elements {
     )*};
 }
 elements!(F16 = F16, Bf16 = Bf16, f32 = F32, f64 = F64, u8 = U8, u16 = U16, u32 = U32, u64 = U64);
+elements!(E4m3 = E4m3, E5m2 = E5m2);
 
 /// A floating-point element.
 pub trait Float: Element {
@@ -143,7 +150,39 @@ macro_rules! half_width_floats {
 }
 half_width_floats!(F16, Bf16);
 
-/// `value` truncated, with the last bit set if that lost anything. The result is a tie between two 16-bit
+macro_rules! byte_floats {
+    ($($type:ident),*) => {$(
+        impl Float for $type {
+            type Real = f32;
+
+            fn widen<const N: usize>(stored: [Self; N]) -> [f32; N] {
+                let (fours, rest) = stored.as_chunks::<4>();
+                from_fn(|i| {
+                    let (word, place) = match i / 4 < fours.len() {
+                        true => (fours[i / 4].cast(), i % 4),
+                        false => (rest[i % 4].0.into(), 0),
+                    };
+                    F16::widen_pair(Self::to_f16_pairs(word)[place / 2])[place % 2]
+                })
+            }
+
+            fn round<const N: usize>(values: [f32; N]) -> [Self; N] {
+                let mut stored = [Self(0); N];
+                let (pairs, odd) = stored.as_chunks_mut::<2>();
+                for i in 0..N / 2 {
+                    pairs[i] = Self::round_pair([values[2 * i], values[2 * i + 1]]).cast();
+                }
+                if let [last] = odd {
+                    *last = Self(Self::round_pair([values[N - 1], 0.0]) as u8);
+                }
+                stored
+            }
+        }
+    )*};
+}
+byte_floats!(E4m3, E5m2);
+
+/// `value` truncated, with the last bit set if that lost anything. The result is a tie between two shorter
 /// numbers only if `value` is, so rounding it again gives what rounding `value` would.
 pub fn round_to_odd(value: f64) -> f32 {
     let nearest = value as f32;

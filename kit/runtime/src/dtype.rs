@@ -1,5 +1,6 @@
 //! Element types.
 
+use crate::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 use std::fmt;
 use warpsmith_blocks::element::Type;
@@ -25,6 +26,10 @@ pub enum DType {
     I32,
     /// [`i64`]
     I64,
+    /// [`F8E4M3`]
+    F8E4M3,
+    /// [`F8E5M2`]
+    F8E5M2,
 }
 
 impl DType {
@@ -43,7 +48,7 @@ impl DType {
     /// The type that a kernel on `element` computes in, unless it only moves bits.
     pub(crate) fn accumulator_of(element: Type) -> Option<Self> {
         match element {
-            Type::F16 | Type::Bf16 | Type::F32 => Some(Self::F32),
+            Type::E4m3 | Type::E5m2 | Type::F16 | Type::Bf16 | Type::F32 => Some(Self::F32),
             Type::F64 => Some(Self::F64),
             _ => None,
         }
@@ -67,6 +72,8 @@ impl DType {
             Self::U32 => Type::U32,
             Self::I32 => Type::I32,
             Self::I64 => Type::I64,
+            Self::F8E4M3 => Type::E4m3,
+            Self::F8E5M2 => Type::E5m2,
         }
     }
 }
@@ -99,6 +106,13 @@ pub trait Float: Element {
     fn to_f64(self) -> f64;
 }
 
+/// An element that can be cast: a [`Float`], [`F8E4M3`] or [`F8E5M2`].
+pub trait AnyFloat: Element {}
+
+impl<T: Float> AnyFloat for T {}
+impl AnyFloat for F8E4M3 {}
+impl AnyFloat for F8E5M2 {}
+
 /// An element that can number rows: `u32`, `i32` or `i64`.
 pub trait Id: Element {}
 
@@ -112,6 +126,7 @@ macro_rules! elements {
     )*};
 }
 elements!(f16 = F16, bf16 = Bf16, f32 = F32, f64 = F64, u8 = U8, u32 = U32, i32 = I32, i64 = I64);
+elements!(F8E4M3 = F8E4M3, F8E5M2 = F8E5M2);
 
 macro_rules! floats {
     ($($type:ty: $accumulator:ty, $round:expr;)*) => {$(

@@ -2,6 +2,8 @@
 //!
 //! An approximate instruction is exact on the CPU executor, so the two can differ in the last bits.
 
+use crate::mma::{Factor, Format};
+
 /// The bits of an IEEE half-precision number.
 #[derive(Clone, Copy, Debug)]
 #[repr(transparent)]
@@ -51,6 +53,33 @@ impl Bf16 {
 #[cfg(not(target_arch = "nvptx64"))]
 fn join(low: u16, high: u16) -> u32 {
     u32::from(low) | u32::from(high) << 16
+}
+
+/// The sums of two pairs of a 16-bit type.
+pub fn add_pairs<T: Factor>(a: u32, b: u32) -> u32 {
+    // For bf16, sm_80 has only the fused instruction.
+    fma_pairs::<T>(a, if T::FORMAT == Format::F16 { 0x3c00_3c00 } else { 0x3f80_3f80 }, b)
+}
+
+/// The products of two pairs of a 16-bit type.
+pub fn mul_pairs<T: Factor>(a: u32, b: u32) -> u32 {
+    fma_pairs::<T>(a, b, 0x8000_8000)
+}
+
+/// On the CPU it rounds twice, which changes no plain sum or product.
+fn fma_pairs<T: Factor>(a: u32, b: u32, c: u32) -> u32 {
+    const { assert!(size_of::<T>() == 2) };
+    forms! {
+        ptx: match T::FORMAT {
+            Format::F16 => compute!("fma.rn.f16x2 {}, {}, {}, {};", reg32, reg32 a, reg32 b, reg32 c),
+            _ => compute!("fma.rn.bf16x2 {}, {}, {}, {};", reg32, reg32 a, reg32 b, reg32 c),
+        },
+        cpu: {
+            let [a, b, c] = [a, b, c].map(|pair| crate::cpu::mma::widen_pair(T::FORMAT, pair));
+            let results = [0, 1].map(|i| a[i] * b[i] + c[i]);
+            if T::FORMAT == Format::F16 { F16::round_pair(results) } else { Bf16::round_pair(results) }
+        },
+    }
 }
 
 /// `a * b + c`, rounded once. rustc never fuses the two itself.

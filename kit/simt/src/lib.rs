@@ -19,7 +19,7 @@
 //! | [`thread`] | indices, a block's barriers, fences | sm_80 |
 //! | [`warp`] | shuffles and votes | sm_80 |
 //! | [`atomic`] | atomic loads, stores and updates | sm_80 |
-//! | [`float`], [`integer`] | 16-bit floats, and arithmetic that `core` has no name for | sm_80 |
+//! | [`float`], [`float8`], [`integer`] | 16-bit and 8-bit floats, and arithmetic that `core` has no name for | sm_80 |
 //! | [`async_copy`] | copies from global to shared memory | sm_80 |
 //! | [`mma`] | a warp's tensor-core products | sm_80 |
 //! | [`cluster`], [`mbarrier`], [`tma`] | clusters, barriers in shared memory, copies of tiles | sm_90 |
@@ -89,6 +89,7 @@ pub mod compact;
 pub mod cpu;
 mod entry;
 pub mod float;
+pub mod float8;
 mod geometry;
 mod global;
 pub mod integer;

@@ -6,6 +6,7 @@
 #[cfg(not(target_arch = "nvptx64"))]
 use crate::cpu;
 use crate::float::{Bf16, F16};
+use crate::float8::E4m3;
 use crate::{Plain, Shared};
 #[cfg(target_arch = "nvptx64")]
 use core::arch::asm;
@@ -18,6 +19,7 @@ pub enum Format {
     Bf16,
     /// An f32 whose last 13 bits are ignored.
     Tf32,
+    E4m3,
 }
 
 /// A type that tensor cores multiply into f32 sums.
@@ -36,6 +38,10 @@ impl Factor for Bf16 {
 
 impl Factor for f32 {
     const FORMAT: Format = Format::Tf32;
+}
+
+impl Factor for E4m3 {
+    const FORMAT: Format = Format::E4m3;
 }
 
 /// Loads four 8 x 8 matrices of 16-bit numbers. Lane `8 i + r` names `row` `r` of matrix `i`.
@@ -75,9 +81,18 @@ pub fn store_matrices(row: Shared<[u32; 4]>, words: [u32; 4]) {
 }
 
 /// `sums += A B^T`, for a 16 x 16 `A` and an 8 x 16 `B` of 16-bit numbers, as 8 x 8 matrices: first down, then across.
+///
+/// FP8 factors have two numbers in the place of each. They are widened to f16, so any GPU takes them, and adds in f32.
 #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
 pub fn multiply<T: Factor>(sums: &mut [f32; 4], a: [u32; 4], b: [u32; 2]) {
-    const { assert!(size_of::<T>() == 2) };
+    const { assert!(size_of::<T>() <= 2) };
+    if const { size_of::<T>() == 1 } {
+        for half in 0..2 {
+            let (upper, lower) = (E4m3::to_f16_pairs(a[2 * half]), E4m3::to_f16_pairs(a[2 * half + 1]));
+            multiply::<F16>(sums, [upper[0], lower[0], upper[1], lower[1]], E4m3::to_f16_pairs(b[half]));
+        }
+        return;
+    }
     forms! {
         ptx: {
             macro_rules! mma {

@@ -27,6 +27,7 @@ macro_rules! plain {
     )*};
 }
 plain!(u8, u16, u32, u64, usize, i32, i64, f32, f64, crate::float::F16, crate::float::Bf16);
+plain!(crate::float8::E4m3, crate::float8::E5m2);
 
 // SAFETY: an array adds no padding to its elements.
 unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}

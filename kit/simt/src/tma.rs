@@ -14,7 +14,7 @@ use core::arch::asm;
 pub struct TensorLayout {
     /// The first element. A GPU may fault if it is not mapped, even though no tile has it.
     pub address: u64,
-    /// Bytes in an element: 2, 4 or 8.
+    /// Bytes in an element: 1, 2, 4 or 8.
     pub element_bytes: u32,
     /// Elements along each axis, innermost first.
     pub sizes: [u64; 4],

@@ -33,7 +33,8 @@ impl Descriptor {
 }
 
 /// Starts `sums = A B^T`, or `sums += A B^T` to `accumulate`. Both factors are 32 bytes deep; `A` has 64 rows,
-/// and `B` 64, 128, 192 or 256, twice as many as there are sums. Only 16-bit factors can be transposed.
+/// and `B` 64, 128, 192 or 256, twice as many as there are sums. Only 16-bit factors can be transposed. Sums of FP8
+/// keep about 14 bits, on the executor too.
 ///
 /// Warp `w` has rows `16 w` to `16 w + 15`, as 16 x 8 [matrices](crate::mma) from left to right. Nothing but
 /// further products may touch `sums` until [`finish`].
@@ -65,6 +66,7 @@ pub fn multiply<T: Factor, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool>(
                         Format::F16 => issue!($shape, "k16.f32.f16.f16", ", {ta}, {tb};", $($i)*),
                         Format::Bf16 => issue!($shape, "k16.f32.bf16.bf16", ", {ta}, {tb};", $($i)*),
                         Format::Tf32 => issue!($shape, "k8.f32.tf32.tf32", "; // {ta} {tb}", $($i)*),
+                        Format::E4m3 => issue!($shape, "k32.f32.e4m3.e4m3", "; // {ta} {tb}", $($i)*),
                     }
                 };
             }

@@ -25,7 +25,7 @@ pub(crate) use for_each_size;
 
 /// The part of a kernel's name before its element type.
 pub fn family_of(kernel: &str) -> &str {
-    let types = ["_f16_", "_bf16_", "_f32_", "_f64_", "_u8_", "_u16_", "_u32_", "_u64_"];
+    let types = ["_f16_", "_bf16_", "_f32_", "_f64_", "_u8_", "_u16_", "_u32_", "_u64_", "_e4m3_", "_e5m2_"];
     &kernel[..types.iter().filter_map(|name| kernel.find(name)).min().expect("a kernel's name has a type")]
 }
 

@@ -13,7 +13,7 @@ pub(super) fn place_of_sum(lane: usize, i: usize) -> (usize, usize) {
 }
 
 /// The two 16-bit numbers in `word`.
-pub(super) fn widen_pair(format: Format, word: u32) -> [f32; 2] {
+pub(crate) fn widen_pair(format: Format, word: u32) -> [f32; 2] {
     if format == Format::F16 { F16::widen_pair(word) } else { Bf16::widen_pair(word) }
 }
 

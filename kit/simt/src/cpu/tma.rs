@@ -25,7 +25,7 @@ pub(crate) fn encode(layout: &TensorLayout) -> TensorMap {
     let &TensorLayout { address, element_bytes, sizes, strides, tile } = layout;
     let row_bytes = (tile[0] * element_bytes) as usize;
     let valid = address.is_multiple_of(16)
-        && [2, 4, 8].contains(&element_bytes)
+        && [1, 2, 4, 8].contains(&element_bytes)
         && sizes.iter().all(|size| (1..=1 << 32).contains(size))
         && strides.iter().all(|stride| stride.is_multiple_of(16) && *stride < 1 << 40)
         && tile.iter().all(|size| (1..=256).contains(size))

@@ -6,6 +6,8 @@ use super::mma::{place_of_sum, widen_pair};
 use super::tma::swizzle;
 use super::{FaultKind, LANES, Queue, place, raise, read_shared_async, require_arch, warp_collective};
 use crate::Arch;
+use crate::float::F16;
+use crate::float8::E4m3;
 use crate::mma::Format;
 use std::ops::Range;
 
@@ -28,8 +30,8 @@ impl Matrix {
             let rule = "needs the 128-byte swizzle, no base offset, and a start in the first of 8 rows";
             raise(FaultKind::Misuse, format!("the descriptor {descriptor:#x} {rule}"));
         }
-        if transposed && format == Format::Tf32 {
-            raise(FaultKind::Misuse, "`wgmma` cannot transpose TF32");
+        if transposed && matches!(format, Format::Tf32 | Format::E4m3) {
+            raise(FaultKind::Misuse, "`wgmma` transposes only 16-bit factors");
         }
         Self { format, transposed, start, leading_offset: field(16), stride_offset: field(32) }
     }
@@ -41,6 +43,9 @@ impl Matrix {
         for (i, word) in words.map(u32::from_ne_bytes).into_iter().enumerate() {
             if self.format == Format::Tf32 {
                 put(i, f32::from_bits(word & !0x1fff));
+            } else if self.format == Format::E4m3 {
+                let values = E4m3::to_f16_pairs(word).map(F16::widen_pair);
+                values.as_flattened().iter().enumerate().for_each(|(j, &value)| put(4 * i + j, value));
             } else {
                 let [low, high] = widen_pair(self.format, word);
                 put(2 * i, low);
@@ -51,7 +56,12 @@ impl Matrix {
 
     /// These `rows`, by k and then by row.
     fn read(&self, rows: Range<u32>) -> Vec<f32> {
-        let (count, per_chunk) = (rows.len(), if self.format == Format::Tf32 { 4 } else { 8 });
+        let per_chunk = match self.format {
+            Format::Tf32 => 4,
+            Format::F16 | Format::Bf16 => 8,
+            Format::E4m3 => 16,
+        };
+        let count = rows.len();
         let mut values = vec![0.0; 2 * per_chunk * count];
         for (r, row) in rows.enumerate() {
             if !self.transposed {
@@ -135,8 +145,14 @@ pub(crate) fn multiply(format: Format, sums: &mut [f32], a: Left, b: (u64, bool)
         }
     });
     for (sum, term) in sums.iter_mut().zip(&operands.1) {
-        *sum = if accumulate { *sum + term } else { *term };
+        let before = if accumulate { *sum } else { -0.0 };
+        *sum = if format == Format::E4m3 { cut_to_14_bits(before + term) } else { before + term };
     }
+}
+
+/// The hardware cuts each term, which loses more. This is enough to show a kernel that keeps a long sum there.
+fn cut_to_14_bits(sum: f32) -> f32 {
+    if sum.is_nan() { sum } else { f32::from_bits(sum.to_bits() & !0x3ff) }
 }
 
 #[track_caller]
