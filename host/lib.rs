@@ -30,6 +30,8 @@
 //! | norms | [`RmsNorm`], [`LayerNorm`], [`GroupNorm`], [`ResidualNorm`], [`EmbeddingNorm`] |
 //! | products | [`matmul()`], [`Matmul`], [`GatedMatmul`], [`Attention`], [`Rope`] |
 //! | serving | [`Attention::page_table`], [`CacheWrite`], [`Sampler`], [`add_ids`] |
+//! | narrow weights | [`quantize_fp8`], [`Matmul::forward_fp8`], [`QuantizedWeight`], [`Attention::forward_fp8`] |
+//! | mixtures of experts | [`Router`], [`ExpertGroups`], [`GroupedMatmul`] |
 //! | softmax and losses | [`softmax()`], [`log_softmax`], [`MaskedSoftmax`], [`CrossEntropy`] |
 //! | elementwise | [`add`], [`mul`], [`gelu`], [`gated_silu`], [`cast()`], [`copy()`] |
 //! | reductions | [`sum`], [`mean`], [`max`], [`argmax`], [`top_k`], [`cumsum()`], [`GlobalNorm`] |
@@ -58,9 +60,12 @@ mod cumsum;
 mod dropout;
 mod elementwise;
 mod embedding;
+mod experts;
 mod im2col;
 mod matmul;
 mod norm;
+mod octets;
+mod quantize;
 mod random;
 mod reduce;
 mod rope;
@@ -75,9 +80,11 @@ pub use cumsum::*;
 pub use dropout::*;
 pub use elementwise::*;
 pub use embedding::*;
+pub use experts::*;
 pub use im2col::*;
 pub use matmul::*;
 pub use norm::*;
+pub use quantize::*;
 pub use random::*;
 pub use reduce::*;
 pub use rope::*;
@@ -112,3 +119,11 @@ mod interop_page {}
 #[cfg(doctest)]
 #[doc = include_str!("../docs/serving.md")]
 mod serving_page {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/quantization.md")]
+mod quantization_page {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/experts.md")]
+mod experts_page {}

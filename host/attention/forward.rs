@@ -70,8 +70,10 @@ fn run_regular(call: &mut Call, problem: &Problem, y: Operand, lse: Option<Opera
         (args.partials.start, args.partials.splits) = (partials.pointer(), splits as u32);
     }
     let kernel = FORWARD.get(y.dtype.on_device(), (problem.slices(), tile == Tile::Tall));
-    let geometry =
-        portable_geometry(order.turns(), portable::forward_shared_bytes(problem.patches(), args.stages));
+    let geometry = portable_geometry(
+        order.turns(),
+        portable::forward_shared_bytes(problem.patches(), problem.key_size(), args.stages),
+    );
     // SAFETY: accesses stop at the problem's sizes, and each split of each query is in one block.
     unsafe { call.launch(kernel, geometry, &args)? };
     if splits > 1 { combine(call, problem, &args, queries) } else { Ok(()) }
@@ -98,6 +100,7 @@ pub fn forward_args(problem: &Problem, [q, k, v, y]: &[Operand; 4], lse: Option<
         },
         stages: 2,
         task_room: 0,
+        value_scale: problem.value_scale,
     }
 }
 

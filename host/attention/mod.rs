@@ -8,9 +8,11 @@ mod plan;
 mod planned;
 mod problem;
 
+pub(crate) use problem::expect_cache_scales;
+
 pub use gradients::{AttentionGradients, AttentionGradientsMut};
 
-use crate::{Float, Id, Result, Stream, Tensor, View, ViewMut};
+use crate::{F8E4M3, Float, Id, Result, Stream, Tensor, View, ViewMut};
 use warpsmith_runtime::kit::{RawView, allocating};
 
 /// `y = softmax(scale * q k^T) v` over the keys that each query sees, with no matrix of scores in memory.
@@ -66,6 +68,8 @@ pub struct Attention<'a> {
     soft_cap: Option<f64>,
     bias: Option<RawView<'a>>,
     batch_invariant: bool,
+    /// Those of keys and values, during a call with FP8.
+    fp8_scales: Option<[f32; 2]>,
 }
 
 impl<'a> Attention<'a> {
@@ -175,6 +179,43 @@ impl<'a> Attention<'a> {
         y: impl Into<ViewMut<'x, T>>,
     ) -> Result<()> {
         forward::run(stream, self, [q.into().raw(), k.into().raw(), v.into().raw()], y.into().raw(), None)
+    }
+
+    /// The result for keys and values in FP8, such as the caches that [`CacheWrite::forward_fp8`](crate::CacheWrite::forward_fp8)
+    /// fills. Each stands for itself times its entry in `scales`. The head size is a multiple of 16.
+    ///
+    /// They are widened exactly, except that a NaN counts as 480. Decoding reads half the bytes, but prompts take the portable
+    /// kernel on every GPU.
+    pub fn forward_fp8<'x, T: Float>(
+        &self,
+        stream: &Stream,
+        q: impl Into<View<'x, T>>,
+        k: impl Into<View<'x, F8E4M3>>,
+        v: impl Into<View<'x, F8E4M3>>,
+        scales: [f32; 2],
+    ) -> Result<Tensor<T>> {
+        let (q, k, v) = (q.into(), k.into(), v.into());
+        allocating(stream, forward::OP, q.shape(), |y| self.forward_fp8_into(stream, q, k, v, scales, y))
+    }
+
+    /// Writes that into `y`.
+    pub fn forward_fp8_into<'x, T: Float>(
+        &self,
+        stream: &Stream,
+        q: impl Into<View<'x, T>>,
+        k: impl Into<View<'x, F8E4M3>>,
+        v: impl Into<View<'x, F8E4M3>>,
+        scales: [f32; 2],
+        y: impl Into<ViewMut<'x, T>>,
+    ) -> Result<()> {
+        let attention = Self { fp8_scales: Some(scales), ..*self };
+        forward::run(
+            stream,
+            &attention,
+            [q.into().raw(), k.into().raw(), v.into().raw()],
+            y.into().raw(),
+            None,
+        )
     }
 
     /// The result, and the log-sum-exp of each query's scaled scores, which the backward pass needs. That has the

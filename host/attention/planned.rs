@@ -10,7 +10,7 @@ use warpsmith_blocks::tile::ragged::Steps;
 use warpsmith_blocks::tile::{PATCH_COLUMNS, PATCH_ROWS};
 use warpsmith_kernels::attention::hopper::{self, Mapped, planned};
 use warpsmith_kernels::attention::{
-    Forward, HOPPER_PLANNED_FORWARD, PLANNED_FORWARD, Partials, plan, portable,
+    FP8_FORWARD, Forward, HOPPER_PLANNED_FORWARD, PLANNED_FORWARD, Partials, plan, portable,
 };
 use warpsmith_runtime::kit::{Call, Operand};
 use warpsmith_simt::Global;
@@ -31,7 +31,8 @@ pub fn run(
     y: Operand,
     lse: Option<Operand>,
 ) -> Result<()> {
-    let wants_hopper = !is_invariant && wants_hopper(call, problem, y);
+    let is_fp8 = problem.key_size() == 1;
+    let wants_hopper = !is_invariant && !is_fp8 && wants_hopper(call, problem, y);
     let mut read = |index: usize| readable(call, &problem.inputs[index], wants_hopper);
     let operands = [read(0)?, read(1)?, read(2)?, writable(call, &y, wants_hopper)?];
     let mut args = forward_args(problem, &operands, lse);
@@ -47,7 +48,7 @@ pub fn run(
         positions: 0..=if ragged.is_some() { FEW_ROWS } else { all },
         ..Tiles::all(false, problem.key_heads, portable::ROWS)
     };
-    let kernel = problem.kernel(&PLANNED_FORWARD);
+    let kernel = problem.kernel(if is_fp8 { &FP8_FORWARD } else { &PLANNED_FORWARD });
     let blocks_per_sm =
         blocks_per_sm(call, problem, &tiles, kernel.entry().bounds.blocks_per_sm, is_invariant);
     let resident = (call.multiprocessors() * blocks_per_sm) as usize;
@@ -69,7 +70,7 @@ pub fn run(
         Splits::ForWorkers(workers) if tiles.most(problem) <= workers => workers,
         Splits::ForWorkers(workers) => tiles.most(problem) + workers,
     };
-    let shared_bytes = |stages| portable::planned_shared_bytes(problem.patches(), stages);
+    let shared_bytes = |stages| portable::planned_shared_bytes(problem.patches(), problem.key_size(), stages);
     let costs_no_block = |&stages: &u32| call.resident_by_shared_bytes(shared_bytes(stages)) >= blocks_per_sm;
     args.stages = (2..=portable::MOST_STAGES).rfind(costs_no_block).unwrap_or(2);
     args.task_room = shared_bytes(args.stages) - plan::TASK_BYTES;
@@ -85,8 +86,9 @@ pub fn run(
 /// The blocks that are to share a multiprocessor, of the `most` that their registers allow. They start wherever there is
 /// room, so more than the tiles can use would only crowd those on a part of the device.
 fn blocks_per_sm(call: &Call, problem: &Problem, tiles: &Tiles, most: u32, is_invariant: bool) -> u32 {
-    let most =
-        call.resident_by_shared_bytes(portable::planned_shared_bytes(problem.patches(), 2)).clamp(1, most);
+    let most = call
+        .resident_by_shared_bytes(portable::planned_shared_bytes(problem.patches(), problem.key_size(), 2))
+        .clamp(1, most);
     let splits =
         |blocks: u32| (call.multiprocessors() * blocks) as usize / tiles.heads / tiles.most(problem).max(1);
     if !is_invariant && most > 2 && splits(most) > 0 && splits(most - 1) == splits(most) {

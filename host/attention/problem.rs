@@ -8,7 +8,7 @@ use warpsmith_blocks::divisor::ShortDivisor;
 use warpsmith_blocks::gemm::epilogue::Matrix;
 use warpsmith_blocks::ids::Ids;
 use warpsmith_blocks::kernel::{Family, Kernel};
-use warpsmith_blocks::tile::specialized;
+use warpsmith_blocks::tile::{e4m3, specialized};
 use warpsmith_kernels::attention::{self as kernels, Order, Pages, Scoring, Side, patches, portable};
 use warpsmith_runtime::kit::{Call, Operand, RawView};
 use warpsmith_simt::Geometry;
@@ -41,6 +41,8 @@ pub struct Problem {
     pub causal: bool,
     /// Whether it needs the kernels whose tasks are planned on the device.
     pub is_planned: bool,
+    /// What widened values of FP8 are multiplied by.
+    pub value_scale: f32,
     pub on_device: kernels::Problem,
 }
 
@@ -56,6 +58,13 @@ impl Problem {
         if !(1..=WIDEST_HEAD).contains(&width) || !width.is_multiple_of(q.dtype.lanes()) {
             return Err(call.invalid("q", "a head size that is a multiple of 8, from 8 to 256", width));
         }
+        if !width.is_multiple_of(k.dtype.lanes()) {
+            return Err(call.invalid("q", "a head size that is a multiple of 16, for FP8", width));
+        }
+        let [key_scale, value_scale] = match attention.fp8_scales {
+            Some(scales) => expect_cache_scales(call, scales)?.map(|scale| scale * e4m3::SHORTFALL),
+            None => [1.0; 2],
+        };
         let query_offsets = call.optional_input("query_offsets", attention.query_offsets)?;
         let batches = query_offsets.map_or(Ok(query_batches), |offsets| sequences(call, &offsets))?;
         if key_width != width || forms[1] == Form::Dense && key_batches != batches {
@@ -88,7 +97,7 @@ impl Problem {
             side(call, ("key_lengths", attention.key_lengths), key_offsets, batches, [keys, longest[1]])?,
         ];
 
-        let scale = attention.scale.unwrap_or((width as f64).sqrt().recip());
+        let scale = attention.scale.unwrap_or((width as f64).sqrt().recip()) * f64::from(key_scale);
         let scoring = attention.scoring(call, scale, bias)?;
         if attention.window == Some(0) {
             return Err(call.invalid("window", "at least 1, since it counts the query's own key", 0));
@@ -110,6 +119,7 @@ impl Problem {
         let is_planned = forms != [Form::Dense; 2]
             || attention.window.is_some()
             || scoring.is_applied
+            || attention.fp8_scales.is_some()
             || width > WIDEST_REGULAR_HEAD;
         let (inputs, causal) =
             ([forms[0].arrange(&q), forms[1].arrange(&k), forms[1].arrange(&v)], attention.causal);
@@ -125,6 +135,7 @@ impl Problem {
             width,
             causal,
             is_planned,
+            value_scale,
             on_device,
         })
     }
@@ -132,6 +143,11 @@ impl Problem {
     /// The shape of the log-sum-exp is that of `q`, without its last axis.
     pub fn expect_lse(&self, call: &Call, lse: Option<&Operand>) -> Result<()> {
         call.expect_shapes([lse], &self.given[0].shape()[..self.given[0].rank() - 1])
+    }
+
+    /// The bytes of an element of the keys and values.
+    pub fn key_size(&self) -> usize {
+        self.inputs[1].dtype.size()
     }
 
     /// The patches across a head, in the kernels.
@@ -217,6 +233,14 @@ impl Attention<'_> {
             ));
         }
         Ok(Scoring { bias, factor, cap, is_applied: true })
+    }
+}
+
+/// The `scales` of keys and values in FP8.
+pub fn expect_cache_scales(call: &Call, scales: [f32; 2]) -> Result<[f32; 2]> {
+    match scales.iter().all(|scale| (1e-30..=1e30).contains(scale)) {
+        true => Ok(scales),
+        false => Err(call.invalid("scales", "numbers from 1e-30 to 1e30", format!("{scales:?}"))),
     }
 }
 

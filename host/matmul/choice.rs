@@ -1,21 +1,19 @@
 //! Which kernel computes a product, and how its work is cut up: whatever the [model](super::cost) says is fastest.
 
-use super::cost::{HOPPER_STEPS, LAUNCH_TIME, PORTABLE_STEPS, RAGGED_STEPS, SKINNY_STEPS};
+use super::cost::LAUNCH_TIME;
 use super::factor::Alignment;
+use super::groups::Grouping;
 use std::ops::Range;
 use warpsmith_blocks::element::Type;
 use warpsmith_blocks::gemm::hopper::Shape;
 use warpsmith_blocks::gemm::{Tiling, portable, skinny};
-use warpsmith_blocks::tile::{PATCH_ROWS, depth, specialized};
-use warpsmith_kernels::matmul::gated;
+use warpsmith_blocks::tile::{PATCH_ROWS, depth};
 use warpsmith_simt::Capabilities;
 
 /// The rows of the result in a band of tiles. 132 wide tiles then cover a square.
-const BAND_ROWS: usize = 2048;
+pub const BAND_ROWS: usize = 2048;
 /// A `B` of up to this size stays in Hopper's L2 cache, whatever the order of the tiles.
 const CACHED_BYTES: usize = 16 << 20;
-/// Below it, no coordinate of a tile is too large for TMA.
-const TMA_LIMIT: usize = (1 << 31) - 512;
 /// The shared memory that the driver keeps for each block.
 pub const RESERVED_BYTES: u32 = 1 << 10;
 /// The multiplications of a block from which it gains little by setting up beside the last launch's.
@@ -52,6 +50,7 @@ pub enum Kernels {
 /// All that the choice depends on. Pairs give `A`, then `B`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Task {
+    /// That of the factors.
     pub element: Type,
     pub tf32: bool,
     pub batch: [usize; 2],
@@ -64,7 +63,10 @@ pub struct Task {
     pub kernels: Kernels,
     /// Whether each sum must be added up in the one order that all sizes can have.
     pub is_invariant: bool,
-    pub fits_tensor_maps: bool,
+    /// Whether Hopper's kernels can take its operands.
+    pub suits_hopper: bool,
+    /// With groups, the sizes are those of an average one.
+    pub grouping: Option<Grouping>,
     pub device: Capabilities,
     pub multiprocessors: usize,
     pub multiprocessor_shared_bytes: u32,
@@ -114,22 +116,18 @@ impl Tile {
         };
         size.map(|size| size as usize)
     }
-
-    fn sums_in_order(self) -> bool {
-        match self {
-            Self::Hopper(..) => true,
-            Self::Portable(shape) | Self::Ragged(shape) => shape.sums_in_order(),
-            Self::Skinny(shape) => shape.sums_in_order,
-        }
-    }
 }
 
 impl Task {
     pub fn choose(&self) -> Choice {
         let (time, choice) = self.fastest();
         let has_waves = choice.tiling.count() > self.room(choice.tile);
-        let may_be_cut = has_waves && self.kernels != Kernels::Gated;
+        let may_be_cut = has_waves && self.is_divisible() && self.element != Type::E4m3;
         Choice { parts: if may_be_cut { self.whole_waves_and_rest(time) } else { None }, ..choice }
+    }
+
+    fn is_divisible(&self) -> bool {
+        self.kernels != Kernels::Gated && self.grouping.is_none()
     }
 
     /// Whether `tile` reads `A` with a row for each k.
@@ -176,7 +174,7 @@ impl Task {
             let few = (2..=4).filter(|splits| splits * whole.count() <= 4 * self.room(tile));
             let may_split = whole.steps > 1
                 && !self.is_invariant
-                && self.kernels != Kernels::Gated
+                && self.is_divisible()
                 && !matches!(tile, Tile::Skinny(_));
             for splits in (1..2).chain(fills.into_iter().chain(few).filter(|&splits| splits > 1 && may_split))
             {
@@ -211,53 +209,6 @@ impl Task {
     /// Whether the factor is transposed, and its lines do not fill their last panel.
     pub fn ends_within_a_panel(&self, factor: usize) -> bool {
         self.transposed[factor] && ![self.m, self.n][factor].is_multiple_of(depth(self.element) as usize)
-    }
-
-    /// The tiles that the device has for it, each with the time of a step.
-    fn tiles(&self) -> impl Iterator<Item = (Tile, f64)> {
-        let suits_hopper = self.device.admit(specialized::BOUNDS, specialized::SHARED_BYTES)
-            && self.fits_tensor_maps
-            && (self.element.size() == 2 || self.element == Type::F32 && self.tf32)
-            && [self.m, self.n, self.k].iter().all(|size| (1..TMA_LIMIT).contains(size));
-        let hopper = HOPPER_STEPS.into_iter().filter(move |&(shape, cluster, _)| {
-            suits_hopper
-                && cluster <= self.device.cluster_blocks
-                && (cluster == 1 || self.m > shape.rows as usize)
-        });
-        let portable = PORTABLE_STEPS
-            .into_iter()
-            .filter(move |&(size, ..)| !suits_hopper && size == self.element.size());
-        let portable = portable.map(|(_, shape, step)| (Tile::Portable(shape), step));
-        let suits_ragged = self.kernels == Kernels::All
-            && self.element.size() == 2
-            && self.alignment.contains(&Alignment::Element)
-            && !self.alignment.contains(&Alignment::Scattered);
-        let ragged = RAGGED_STEPS.into_iter().filter(move |_| suits_ragged);
-        let ragged = ragged.map(|(shape, step)| (Tile::Ragged(shape), step));
-        let suits_skinny = self.element.size() == 2
-            && !self.transposed[1]
-            && [self.m, self.n, self.k].iter().all(|size| (1..TMA_LIMIT / 2).contains(size))
-            && self.k.is_multiple_of(8);
-        let skinny = SKINNY_STEPS
-            .into_iter()
-            .filter(move |&(rows, ..)| suits_skinny && self.m.next_power_of_two().max(8) == rows as usize);
-        let is_gated = self.kernels == Kernels::Gated;
-        let skinny = skinny.flat_map(move |(rows, step)| {
-            [false, true]
-                .map(|sums_in_order| (Tile::Skinny(skinny::Shape { rows, sums_in_order, is_gated }), step))
-        });
-        let hopper = hopper.map(|(shape, cluster, step)| (Tile::Hopper(shape, cluster), step));
-        hopper.chain(portable).chain(ragged).chain(skinny).filter(|&(tile, _)| self.allows(tile))
-    }
-
-    fn allows(&self, tile: Tile) -> bool {
-        let has_kernel = match (self.kernels, tile) {
-            (Kernels::Gated, Tile::Hopper(shape, _)) => gated::HOPPER.variants().any(|&it| it == shape),
-            (Kernels::Gated, Tile::Portable(shape)) => gated::PORTABLE.variants().any(|it| it.0 == shape),
-            (_, Tile::Skinny(shape)) => self.has_skinny(shape),
-            _ => true,
-        };
-        has_kernel && (tile.sums_in_order() || !self.is_invariant)
     }
 
     /// The work of `tile`, with k in at most so many `splits`.
@@ -335,7 +286,8 @@ mod tests {
             finish,
             kernels: Kernels::All,
             is_invariant: false,
-            fits_tensor_maps: true,
+            suits_hopper: true,
+            grouping: None,
             device,
             multiprocessors,
             multiprocessor_shared_bytes: 228 << 10,

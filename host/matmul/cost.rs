@@ -6,6 +6,7 @@ use super::choice::{Choice, Finish, Task, Tile};
 use super::factor::Alignment;
 use warpsmith_blocks::gemm::{hopper, portable, skinny};
 use warpsmith_blocks::tile::{PATCH_ROWS, depth};
+use warpsmith_kernels::matmul::scaled;
 
 /// Hopper's tiles, with the blocks in a cluster and the time of one step along k.
 pub const HOPPER_STEPS: [(hopper::Shape, u32, f64); 8] = [
@@ -19,8 +20,19 @@ pub const HOPPER_STEPS: [(hopper::Shape, u32, f64); 8] = [
     (hopper::Shape::TINY, 1, 245.0),
 ];
 
+/// The same for FP8, whose steps are twice as deep. These are estimates from its instructions, and not fitted.
+pub const FP8_STEPS: [(hopper::Shape, u32, f64); 6] = [
+    (hopper::Shape::WIDE, 2, 1120.0),
+    (hopper::Shape::WIDE, 1, 1130.0),
+    (hopper::Shape::COOPERATIVE_SQUARE, 2, 610.0),
+    (hopper::Shape::COOPERATIVE_SQUARE, 1, 600.0),
+    (hopper::Shape::SMALL, 1, 480.0),
+    (hopper::Shape::TINY, 1, 330.0),
+];
+
 /// The portable tiles for each size of element, with the time of a step.
-pub const PORTABLE_STEPS: [(usize, portable::Shape, f64); 12] = [
+pub const PORTABLE_STEPS: [(usize, portable::Shape, f64); 13] = [
+    (1, scaled::PORTABLE_TILE, 900.0),
     (2, portable::Shape::WIDE, 1460.0),
     (2, portable::Shape::SQUARE, 850.0),
     (2, portable::Shape::MEDIUM, 480.0),
@@ -82,6 +94,11 @@ pub const LAUNCH_TIME: f64 = 2600.0;
 const FOLD_RATE: f64 = 10.0;
 const FOLD_TIME_A_SPLIT: f64 = 65.0;
 
+/// The time of the launch that folds so many `splits`, where each of the `multiprocessors` gets its share of their `bytes`.
+pub fn fold_time(splits: usize, bytes: f64, multiprocessors: usize) -> f64 {
+    LAUNCH_TIME + bytes / (FOLD_RATE * multiprocessors as f64) + FOLD_TIME_A_SPLIT * splits as f64
+}
+
 impl Task {
     /// The time of all launches of `choice`, whose tile takes so long over a `step`.
     pub fn time(&self, choice: &Choice, step: f64) -> f64 {
@@ -110,8 +127,7 @@ impl Task {
             }
             Tile::Portable(shape) | Tile::Ragged(shape) => self.portably(choice, shape, step, finish),
             Tile::Skinny(shape) if self.suits_skinny_tma(shape) => {
-                let ([share, blocks], steps) =
-                    (self.skinny_tma_blocks(), self.k.div_ceil(skinny::hopper::DEPTH as usize));
+                let ([share, blocks], steps) = (self.skinny_tma_blocks(), self.skinny_tma_steps());
                 let together = blocks.div_ceil(self.multiprocessors) as f64;
                 let step = together * weights[1] * (TMA_SKINNY_STEP + TMA_SKINNY_ROW * m);
                 let step = step.max(if shape.sums_in_order { TMA_SKINNY_CHAIN } else { 0.0 });
@@ -140,7 +156,7 @@ impl Task {
         }
         if let splits @ 2.. = tiling.splits() {
             let bytes = m * n * (splits * self.element.real().size()) as f64;
-            time += LAUNCH_TIME + moving(bytes, FOLD_RATE) + FOLD_TIME_A_SPLIT * splits as f64;
+            time += fold_time(splits, matrices * bytes, self.multiprocessors);
         }
         for (lines, _) in [m, n].into_iter().zip(choice.copies).filter(|(_, is_copied)| *is_copied) {
             time += LAUNCH_TIME + moving(2.0 * lines * k * size, MEMORY_RATE);

@@ -1,7 +1,8 @@
 //! Factors as the kernels read them: in contiguous rows that start at multiples of 16 bytes.
 
+use warpsmith_blocks::gemm::groups::RowsOfGroup;
 use warpsmith_blocks::gemm::{hopper, portable, skinny};
-use warpsmith_blocks::tile::{ROW_BYTES, depth};
+use warpsmith_blocks::tile::{ROW_BYTES, depth, ragged};
 use warpsmith_runtime::Result;
 use warpsmith_runtime::kit::{Call, Layout, Operand};
 use warpsmith_simt::async_copy::SECTOR_BYTES;
@@ -116,9 +117,28 @@ impl Factor {
         Ok((loader, call.tensor_map(&self.rows.tensor_layout(loader.lines))?))
     }
 
+    /// For a schedule that cuts rows, whose loads have so many `lines` wherever they start.
+    pub fn cut_for_hopper(
+        &self,
+        call: &Call,
+        lines: u32,
+        streams: bool,
+    ) -> Result<(hopper::Dense, [TensorMap; 2])> {
+        let (loader, map) = self.whole_for_hopper(call, lines, streams)?;
+        Ok((hopper::Dense { size: u32::MAX, ..loader }, [map; 2]))
+    }
+
+    /// For a transposed factor whose rows are in groups.
+    pub fn ragged_for_hopper(&self, call: &Call) -> Result<(RowsOfGroup<ragged::Steps>, [TensorMap; 2])> {
+        let rows = depth(self.rows.dtype.on_device());
+        let (layout, steps) = self.rows.ragged_tensor_layout(rows).expect("its stride has been checked");
+        Ok((RowsOfGroup(steps), [call.tensor_map(&layout)?; 2]))
+    }
+
     /// The map of one matrix, for [`skinny::hopper`], whose loads have so many `lines`.
     pub fn by_slices(&self, call: &Call, lines: u32) -> Result<TensorMap> {
-        let (Layout { shape, strides, offset }, slice) = (self.rows.layout, skinny::TILE_DEPTH as usize);
+        let (Layout { shape, strides, offset }, slice) =
+            (self.rows.layout, depth(self.rows.dtype.on_device()) as usize);
         let (shape, strides) =
             ([1, shape[3] / slice, shape[2], slice].into(), [0, slice, strides[2], 1].into());
         let mut layout = self.rows.with(Layout { shape, strides, offset }).tensor_layout(lines);

@@ -3,7 +3,6 @@
 use super::problem::{Formula, Problem};
 use super::{launch, result_shape};
 use crate::{Float, Result, Stream, View};
-use warpsmith_blocks::activation::Activation;
 use warpsmith_blocks::formula::{Kind, OfProduct};
 use warpsmith_runtime::kit::{Arguments, Checked};
 
@@ -41,17 +40,7 @@ pub fn matmul_map<'a, T: Float, const I: usize, const O: usize>(
             Some((kind, input))
         });
         let (out, saved, formula) = (outputs[0], outputs.get(1).copied(), Formula::Own(formula));
-        let mut problem = Problem {
-            a,
-            b,
-            out,
-            saved,
-            inputs,
-            scalars,
-            activation: Activation::Identity,
-            formula,
-            is_invariant: false,
-        };
+        let mut problem = Problem { saved, inputs, scalars, formula, ..Problem::new(a, b, out) };
         problem.simplify(call)?;
         launch::run(call, &problem, false)
     })

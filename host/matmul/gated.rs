@@ -1,11 +1,13 @@
 //! The first half of a gated feed-forward layer, as one product.
 
-use super::problem::{Formula, Problem};
-use super::{Activation, launch, result_shape};
-use crate::{Error, Float, Result, Stream, Tensor, View, ViewMut};
+use super::groups::{Grouping, Groups};
+use super::problem::{Formula, Problem, as_batch, as_matrix};
+use super::shapes::{WeightShape, expect_16_bits};
+use super::{Activation, QuantizedWeight, launch, quantized};
+use crate::{Float, Result, Stream, Tensor, View, ViewMut};
 use warpsmith_blocks::formula::elementwise;
 use warpsmith_kernels::matmul::gated::TIMES_GATE;
-use warpsmith_runtime::kit::{Dims, Layout, Operand, Operands, Order, RawView, allocating};
+use warpsmith_runtime::kit::{Call, Dims, Operands, Order, RawView, allocating};
 
 const OP: &str = "gated_matmul";
 
@@ -13,7 +15,7 @@ const OP: &str = "gated_matmul";
 ///
 /// With 16-bit factors it is one launch, and neither product is rounded or stored. The weights may be two tensors, or
 /// views of one. Layouts are as for [`Matmul`](super::Matmul), but an `a` that is not contiguous along k is copied, and
-/// so may be two weights with different strides.
+/// so may be two weights with different strides. [`GroupedMatmul::gated`](super::GroupedMatmul::gated) gives one for experts.
 ///
 /// ```
 /// # use warpsmith::*;
@@ -28,15 +30,16 @@ const OP: &str = "gated_matmul";
 /// ```
 #[derive(Clone, Copy, Debug)]
 #[must_use]
-pub struct GatedMatmul {
-    activation: Activation,
-    batch_invariant: bool,
+pub struct GatedMatmul<'a> {
+    pub(super) activation: Activation,
+    pub(super) offsets: Option<RawView<'a>>,
+    pub(super) batch_invariant: bool,
 }
 
-impl GatedMatmul {
+impl GatedMatmul<'_> {
     /// With the `activation` of the gate.
     pub fn new(activation: Activation) -> Self {
-        Self { activation, batch_invariant: false }
+        Self { activation, offsets: None, batch_invariant: false }
     }
 
     /// As [`Matmul::batch_invariant`](super::Matmul::batch_invariant).
@@ -53,9 +56,8 @@ impl GatedMatmul {
         gate: impl Into<View<'x, T>>,
     ) -> Result<Tensor<T>> {
         let (a, value, gate) = (a.into(), value.into(), gate.into());
-        allocating(stream, OP, &shape_of(a.raw(), value.raw())?, |y| {
-            self.forward_into(stream, a, value, gate, y)
-        })
+        let shape = self.shape(a.shape(), WeightShape::by_columns("value", value.shape()))?;
+        allocating(stream, OP, &shape, |y| self.forward_into(stream, a, value, gate, y))
     }
 
     /// Writes the result into `y`.
@@ -70,67 +72,102 @@ impl GatedMatmul {
         self.run(stream, [a.into().raw(), value.into().raw(), gate.into().raw()], y.into().raw())
     }
 
-    fn run(&self, stream: &Stream, [a, value, gate]: [RawView; 3], y: RawView) -> Result<()> {
+    /// The result for two quantised weights of `[n, k]`. For a few rows and weights of one format it is one launch, and
+    /// otherwise each product is rounded.
+    pub fn forward_quantized<'x, T: Float>(
+        &self,
+        stream: &Stream,
+        a: impl Into<View<'x, T>>,
+        value: &QuantizedWeight<T>,
+        gate: &QuantizedWeight<T>,
+    ) -> Result<Tensor<T>> {
+        let a = a.into();
+        let shape = self.shape(a.shape(), WeightShape::by_rows("value", value.shape()))?;
+        allocating(stream, OP, &shape, |y| self.forward_quantized_into(stream, a, value, gate, y))
+    }
+
+    /// Writes that into `y`.
+    pub fn forward_quantized_into<'x, T: Float>(
+        &self,
+        stream: &Stream,
+        a: impl Into<View<'x, T>>,
+        value: &QuantizedWeight<T>,
+        gate: &QuantizedWeight<T>,
+        y: impl Into<ViewMut<'x, T>>,
+    ) -> Result<()> {
+        let (a, y) = (a.into().raw(), y.into().raw());
         stream.call(OP, |call| {
-            let shape = shape_of(a, value)?;
-            let (a, value, gate, y) = (
-                call.input("a", a)?,
-                call.input("value", value)?,
-                call.input("gate", gate)?,
-                call.output("y", y)?,
-            );
-            call.expect_shape(&gate, &value.shape())?;
-            call.expect_shape(&y, &shape)?;
-            if y.is_empty() {
-                return Ok(());
+            let shape = self.shape(&a.layout().shape, WeightShape::by_rows("value", value.shape()))?;
+            if gate.shape() != value.shape() {
+                return Err(call.invalid("gate", Dims::from(value.shape()), Dims::from(gate.shape())));
             }
-            let merges = |operand: &Operand| operand.layout.merged_stride(0..operand.rank() - 1).is_some();
-            let a = as_matrix(if merges(&a) { a } else { call.dense_copy(&a)? });
-            let out = as_matrix(if merges(&y) { y } else { call.staged(&y, false)? });
-            let [b, gate] = [value, gate].map(|weights| as_matrix(weights.with(weights.layout.t())));
-            let gated = Problem {
-                a,
-                b,
-                out,
-                saved: None,
-                inputs: [None; _],
-                scalars: [1.0; _],
-                activation: self.activation.on_device(),
-                formula: Formula::Gated(&gate),
-                is_invariant: self.batch_invariant,
-            };
-            if a.dtype.size() == 2 {
-                return launch::run(call, &gated, false);
-            }
-            let gates = as_matrix(call.scratch(a.dtype, &out.shape())?);
-            launch::run(
-                call,
-                &Problem { b: gate, activation: gated.activation, ..gated.bare(gates) },
-                false,
-            )?;
-            launch::run(call, &gated.bare(out), false)?;
-            let operands = Operands { inputs: [&out, &gates], outputs: [Some(&out)], order: Order::Fastest };
-            let args = |walk| elementwise::Args { walk, scalars: Default::default() };
-            // SAFETY: all operands have the kernel's type.
-            unsafe { operands.launch(call, &TIMES_GATE, a.dtype.on_device(), args) }
+            let weights = [value.register(call, "value")?, gate.register(call, "gate")?];
+            let plain = Problem::new(call.input("a", a)?, weights[0].operand, call.output("y", y)?);
+            self.flattened(call, plain, &shape, |call, gated| {
+                match quantized::run_gated(call, gated, &weights)? {
+                    true => Ok(()),
+                    false => in_two_products(call, gated, |call, half, index| {
+                        quantized::run(call, half, &weights[index])
+                    }),
+                }
+            })
         })
     }
-}
 
-fn shape_of(a: RawView, value: RawView) -> Result<Dims> {
-    let (a, value) = (a.layout().shape, value.layout().shape);
-    match (a.last(), &*value) {
-        (Some(k), [rows, _]) if k == rows => result_shape(OP, &a, &value),
-        (None, _) => result_shape(OP, &a, &value),
-        (Some(k), _) => Err(Error::invalid(OP, "value", format!("a shape [{k}, n], since a has {a}"), value)),
+    fn run(&self, stream: &Stream, [a, value, gate]: [RawView; 3], y: RawView) -> Result<()> {
+        stream.call(OP, |call| {
+            let shape =
+                self.shape(&a.layout().shape, WeightShape::by_columns("value", &value.layout().shape))?;
+            let (a, value, gate) =
+                (call.input("a", a)?, call.input("value", value)?, call.input("gate", gate)?);
+            call.expect_shape(&gate, &value.shape())?;
+            let weights = [value, gate].map(|weights| as_batch(weights.with(weights.layout.t())));
+            let plain = Problem::new(a, weights[0], call.output("y", y)?);
+            self.flattened(call, plain, &shape, |call, gated| match a.dtype.size() {
+                2 => launch::run(call, &Problem { formula: Formula::Gated(&weights[1]), ..*gated }, false),
+                _ => in_two_products(call, gated, |call, half, index| {
+                    launch::run(call, &Problem { b: weights[index], ..*half }, false)
+                }),
+            })
+        })
+    }
+
+    fn shape(&self, a: &[usize], value: WeightShape) -> Result<Dims> {
+        value.result(OP, a, Groups::count(OP, self.offsets)?)
+    }
+
+    /// Has `multiply` compute the `plain` product, with the activation and the groups, if its result has this `shape`.
+    fn flattened(
+        &self,
+        call: &mut Call,
+        plain: Problem,
+        shape: &[usize],
+        multiply: impl FnOnce(&mut Call, &Problem) -> Result<()>,
+    ) -> Result<()> {
+        call.expect_shape(&plain.out, shape)?;
+        self.offsets.map_or(Ok(()), |_| expect_16_bits(call, &plain.a))?;
+        let groups = Groups::of(call, self.offsets, &plain.a, Grouping::Rows)?;
+        if plain.out.is_empty() {
+            return Ok(());
+        }
+        let (activation, is_invariant) = (self.activation.on_device(), self.batch_invariant);
+        let mut gated = Problem { activation, is_invariant, groups: groups.as_ref(), ..plain };
+        gated.flatten(call)?;
+        multiply(call, &gated)
     }
 }
 
-/// An `operand` whose leading axes merge, as a simplified product's one matrix.
-fn as_matrix(operand: Operand) -> Operand {
-    let (Layout { shape, strides, offset }, last) = (operand.layout, operand.rank() - 1);
-    let rows = (shape[..last].iter().product(), operand.layout.merged_stride(0..last).unwrap_or(0));
-    let axes = [(1, 0), (1, 0), rows, (shape[last], strides[last])];
-    let strides = axes.map(|(size, stride)| if size > 1 { stride } else { 0 });
-    operand.with(Layout { shape: axes.map(|(size, _)| size).into(), strides: strides.into(), offset })
+/// Has `multiply` compute the gates, which are its product 1, and then the values, and joins them.
+fn in_two_products(
+    call: &mut Call,
+    gated: &Problem,
+    multiply: impl Fn(&mut Call, &Problem, usize) -> Result<()>,
+) -> Result<()> {
+    let (out, gates) = (gated.out, as_matrix(call.scratch(gated.element, &gated.out.shape())?));
+    multiply(call, &Problem { activation: gated.activation, ..gated.bare(gates) }, 1)?;
+    multiply(call, &gated.bare(out), 0)?;
+    let operands = Operands { inputs: [&out, &gates], outputs: [Some(&out)], order: Order::Fastest };
+    let args = |walk| elementwise::Args { walk, scalars: Default::default() };
+    // SAFETY: all operands have the kernel's type.
+    unsafe { operands.launch(call, &TIMES_GATE, gated.element.on_device(), args) }
 }

@@ -2,8 +2,9 @@
 
 use super::choice::{Choice, Finish, Kernels, Task, Tile};
 use super::factor::Factor;
+use super::groups::{Grouping, Groups};
+use super::kernels::multiply;
 use super::problem::{Formula, Problem};
-use super::tiles::multiply;
 use crate::Result;
 use warpsmith_blocks::divisor::Divisor;
 use warpsmith_blocks::formula::{Kind, elementwise};
@@ -35,9 +36,20 @@ fn run_as(call: &mut Call, problem: &Problem, task: &Task, choice: &Choice) -> R
     if splits == 1 && is_fused {
         return multiply(call, problem, task, choice);
     }
-    let partials =
-        call.scratch(problem.a.dtype.real(), &[task.batch[0], task.batch[1] * splits, task.m, task.n])?;
-    multiply(call, &problem.bare(partials), task, choice)?;
+    in_splits(call, problem, splits, |call, bare| multiply(call, bare, task, choice))
+}
+
+/// Has `multiply` leave the bare sums of so many `splits` in scratch, and finishes them.
+pub fn in_splits(
+    call: &mut Call,
+    problem: &Problem,
+    splits: usize,
+    multiply: impl FnOnce(&mut Call, &Problem) -> Result<()>,
+) -> Result<()> {
+    let mut shape = problem.out.shape();
+    shape[1] *= splits;
+    let partials = call.scratch(problem.element.real(), &shape)?;
+    multiply(call, &problem.bare(partials))?;
     fold(call, problem, &partials, splits)
 }
 
@@ -56,11 +68,11 @@ pub fn run_dact(
             run_dact(call, &product.slice(parts.side, part)?, tf32, activation, &x)
         });
     }
-    let (kernels, pass) = match activation {
-        crate::Activation::Relu => (&dact::TIMES_DRELU, &dact::DRELU),
-        crate::Activation::Gelu => (&dact::TIMES_DGELU, &dact::DGELU),
-        crate::Activation::GeluTanh => (&dact::TIMES_DGELU_TANH, &dact::DGELU_TANH),
-        crate::Activation::Silu => (&dact::TIMES_DSILU, &dact::DSILU),
+    let kernels = match activation {
+        crate::Activation::Relu => &dact::TIMES_DRELU,
+        crate::Activation::Gelu => &dact::TIMES_DGELU,
+        crate::Activation::GeluTanh => &dact::TIMES_DGELU_TANH,
+        crate::Activation::Silu => &dact::TIMES_DSILU,
     };
     let mut problem =
         Problem { activation: activation.on_device(), formula: Formula::Dact(kernels), ..*product };
@@ -72,12 +84,28 @@ pub fn run_dact(
         let is_alike = matches!((choice.tile, usual.tile), (Tile::Hopper(..), Tile::Hopper(..)))
             && choice.tiling.steps_a_split == usual.tiling.steps_a_split;
         let choice = if is_alike { choice } else { usual };
-        if matches!(choice.tile, Tile::Hopper(..)) && task.fits_tensor_maps || choice.tiling.splits() > 1 {
+        if matches!(choice.tile, Tile::Hopper(..)) && task.suits_hopper || choice.tiling.splits() > 1 {
             return run_as(call, &problem, &task, &choice);
         }
     }
     run(call, product, tf32)?;
-    let (out, args) = (&problem.out, |walk| elementwise::Args { walk, scalars: Default::default() });
+    times_derivative(call, activation, &problem.out, x)
+}
+
+/// Multiplies `out` by the derivative of `activation` at `x`.
+pub fn times_derivative(
+    call: &mut Call,
+    activation: crate::Activation,
+    out: &Operand,
+    x: &Operand,
+) -> Result<()> {
+    let pass = match activation {
+        crate::Activation::Relu => &dact::DRELU,
+        crate::Activation::Gelu => &dact::DGELU,
+        crate::Activation::GeluTanh => &dact::DGELU_TANH,
+        crate::Activation::Silu => &dact::DSILU,
+    };
+    let args = |walk| elementwise::Args { walk, scalars: Default::default() };
     let operands = Operands { inputs: [out, x], outputs: [Some(out)], order: Order::Fastest };
     // SAFETY: both operands have the kernel's type.
     unsafe { operands.launch(call, pass, out.dtype.on_device(), args) }
@@ -101,24 +129,43 @@ fn describe(call: &Call, problem: &Problem, tf32: bool) -> Task {
         (false, false) => Finish::Packed,
         (false, true) => Finish::Activated,
     };
-    let shape = problem.out.shape();
-    Task {
+    let (shape, scales) = (problem.out.shape(), problem.scales.as_ref());
+    let mut task = Task {
         element: problem.a.dtype.on_device(),
         tf32,
         batch: [shape[0], shape[1]],
         m: shape[2],
         n: shape[3] << u32::from(is_gated),
         k: problem.a.shape()[3],
-        transposed: [&problem.a, &problem.b].map(Factor::lies_transposed),
+        transposed: [&problem.a, &problem.b]
+            .map(|factor| scales.is_none() && Factor::lies_transposed(factor)),
+        grouping: problem.groups.map(|groups| groups.grouping),
         alignment: [&problem.a, &problem.b].map(Factor::alignment),
         finish,
         kernels,
         is_invariant: problem.is_invariant,
-        fits_tensor_maps: problem.fits_tensor_maps() && (problem.is_direct() || !is_gated),
+        suits_hopper: problem.fits_tensor_maps()
+            && (problem.is_direct() || !is_gated)
+            && scales.is_none_or(|[_, of_b]| !of_b.by_lines || of_b.strides[2] == 0),
         device: call.capabilities(),
         multiprocessors: call.multiprocessors() as usize,
         multiprocessor_shared_bytes: call.multiprocessor_shared_bytes(),
+    };
+    // The choice is that for groups of one size.
+    let Some([active, rows]) = problem.groups.map(Groups::evenly) else { return task };
+    if task.grouping == Some(Grouping::Rows) {
+        (task.batch[1], task.m, task.transposed[0]) = (active, rows, false);
+        task.suits_hopper &= problem.is_direct() && fits_ragged_map(&problem.out);
+    } else {
+        (task.k, task.transposed) = (rows, [true; 2]);
+        task.suits_hopper &= [&problem.a, &problem.b].into_iter().all(fits_ragged_map);
     }
+    task
+}
+
+/// Whether a matrix of 16 bits, or its padded copy, has rows that are near enough for a ragged tensor map.
+fn fits_ragged_map(matrix: &Operand) -> bool {
+    matrix.layout.axes().all(|(size, stride)| size.max(stride) < u32::MAX as usize)
 }
 
 fn fold(call: &mut Call, problem: &Problem, partials: &Operand, splits: usize) -> Result<()> {
@@ -140,5 +187,5 @@ fn fold(call: &mut Call, problem: &Problem, partials: &Operand, splits: usize) -
         Formula::Linear | Formula::Gated(_) => &FOLD,
     };
     // SAFETY: `partials` has so many splits of each result, and each thread has a group of its own.
-    unsafe { call.launch(family.get(problem.a.dtype.on_device(), ()), geometry, &args) }
+    unsafe { call.launch(family.get(problem.element.on_device(), ()), geometry, &args) }
 }

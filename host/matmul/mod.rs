@@ -1,24 +1,34 @@
 //! Products of matrices: the builder, which checks a call and hands it to the other modules in turn.
 
+mod candidates;
 mod choice;
 mod cost;
 mod factor;
 mod formula;
 mod gated;
+mod grouped;
+mod groups;
+mod kernels;
 mod launch;
 mod problem;
+mod quantized;
+mod scaled;
+mod shapes;
 mod skinny;
 mod tiles;
 
 pub use formula::matmul_map;
 pub use gated::GatedMatmul;
+pub use grouped::GroupedMatmul;
+pub use quantized::{GptqZeros, IntFormat, PackedWeight, QuantizedWeight};
 
-use crate::{Error, Float, Result, Stream, Tensor, View, ViewMut};
-use problem::{Formula, Problem};
+use crate::{DType, Error, Float, Result, Stream, Tensor, View, ViewMut};
+use problem::Problem;
+use shapes::result_shape;
 use warpsmith_blocks::activation;
 use warpsmith_blocks::formula::Kind;
 use warpsmith_kernels::matmul::linear::{ADDEND, BIAS};
-use warpsmith_runtime::kit::{Dims, RawView, allocating, broadcast_shapes};
+use warpsmith_runtime::kit::{Call, Dims, RawView, allocating};
 
 const OP: &str = "matmul";
 /// The place among the inputs of where a derivative is taken, while it is rearranged with the others.
@@ -67,7 +77,7 @@ pub enum Activation {
 }
 
 impl Activation {
-    fn on_device(self) -> activation::Activation {
+    pub(crate) fn on_device(self) -> activation::Activation {
         match self {
             Self::Relu => activation::Activation::Relu,
             Self::Gelu => activation::Activation::Gelu,
@@ -243,10 +253,15 @@ impl<'a> Matmul<'a> {
 
     /// The shape of an output that is yet to be allocated.
     fn new_shape(&self, a: RawView, b: RawView) -> Result<Dims> {
+        self.expect_no_accumulation()?;
+        result_shape(OP, &a.layout().shape, &b.layout().shape)
+    }
+
+    fn expect_no_accumulation(&self) -> Result<()> {
         if self.c.is_none() && self.beta != 0.0 {
             return Err(Error::invalid(OP, "y", "a tensor to accumulate into (use `forward_into`)", "none"));
         }
-        result_shape(OP, &a.layout().shape, &b.layout().shape)
+        Ok(())
     }
 
     fn run(
@@ -259,43 +274,11 @@ impl<'a> Matmul<'a> {
     ) -> Result<()> {
         stream.call(OP, |call| {
             let (a, b, out) = (call.input("a", *a)?, call.input("b", *b)?, call.output("y", *y)?);
-            let mut addend = call.optional_input("c", self.c)?;
-            let bias = call.optional_input("bias", self.bias)?;
-            let saved = call.optional_output("pre_activation", saved.copied())?;
-            let x = call.optional_input("x", self.dact.as_ref().map(|(_, x)| *x))?;
-
-            if let Some(x) = x.as_ref().filter(|x| x.dtype != out.dtype) {
-                return Err(call.invalid("x", out.dtype, x.dtype));
-            }
             let shape = result_shape(OP, &a.layout.shape, &b.layout.shape)?;
-            call.expect_in_range("alpha", self.alpha, a.dtype)?;
-            call.expect_in_range("beta", self.beta, a.dtype)?;
-            for operand in [&out].into_iter().chain([&addend, &bias, &saved].into_iter().flatten()) {
-                call.expect_type_or_wider(operand, a.dtype)?;
-            }
-            call.expect_shapes([Some(&out), saved.as_ref(), x.as_ref()], &shape)?;
-            call.expect_shapes([bias.as_ref()], &shape[shape.len() - 1..])?;
-            if let Some(addend) = &mut addend {
-                call.broadcast_in_place(addend, &shape)?;
-            }
-            if self.beta == 0.0 {
-                addend = None;
-            } else if addend.is_none() {
-                addend = Some(call.input_or("c", None, &out)?);
-            }
-            if out.is_empty() {
+            let Some(mut problem) = self.checked(call, Problem::new(a, b, out), saved.copied(), &shape)?
+            else {
                 return Ok(());
-            }
-
-            let (mut inputs, mut scalars) = ([None; _], [0.0; _]);
-            inputs[BIAS] = bias.map(|bias| (Kind::Columns, bias));
-            inputs[ADDEND] = addend.map(|addend| (Kind::Rows, addend));
-            inputs[X] = x.map(|x| (Kind::Rows, x));
-            scalars[..2].copy_from_slice(&[self.alpha, self.beta]);
-            let (activation, formula, is_invariant) =
-                (self.activation, Formula::Linear, self.batch_invariant);
-            let mut problem =
-                Problem { a, b, out, saved, inputs, scalars, activation, formula, is_invariant };
+            };
             problem.simplify(call)?;
             match self.dact.zip(problem.inputs[X].take()) {
                 Some(((activation, _), (_, x))) => {
@@ -305,18 +288,66 @@ impl<'a> Matmul<'a> {
             }
         })
     }
-}
 
-fn result_shape(op: &'static str, a: &Dims, b: &Dims) -> Result<Dims> {
-    let too_few = |name, shape| Error::invalid(op, name, "at least two axes", shape);
-    let (a_batch, &[m, k]) = a.split_last_chunk().ok_or_else(|| too_few("a", a))?;
-    let (b_batch, &[b_rows, n]) = b.split_last_chunk().ok_or_else(|| too_few("b", b))?;
-    if b_rows != k {
-        return Err(Error::invalid(op, "b", format!("{k} rows, since a has {a}"), b));
+    /// The `plain` product with this epilogue, unless its result, which is to have this `shape`, is empty.
+    fn checked<'p>(
+        &self,
+        call: &mut Call,
+        plain: Problem<'p>,
+        saved: Option<RawView>,
+        shape: &[usize],
+    ) -> Result<Option<Problem<'p>>> {
+        let (out, mut addend) = (plain.out, call.optional_input("c", self.c)?);
+        let bias = call.optional_input("bias", self.bias)?;
+        let saved = call.optional_output("pre_activation", saved)?;
+        let x = call.optional_input("x", self.dact.as_ref().map(|(_, x)| *x))?;
+
+        if let Some(x) = x.as_ref().filter(|x| x.dtype != out.dtype) {
+            return Err(call.invalid("x", out.dtype, x.dtype));
+        }
+        let results = || [&out].into_iter().chain([&addend, &bias, &saved].into_iter().flatten());
+        let element = match plain.scales {
+            Some(_) => results().map(|it| it.dtype).find(|it| it.size() == 2).unwrap_or(DType::Bf16),
+            None => plain.element,
+        };
+        call.expect_in_range("alpha", self.alpha, element)?;
+        call.expect_in_range("beta", self.beta, element)?;
+        results().try_for_each(|operand| call.expect_type_or_wider(operand, element))?;
+        call.expect_shapes([Some(&out), saved.as_ref(), x.as_ref()], shape)?;
+        call.expect_shapes([bias.as_ref()], &shape[shape.len() - 1..])?;
+        if let Some(addend) = &mut addend {
+            call.broadcast_in_place(addend, shape)?;
+        }
+        if self.beta == 0.0 {
+            addend = None;
+        } else if addend.is_none() {
+            addend = Some(call.input_or("c", None, &out)?);
+        }
+
+        let (mut inputs, mut scalars) = ([None; _], [0.0; _]);
+        inputs[BIAS] = bias.map(|bias| (Kind::Columns, bias));
+        inputs[ADDEND] = addend.map(|addend| (Kind::Rows, addend));
+        inputs[X] = x.map(|x| (Kind::Rows, x));
+        scalars[..2].copy_from_slice(&[self.alpha, self.beta]);
+        let (activation, is_invariant) = (self.activation, self.batch_invariant);
+        let problem = Problem { saved, inputs, scalars, activation, is_invariant, element, ..plain };
+        Ok((!out.is_empty()).then_some(problem))
     }
-    let unfit = || Error::invalid(op, "b", format!("leading axes that broadcast with {a_batch:?}"), b);
-    let mut shape = broadcast_shapes(a_batch, b_batch).ok_or_else(unfit)?;
-    shape.push(m);
-    shape.push(n);
-    Ok(shape)
+
+    /// Has `multiply` compute the `plain` product of a linear layer with this epilogue, as one matrix.
+    fn run_flat(
+        &self,
+        call: &mut Call,
+        plain: Problem,
+        shape: &[usize],
+        multiply: impl FnOnce(&mut Call, &Problem) -> Result<()>,
+    ) -> Result<()> {
+        let Some(mut problem) = self.checked(call, plain, None, shape)? else { return Ok(()) };
+        problem.flatten(call)?;
+        let dact = self.dact.zip(problem.inputs[X].take());
+        multiply(call, &problem)?;
+        dact.map_or(Ok(()), |((activation, _), (_, x))| {
+            launch::times_derivative(call, activation, &problem.out, &x)
+        })
+    }
 }

@@ -1,13 +1,16 @@
 //! A checked product, and its rearrangement into what the kernels take.
 
+use super::groups::Groups;
 use std::ops::Range;
 use warpsmith_blocks::activation::Activation;
 use warpsmith_blocks::formula::product::Kernels;
 use warpsmith_blocks::formula::{Kind, SCALARS};
 use warpsmith_blocks::gemm::epilogue::{self, INPUTS, Matrix, PACK};
+use warpsmith_blocks::gemm::scaled::Scales;
 use warpsmith_kernels::matmul::dact;
-use warpsmith_runtime::Result;
+use warpsmith_kernels::matmul::linear::ADDEND;
 use warpsmith_runtime::kit::{Call, Dims, Layout, Operand};
+use warpsmith_runtime::{DType, Result};
 
 /// Which epilogue a product has.
 #[derive(Clone, Copy)]
@@ -19,8 +22,8 @@ pub enum Formula<'a> {
     Gated(&'a Operand),
 }
 
-/// It starts as the caller's operands. After [`simplify`](Self::simplify) its result is not empty, and all operands
-/// but `Columns` have the same two batch axes.
+/// It starts as the caller's operands. After [`simplify`](Self::simplify) or [`flatten`](Self::flatten) its result is not
+/// empty, and all operands but `Columns` have two batch axes.
 #[derive(Clone, Copy)]
 pub struct Problem<'a> {
     /// `[batch.., m, k]`.
@@ -36,9 +39,43 @@ pub struct Problem<'a> {
     pub formula: Formula<'a>,
     /// Whether a row's bits must not depend on the others.
     pub is_invariant: bool,
+    /// The kernels' type: that of the factors or, for FP8, of the results.
+    pub element: DType,
+    /// Those of FP8 factors.
+    pub scales: Option<[Scales; 2]>,
+    pub groups: Option<&'a Groups>,
 }
 
 impl Problem<'_> {
+    /// The plain product.
+    pub fn new(a: Operand, b: Operand, out: Operand) -> Self {
+        Self {
+            a,
+            b,
+            out,
+            saved: None,
+            inputs: [None; _],
+            scalars: [1.0; _],
+            activation: Activation::Identity,
+            formula: Formula::Linear,
+            is_invariant: false,
+            element: a.dtype,
+            scales: None,
+            groups: None,
+        }
+    }
+
+    /// Makes one matrix of `a`, and of each result, for a `b` that is [`as_batch`] already.
+    pub fn flatten(&mut self, call: &mut Call) -> Result<()> {
+        for input in [&mut self.a].into_iter().chain(matrices(&mut self.inputs)) {
+            *input = input_matrix(call, input)?;
+        }
+        for output in [&mut self.out].into_iter().chain(&mut self.saved) {
+            *output = as_matrix(if rows_merge(output) { *output } else { call.staged(output, false)? });
+        }
+        Ok(())
+    }
+
     /// Gives both factors the result's batch axes, and k as their last.
     fn broadcast_factors(&mut self, call: &Call) -> Result<()> {
         self.b.layout.swap_last_axes();
@@ -111,16 +148,8 @@ impl Problem<'_> {
 
     /// The same product, with its bare sums going to `out`.
     pub fn bare(&self, out: Operand) -> Self {
-        let (saved, inputs, scalars) = (None, [None; _], [1.0; _]);
-        Self {
-            out,
-            saved,
-            inputs,
-            scalars,
-            activation: Activation::Identity,
-            formula: Formula::Linear,
-            ..*self
-        }
+        let Self { is_invariant, element, scales, groups, .. } = *self;
+        Self { is_invariant, element, scales, groups, ..Self::new(self.a, self.b, out) }
     }
 
     /// Whether the sums are only scaled.
@@ -135,7 +164,9 @@ impl Problem<'_> {
     pub fn is_direct(&self) -> bool {
         // Its activations are shorter forms, with other bits than the rest of the kernels give.
         let rounds_otherwise = matches!(self.formula, Formula::Linear) && self.has_exponential();
-        !(self.is_invariant && rounds_otherwise)
+        // Only 16-bit factors, without groups, have kernels that add a matrix this way.
+        let lacks_kernel = self.inputs[ADDEND].is_some() && (self.scales.is_some() || self.groups.is_some());
+        !(self.is_invariant && rounds_otherwise || lacks_kernel)
             && self.rows().all(|rows| rows.dtype.size() == 2 && has_whole_packs(rows, rows.dtype.lanes()))
             && self.inputs_of(Kind::Columns).all(|columns| has_whole_packs(columns, 2))
     }
@@ -156,13 +187,13 @@ impl Problem<'_> {
 
     /// Whether the epilogue can move whole packs.
     pub fn is_packed(&self) -> bool {
-        self.a.dtype.real().lanes() >= PACK
+        self.element.real().lanes() >= PACK
             && self.rows().chain(self.inputs_of(Kind::Columns)).all(|operand| has_whole_packs(operand, PACK))
     }
 
     pub fn epilogue(&self) -> epilogue::Args {
         let matrix =
-            |operand: Option<&Operand>| operand.map_or(Matrix::NONE, |operand| operand.matrix(self.a.dtype));
+            |operand: Option<&Operand>| operand.map_or(Matrix::NONE, |operand| operand.matrix(self.element));
         epilogue::Args {
             inputs: self.inputs.each_ref().map(|input| matrix(input.as_ref().map(|(_, operand)| operand))),
             out: matrix(Some(&self.out)),
@@ -196,6 +227,29 @@ impl Problem<'_> {
 /// Those of `inputs` that have the result's shape.
 fn matrices(inputs: &mut [Option<(Kind, Operand)>]) -> impl Iterator<Item = &mut Operand> {
     inputs.iter_mut().flatten().filter(|(kind, _)| *kind != Kind::Columns).map(|(_, operand)| operand)
+}
+
+fn rows_merge(operand: &Operand) -> bool {
+    operand.layout.merged_stride(0..operand.rank() - 1).is_some()
+}
+
+/// `input`, or a copy, as one matrix.
+pub fn input_matrix(call: &mut Call, input: &Operand) -> Result<Operand> {
+    Ok(as_matrix(if rows_merge(input) { *input } else { call.dense_copy(input)? }))
+}
+
+/// An `operand` whose leading axes merge, as a simplified product's one matrix.
+pub fn as_matrix(mut operand: Operand) -> Operand {
+    let last = operand.rank() - 1;
+    merge(&mut operand.layout, &[0..0, 0..0, 0..last, last..last + 1]);
+    operand
+}
+
+/// An `operand` of two or three axes, with its matrices along the second batch axis.
+pub fn as_batch(mut operand: Operand) -> Operand {
+    let rows = operand.rank() - 2;
+    merge(&mut operand.layout, &[0..0, 0..rows, rows..rows + 1, rows + 1..rows + 2]);
+    operand
 }
 
 /// Leaves one axis for each of the `groups`, which merge. An axis of size 1 gets stride 0.

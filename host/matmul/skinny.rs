@@ -1,8 +1,9 @@
 //! Which of the two skinny kernels a product gets, and with how many blocks and stages.
 
 use super::choice::{Kernels, RESERVED_BYTES, Task};
-use warpsmith_blocks::gemm::skinny::{COLUMNS, Shape, TILE_DEPTH, hopper, portable};
-use warpsmith_blocks::tile::Ring;
+use warpsmith_blocks::element::Type;
+use warpsmith_blocks::gemm::skinny::{COLUMNS, Shape, hopper, portable};
+use warpsmith_blocks::tile::{Ring, depth};
 use warpsmith_kernels::matmul::gated;
 
 /// The portable blocks that are worth sharing a multiprocessor, with fewer stages each.
@@ -19,6 +20,9 @@ impl Task {
     /// Whether it has a kernel of this `shape`.
     pub fn has_skinny(&self, shape: Shape) -> bool {
         match self.kernels {
+            Kernels::All if self.element == Type::E4m3 => {
+                self.suits_skinny_tma(shape) && !shape.sums_in_order
+            }
             Kernels::All => true,
             Kernels::Usual => false,
             Kernels::Gated => self.suits_skinny_tma(shape) || gated::SKINNY.variants().any(|&it| it == shape),
@@ -27,10 +31,19 @@ impl Task {
 
     pub fn suits_skinny_tma(&self, shape: Shape) -> bool {
         self.batch == [1, 1]
-            && self.k >= hopper::DEPTH as usize
-            && self.k.is_multiple_of(TILE_DEPTH as usize)
-            && self.fits_tensor_maps
+            && self.k >= self.skinny_tma_depth()
+            && self.k.is_multiple_of(depth(self.element) as usize)
+            && self.suits_hopper
             && self.tma_stages_fit(shape, FEWEST_TMA_STAGES, TMA_BLOCKS)
+    }
+
+    /// The elements of k in a stage with TMA.
+    fn skinny_tma_depth(&self) -> usize {
+        (hopper::WARPS * depth(self.element)) as usize
+    }
+
+    pub fn skinny_tma_steps(&self) -> usize {
+        self.k.div_ceil(self.skinny_tma_depth())
     }
 
     /// The tiles that each block with TMA has, and those blocks.
@@ -45,7 +58,7 @@ impl Task {
     /// Their stages, which are no more than their steps. If there are multiprocessors enough, a long block takes one whole.
     pub fn skinny_tma_stages(&self, shape: Shape) -> u32 {
         let [share, blocks] = self.skinny_tma_blocks();
-        let steps = (share * self.k.div_ceil(hopper::DEPTH as usize)).min(Ring::MOST_STAGES as usize) as u32;
+        let steps = (share * self.skinny_tma_steps()).min(Ring::MOST_STAGES as usize) as u32;
         let together =
             if blocks <= self.multiprocessors && steps == Ring::MOST_STAGES { 1 } else { TMA_BLOCKS };
         (1..=steps).rfind(|&stages| self.tma_stages_fit(shape, stages, together)).unwrap_or(1)

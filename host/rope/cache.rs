@@ -1,10 +1,12 @@
 //! A norm of each head, RoPE, and the write into a paged cache, in one launch.
 
 use super::Rope;
-use crate::{DType, Float, Id, Input, Result, Stream, Tensor, View, ViewMut};
+use crate::attention::expect_cache_scales;
+use crate::norm::expect_eps;
+use crate::{DType, F8E4M3, Float, Id, Input, Result, Stream, Tensor, View, ViewMut};
 use warpsmith_blocks::divisor::Divisor;
 use warpsmith_blocks::gemm::epilogue::Matrix;
-use warpsmith_kernels::rope::cache::{Args, CACHE_WRITE, THREADS};
+use warpsmith_kernels::rope::cache::{Args, CACHE_WRITE, FP8_CACHE_WRITE, THREADS};
 use warpsmith_runtime::kit::{Call, RawView, allocating};
 use warpsmith_simt::Geometry;
 use warpsmith_simt::warp::WARP_SIZE;
@@ -93,7 +95,38 @@ impl<'a> CacheWrite<'a> {
         caches: (impl Into<ViewMut<'x, T>>, impl Into<ViewMut<'x, T>>),
     ) -> Result<()> {
         let outputs = [y.into().raw(), caches.0.into().raw(), caches.1.into().raw()];
-        self.run(stream, q.into().raw(), [k.into().raw(), v.into().raw()], outputs)
+        self.run(stream, q.into().raw(), [k.into().raw(), v.into().raw()], outputs, [1.0; 2])
+    }
+
+    /// As [`forward`](Self::forward) of f16 or bf16, into the caches that [`Attention::forward_fp8`](crate::Attention::forward_fp8)
+    /// reads. Keys and values are divided by their entries in `scales`, and saturate at 448.
+    pub fn forward_fp8<'x, T: Float>(
+        &self,
+        stream: &Stream,
+        q: impl Into<View<'x, T>>,
+        k: impl Into<View<'x, T>>,
+        v: impl Into<View<'x, T>>,
+        caches: (impl Into<ViewMut<'x, F8E4M3>>, impl Into<ViewMut<'x, F8E4M3>>),
+        scales: [f32; 2],
+    ) -> Result<Tensor<T>> {
+        let (q, k, v, caches) = (q.into(), k.into(), v.into(), (caches.0.into(), caches.1.into()));
+        allocating(stream, OP, q.shape(), |y| self.forward_fp8_into(stream, q, k, v, y, caches, scales))
+    }
+
+    /// The same, with the queries written into `y`.
+    #[expect(clippy::too_many_arguments, reason = "each is an operand of the formula")]
+    pub fn forward_fp8_into<'x, T: Float>(
+        &self,
+        stream: &Stream,
+        q: impl Into<Input<'x, T>>,
+        k: impl Into<View<'x, T>>,
+        v: impl Into<View<'x, T>>,
+        y: impl Into<ViewMut<'x, T>>,
+        caches: (impl Into<ViewMut<'x, F8E4M3>>, impl Into<ViewMut<'x, F8E4M3>>),
+        scales: [f32; 2],
+    ) -> Result<()> {
+        let outputs = [y.into().raw(), caches.0.into().raw(), caches.1.into().raw()];
+        self.run(stream, q.into().raw(), [k.into().raw(), v.into().raw()], outputs, scales)
     }
 
     fn run(
@@ -102,6 +135,7 @@ impl<'a> CacheWrite<'a> {
         q: Option<RawView>,
         [k, v]: [RawView; 2],
         [y, keys, values]: [RawView; 3],
+        scales: [f32; 2],
     ) -> Result<()> {
         stream.call(OP, |call| {
             let (y, keys, values) =
@@ -121,6 +155,10 @@ impl<'a> CacheWrite<'a> {
                     keys.shape(),
                 ));
             };
+            let family = if keys.dtype == q.dtype { &CACHE_WRITE } else { &FP8_CACHE_WRITE };
+            if keys.dtype != q.dtype && q.dtype.size() != 2 {
+                return Err(call.invalid("q", "f16 or bf16, for caches of FP8", q.dtype));
+            }
             call.expect_shape(&y, &q.shape())?;
             call.expect_shapes([Some(&keys), Some(&values)], &[pages, page_size, key_heads, width])?;
             call.expect_shapes([Some(&k), Some(&v)], &[tokens, key_heads, width])?;
@@ -136,6 +174,7 @@ impl<'a> CacheWrite<'a> {
             let args = Args {
                 inputs: [q, k, v].map(|input| input.matrix(dtype)),
                 outputs: [y, keys, values].map(|output| output.matrix(dtype)),
+                scales: expect_cache_scales(call, scales)?,
                 weights: self.checked_weights(call, dtype, width)?,
                 eps: self.eps,
                 slots: call.ids(&slots, pages * page_size)?,
@@ -160,15 +199,13 @@ impl<'a> CacheWrite<'a> {
                 Geometry::new(call.blocks(tokens)?, threads as u32).with_shared_bytes(angles as u32);
             // SAFETY: the operands have these strides, and the alignment that the packing needs. A slot is checked, and
             // written by one block. Each element of `y` goes to one thread, which reads it before it writes it.
-            unsafe { call.launch(CACHE_WRITE.get(dtype.on_device(), packing), geometry, &args) }
+            unsafe { call.launch(family.get(dtype.on_device(), packing), geometry, &args) }
         })
     }
 
     fn checked_weights(&self, call: &mut Call, dtype: DType, width: usize) -> Result<[Matrix; 2]> {
         let Some([q, k]) = self.weights else { return Ok([Matrix::NONE; 2]) };
-        if !(self.eps.is_finite() && self.eps >= 0.0) {
-            return Err(call.invalid("eps", "a finite number that is not negative", self.eps));
-        }
+        expect_eps(call, self.eps)?;
         call.expect_in_range("eps", self.eps, dtype)?;
         let mut checked = |name, view| {
             let weight = call.input(name, view)?;

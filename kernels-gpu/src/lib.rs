@@ -15,11 +15,15 @@ pub mod cumsum;
 pub mod dropout;
 pub mod elementwise;
 pub mod embedding;
+pub mod experts;
 pub mod im2col;
 pub mod matmul;
 pub mod norm;
+pub mod octets;
+pub mod quantize;
 pub mod random;
 pub mod reduce;
+mod rms;
 pub mod rope;
 pub mod sample;
 pub mod softmax;
@@ -36,6 +40,7 @@ pub static ALL: &[&dyn warpsmith_blocks::kernel::Listed] = &[
     &elementwise::ids::FAMILIES,
     &elementwise::short_pow::FAMILIES,
     &embedding::FAMILIES,
+    &experts::FAMILIES,
     &im2col::FAMILIES,
     &matmul::FAMILIES,
     &matmul::dact::PASSES,
@@ -46,6 +51,7 @@ pub static ALL: &[&dyn warpsmith_blocks::kernel::Listed] = &[
     &norm::group::FAMILIES,
     &norm::residual::FAMILIES,
     &norm::split::FAMILIES,
+    &quantize::FAMILIES,
     &random::FAMILIES,
     &reduce::FAMILIES,
     &rope::FAMILIES,

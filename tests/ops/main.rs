@@ -12,11 +12,13 @@ mod elementwise;
 mod embedding;
 mod embedding_norm;
 mod every_op;
+mod experts;
 mod group_norm;
 mod im2col;
 mod masked_softmax;
 mod matmul;
 mod norm;
+mod quantize;
 mod random;
 mod range;
 mod reduce;
@@ -37,6 +39,7 @@ use support::{family_of, streams};
 const COVERED: &[&[&str]] = &[
     adamw::FAMILIES,
     attention::FAMILIES,
+    attention::fp8::FAMILIES,
     attention::planned::FAMILIES,
     cache_write::FAMILIES,
     cast::FAMILIES,
@@ -47,6 +50,7 @@ const COVERED: &[&[&str]] = &[
     elementwise::FAMILIES,
     elementwise::ids::FAMILIES,
     embedding_norm::FAMILIES,
+    experts::FAMILIES,
     group_norm::FAMILIES,
     masked_softmax::FAMILIES,
     embedding::FAMILIES,
@@ -56,9 +60,15 @@ const COVERED: &[&[&str]] = &[
     matmul::dact::PASSES,
     matmul::gated::FAMILIES,
     matmul::gated::PASSES,
+    matmul::grouped::FAMILIES,
+    matmul::grouped::GRADIENT_FAMILIES,
+    matmul::quantized::FAMILIES,
+    matmul::quantized::PACKING_FAMILIES,
+    matmul::scaled::FAMILIES,
     matmul::skinny::FAMILIES,
     norm::FAMILIES,
     norm::split::FAMILIES,
+    quantize::FAMILIES,
     random::FAMILIES,
     reduce::FAMILIES,
     residual_norm::FAMILIES,

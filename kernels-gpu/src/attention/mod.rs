@@ -43,6 +43,7 @@ use warpsmith_blocks::element::Float;
 use warpsmith_blocks::kernels;
 use warpsmith_blocks::tile::specialized;
 use warpsmith_simt::Bounds;
+use warpsmith_simt::float8::E4m3;
 use warpsmith_simt::mma::Factor;
 
 /// An element type that attention takes.
@@ -135,7 +136,15 @@ kernels! {
         types: [f16, bf16],
         variants: [head64 = 4, head128 = 8, head256 = 16],
         bounds: Bounds { waits_itself: true, ..portable::bounds(if VARIANT <= 4 { 3 } else { 2 }) },
-        body: portable::forward::planned_forward::<T, { patches(VARIANT) }, VARIANT>,
+        body: portable::forward::planned_forward::<T, T, { patches(VARIANT) }, VARIANT>,
+    }
+
+    /// The same for keys and values of FP8, and any number of queries.
+    FP8_FORWARD = "attention_planned_fp8": Family<Forward, usize> {
+        types: [f16, bf16],
+        variants: [head64 = 4, head128 = 8, head256 = 16],
+        bounds: Bounds { waits_itself: true, ..portable::bounds(if VARIANT <= 4 { 3 } else { 2 }) },
+        body: portable::forward::planned_forward::<T, E4m3, { patches(VARIANT) }, VARIANT>,
     }
 
     /// The first planned backward pass, on any GPU.

@@ -2,8 +2,10 @@
 
 use super::{Cut, Half, Order, Partials, Problem, Statistics};
 use warpsmith_blocks::chunk::Chunk;
+use warpsmith_blocks::tile::e4m3;
 use warpsmith_blocks::tile::strip::{self, Packed, Strip};
 use warpsmith_simt::compact::{Each, from_fn};
+use warpsmith_simt::integer::permute;
 use warpsmith_simt::{Global, Plain};
 
 /// The arguments of the forward pass.
@@ -26,9 +28,18 @@ pub struct Forward {
     pub stages: u32,
     /// Where that keeps its task: in the last bytes of its shared memory.
     pub task_room: u32,
+    /// What values of FP8 are multiplied by, once they are widened.
+    pub value_scale: f32,
 }
 
 impl Forward {
+    /// Makes weighted `sums` of values of `E` what those of 16 bits would be.
+    pub(super) fn settle<E>(&self, sums: &mut [f32]) {
+        if size_of::<E>() == 1 {
+            e4m3::settle(sums, self.value_scale);
+        }
+    }
+
     /// Stores the log-sum-exp, if it is wanted.
     pub(super) fn store_lse(&self, rows: &Rows, lse: [f32; 2]) {
         for (row, &value) in lse.iter().enumerate() {
@@ -139,6 +150,17 @@ impl Heads {
         from_fn(|word| {
             let (row, column) = (word % 2, 16 * index + word / 2 * 8);
             starts[row].offset(column).cast().load_if(rows.live[row] && (column as u32) < width, 0)
+        })
+    }
+
+    /// The same, with its columns in the order of keys of [`e4m3`].
+    pub(super) fn slice_for_fp8<T: Half>(&self, rows: &Rows, index: usize, width: u32) -> [u32; 4] {
+        let fours = [0, 1].each(|row| {
+            let first = self.row::<T>(rows.at(row)).offset(2 * strip::first_column() as usize).settled();
+            first.offset(16 * index).cast().load_if(rows.live[row] && 16 * (index as u32) < width, [0u32; 2])
+        });
+        from_fn(|word| {
+            permute(fours[word % 2][0], fours[word % 2][1], if word < 2 { 0x5410 } else { 0x7632 })
         })
     }
 

@@ -25,7 +25,7 @@ kernels! {
         types: [f16, bf16],
         variants: [wide = hopper::Shape::WIDE, square = hopper::Shape::SQUARE, small = hopper::Shape::SMALL],
         bounds: specialized::BOUNDS,
-        body: |args| hopper::product::<T, Gated>(args, VARIANT),
+        body: |args| hopper::product::<T, Gated<false>>(args, VARIANT),
     }
 
     /// On any GPU. A variant also says whether the weights are transposed.

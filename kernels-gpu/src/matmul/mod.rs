@@ -3,7 +3,11 @@
 
 pub mod dact;
 pub mod gated;
+pub mod grouped;
 pub mod linear;
+pub mod packing;
+pub mod quantized;
+pub mod scaled;
 
 use linear::Linear;
 use warpsmith_blocks::gemm::hopper::{self, Direct, Shape, Staged};
@@ -28,6 +32,10 @@ pub static FAMILIES: &[&dyn Listed] = &[
     &FOLD,
     &dact::FAMILIES,
     &gated::FAMILIES,
+    &grouped::FAMILIES,
+    &packing::FAMILIES,
+    &quantized::FAMILIES,
+    &scaled::FAMILIES,
 ];
 
 /// On Hopper, for aligned 16-bit results with no addend.

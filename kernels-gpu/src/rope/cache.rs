@@ -3,6 +3,7 @@
 //! A block has a token. It works out the angles once, and then a team of lanes takes each head of `q`, `k` and `v`.
 
 use super::{Frequencies, Packing};
+use crate::rms;
 use core::hint::select_unpredictable as select;
 use warpsmith_blocks::block::{self, in_turns};
 use warpsmith_blocks::divisor::Divisor;
@@ -13,6 +14,7 @@ use warpsmith_blocks::kernels;
 use warpsmith_blocks::output::load_pack;
 use warpsmith_blocks::real::Real;
 use warpsmith_simt::compact::{Each, from_fn};
+use warpsmith_simt::float8::E4m3;
 use warpsmith_simt::warp::{self, WARP_SIZE};
 use warpsmith_simt::{Arch, Bounds, Global, Plain, Shared, thread};
 
@@ -28,6 +30,8 @@ pub struct Args {
     pub inputs: [Matrix; 3],
     /// The queries' result, and the caches of keys and of values.
     pub outputs: [Matrix; 3],
+    /// What keys and values are divided by, in caches of FP8.
+    pub scales: [f32; 2],
     /// The norms' weights for `q` and `k`, which are dense and aligned, or absent.
     pub weights: [Matrix; 2],
     /// Their `eps`.
@@ -119,9 +123,9 @@ impl Args {
         }
     }
 
-    /// The two factors that normalise a head, whose shares are `loaded` so. The first keeps its squares in range.
+    /// The [`rms::factors`] of a head, whose shares are `loaded` so.
     fn factors<R: Real, const V: usize>(&self, loaded: impl Fn(u32) -> [[R; V]; 2]) -> [R; 2] {
-        let variance = |scale: R| {
+        rms::factors(self.eps, |scale: R| {
             let mut sum = R::ZERO;
             self.for_each_share::<V>(|share| {
                 sum =
@@ -131,21 +135,8 @@ impl Args {
                 let theirs = warp::shuffle_xor(sum, 1 << bit);
                 if bit < self.lanes_log2 { sum + theirs } else { sum }
             });
-            sum / R::of(self.width.into()) + R::of(self.eps) * scale * scale
-        };
-        // Powers of two, about the square root of the range and then some.
-        let [down, up, tiny] = if size_of::<R>() == 4 { [-72, 90, -100] } else { [-520, 700, -900] };
-        let [down, up, tiny] =
-            [down, up, tiny].each(|exponent: i64| R::of(f64::from_bits(((1023 + exponent) as u64) << 52)));
-        let plain = variance(R::ONE);
-        let scale = if plain == R::INFINITY {
-            down
-        } else if plain < tiny {
-            up
-        } else {
-            R::ONE
-        };
-        [scale, if warp::any(scale != R::ONE) { variance(scale) } else { plain }.rsqrt()]
+            sum / R::of(self.width.into())
+        })
     }
 }
 
@@ -162,7 +153,8 @@ impl<T: Element> Head<T> {
     }
 }
 
-fn cache_write<T: Float, const V: usize>(args: &Args, packing: Packing) {
+/// The caches hold `C`.
+fn cache_write<T: Float, C: Float<Real = T::Real>, const V: usize>(args: &Args, packing: Packing) {
     block::make_way();
     let (token, turns) = (thread::block_idx_x() as usize, Shared::<[T::Real; 2]>::base());
     let (first_value, own_head) = (args.heads + args.key_heads, thread::thread_idx_x() >> args.lanes_log2);
@@ -212,6 +204,14 @@ fn cache_write<T: Float, const V: usize>(args: &Args, packing: Packing) {
                 packing
                     .turn(&mut values, &from_fn(|i| turns.offset(share * V as u32 + i as u32).load().into()));
             }
+            if C::TYPE != T::TYPE && head >= args.heads {
+                let to = args.head::<C>(&args.outputs, head, place.unwrap_or([0; 2]));
+                let scale = T::Real::of(select(head < first_value, args.scales[0], args.scales[1]).into());
+                return (0..2).for_each(|side| {
+                    let rounded = C::round(values[side].each(|value| value / scale));
+                    to.at::<V>(columns[side]).store_if(exists(columns[side]), rounded)
+                });
+            }
             (0..2).for_each(|side| {
                 to.at::<V>(columns[side]).store_if(exists(columns[side]), T::round(values[side]))
             });
@@ -228,6 +228,14 @@ kernels! {
         types: [f16, bf16, f32, f64],
         variants: [halves = Packing::Halves, interleaved = Packing::Interleaved, single = Packing::Single],
         bounds: Bounds::new(Arch::Sm80, THREADS, 2),
-        body: |args| cache_write::<T, { VARIANT.lanes(T::TYPE) }>(args, VARIANT),
+        body: |args| cache_write::<T, T, { VARIANT.lanes(T::TYPE) }>(args, VARIANT),
+    }
+
+    /// The same, into caches of FP8.
+    FP8_CACHE_WRITE = "cache_write_fp8": Family<Args, Packing> {
+        types: [f16, bf16],
+        variants: [halves = Packing::Halves, interleaved = Packing::Interleaved, single = Packing::Single],
+        bounds: Bounds::new(Arch::Sm80, THREADS, 2),
+        body: |args| cache_write::<T, E4m3, { VARIANT.lanes(T::TYPE) }>(args, VARIANT),
     }
 }

@@ -6,6 +6,7 @@ use crate::memory::Timeline;
 use crate::{Result, Stream, lock};
 use std::fmt;
 use std::sync::{Mutex, RwLock};
+use warpsmith_blocks::tile::specialized;
 use warpsmith_simt::{Arch, Capabilities, Entry};
 
 /// Where kernels run. Opening one device twice gives equal handles, which share their compiled kernels.
@@ -135,6 +136,11 @@ impl Device {
     #[inline]
     pub fn capabilities(&self) -> Capabilities {
         self.0.properties.capabilities
+    }
+
+    /// Whether products of FP8 run on FP8 tensor cores. Elsewhere they work, but 16-bit rows are faster.
+    pub fn multiplies_fp8(&self) -> bool {
+        self.capabilities().admit(specialized::BOUNDS, specialized::SHARED_BYTES)
     }
 
     pub(crate) fn load(&self, entries: &[&'static Entry]) -> Result<()> {

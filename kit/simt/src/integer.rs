@@ -25,3 +25,11 @@ pub fn permute(low: u32, high: u32, selector: u32) -> u32 {
         },
     }
 }
+
+/// `word & mask ^ bits`, in one instruction. With two constants, ptxas would take two.
+pub fn and_xor(word: u32, mask: u32, bits: u32) -> u32 {
+    forms! {
+        ptx: compute!("lop3.b32 {}, {}, {}, {}, 0x6a;", reg32, reg32 word, reg32 mask, reg32 bits),
+        cpu: word & mask ^ bits,
+    }
+}

@@ -94,7 +94,7 @@ pub fn ballot(vote: bool) -> u32 {
 /// The `value` of lane `lane_id() ^ mask`. In `cuda_std` it is `warp_shuffle_xor`.
 #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
 pub fn shuffle_xor<T: Plain>(value: T, mask: u32) -> T {
-    let words = Words::of(value);
+    let words = to_shuffle(value);
     let theirs: Words<T> = forms! {
         ptx: words.map(|word| shfl_bfly(u32::MAX, word, mask, WARP_SIZE - 1)),
         cpu: Words::new(cpu::shuffle(words.bits, lane_id() ^ mask)),
@@ -105,7 +105,7 @@ pub fn shuffle_xor<T: Plain>(value: T, mask: u32) -> T {
 /// The `value` of `lane`. In `cuda_std` it is `warp_shuffle_idx`.
 #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
 pub fn shuffle<T: Plain>(value: T, lane: u32) -> T {
-    let words = Words::of(value);
+    let words = to_shuffle(value);
     let theirs: Words<T> = forms! {
         ptx: words.map(|word| shfl_idx(u32::MAX, word, lane, WARP_SIZE - 1)),
         cpu: Words::new(cpu::shuffle(words.bits, lane % WARP_SIZE)),
@@ -117,7 +117,7 @@ pub fn shuffle<T: Plain>(value: T, lane: u32) -> T {
 /// `warp_shuffle_up`.
 #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
 pub fn shuffle_up<T: Plain>(value: T, delta: u32) -> T {
-    let words = Words::of(value);
+    let words = to_shuffle(value);
     let theirs: Words<T> = forms! {
         ptx: words.map(|word| shfl_up(u32::MAX, word, delta, 0)),
         cpu: {
@@ -132,7 +132,7 @@ pub fn shuffle_up<T: Plain>(value: T, delta: u32) -> T {
 /// `warp_shuffle_down`.
 #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
 pub fn shuffle_down<T: Plain>(value: T, delta: u32) -> T {
-    let words = Words::of(value);
+    let words = to_shuffle(value);
     let theirs: Words<T> = forms! {
         ptx: words.map(|word| shfl_down(u32::MAX, word, delta, WARP_SIZE - 1)),
         cpu: {
@@ -155,4 +155,9 @@ pub fn lanes_with<const BITS: u32>(value: u32) -> u32 {
         }),
         cpu: cpu::lanes_with(value & u32::MAX >> (u32::BITS - BITS)),
     }
+}
+
+fn to_shuffle<T: Plain>(value: T) -> Words<T> {
+    const { assert!(size_of::<T>() <= 16, "a shuffle moves at most 16 bytes") };
+    Words::of(value)
 }

@@ -32,7 +32,9 @@ pub struct Experts {
 }
 
 impl Schedule for Experts {
-    const READS_MEMORY: bool = true;
+    fn reads_memory(&self) -> bool {
+        true
+    }
 
     fn count(&self) -> u32 {
         self.routing.load() * self.across.divisor
@@ -46,7 +48,7 @@ impl Schedule for Experts {
         );
         let origins =
             [Origin { batch: [0, 0], line: corner[0] }, Origin { batch: [0, expert], line: corner[1] }];
-        Work { origins, result: [0, 0], corner, first_step: 0, steps: self.steps }
+        Work { origins, result: [0, 0], corner, rows_end: usize::MAX, first_step: 0, steps: self.steps }
     }
 }
 

@@ -2,6 +2,7 @@ mod calls;
 mod case;
 mod extremes;
 mod form;
+pub mod fp8;
 pub mod planned;
 mod reference;
 

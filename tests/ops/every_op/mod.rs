@@ -1,5 +1,6 @@
 //! What holds for all ops: the same bits in every run, on any stream and in a graph.
 
+mod narrow;
 mod table;
 
 use crate::support::{family_of, is_quick, is_unpooled, streams};
@@ -25,8 +26,10 @@ fn the_table_reaches_every_kernel_family() -> Result<()> {
     let mut reach = |plan: Plan| plan.kernels().for_each(|kernel| _ = missed.remove(family_of(kernel)));
     let mut generator = Generator::new(&stream, 0)?;
     reach(stream.plan(|| generator.draw(&stream))?);
-    for call in tables(&stream, [132, 128]).iter().flatten() {
-        reach(stream.plan(|| (call.run)(&stream))?);
+    for stream in [stream.device().portable().stream()?, stream] {
+        for call in tables(&stream, [132, 128]).iter().flatten() {
+            reach(stream.plan(|| (call.run)(&stream))?);
+        }
     }
     assert!(missed.is_empty(), "no call in the table launches {missed:?}");
     Ok(())

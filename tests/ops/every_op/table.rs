@@ -1,5 +1,6 @@
 //! A call of every public op, on inputs that any number of streams can share.
 
+use super::narrow;
 use crate::row_ops;
 use crate::support::{Array, bits};
 use warpsmith::*;
@@ -62,6 +63,7 @@ struct Inputs<T: Float> {
     mask: Tensor<u8>,
     statistics: NormStatistics<T>,
     philox: Philox,
+    reordered: QuantizedWeight<bf16>,
 }
 
 impl<T: Float> Inputs<T> {
@@ -78,6 +80,7 @@ impl<T: Float> Inputs<T> {
             statistics: LayerNorm::new(1e-5).forward_saving(stream, &x)?.1,
             x,
             philox,
+            reordered: narrow::reordered_weight(stream)?,
         })
     }
 
@@ -291,6 +294,16 @@ fn table<T: Float>(stream: &Stream, shape: [usize; 2]) -> Vec<Call> {
         inputs.dact_products(s, inputs.by_id().slice(0, ..40)?);
         inputs.dact_products(s, inputs.by_id().slice(0, ..2)?);
         inputs.dact_products(s, inputs.by_id().t());
+
+        narrow::fp8_product::<T, bf16>(s, x, [32, 160], Scaling::Blocks);
+        narrow::fp8_product::<T, f32>(s, x, [32, 160], Scaling::Row);
+        narrow::fp8_product::<T, bf16>(s, x, [1, 1024], Scaling::Tensor);
+        narrow::int4_product(s, x, 48);
+        narrow::int4_product(s, x, 2);
+        narrow::product_with(s, x, &inputs.reordered);
+        narrow::experts(s, x, 8);
+        narrow::experts(s, x, 7);
+        narrow::fp8_cache(s, x, &inputs.ids);
 
         sum(s, x, None);
         sum(s, x, 0);

@@ -1,7 +1,11 @@
 mod case;
 pub mod dact;
 pub mod gated;
+pub mod grouped;
 mod invariance;
+mod layer;
+pub mod quantized;
+pub mod scaled;
 pub mod skinny;
 
 use crate::support::{

@@ -1,8 +1,10 @@
 //! What the tests share: `warpsmith-testing`, and what only the built-in ops need.
 
 mod batch;
+mod fp8;
 
 pub use batch::{HUGE_BATCH, assert_ends_in, huge_batch_ending_in, lone_sample};
+pub use fp8::{PlacedFp8, SCALINGS, scale_indices};
 pub use warpsmith_testing::*;
 
 use proptest::array::uniform;

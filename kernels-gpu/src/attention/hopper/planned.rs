@@ -45,7 +45,7 @@ pub(in crate::attention) fn forward<T: Half, const P: usize, const S: usize, con
         deal(turns, worker, thread::grid_dim_x(), |turn| cut.listed(turn))
             .take_while(|task| task.positions > 0)
     };
-    Block::new([kept, Stages { producers: PRODUCERS, ..swept }], SLOTS).with_roomy_producers().run(
+    Block::new([kept, Stages { producers: PRODUCERS, ..swept }], SLOTS).with_producer_registers(56).run(
         maps,
         share,
         |producer, rings, task| produce::<T, P, S, N>(maps, args, producer, rings, &task),

@@ -4,7 +4,7 @@
 //! they swap their largest scores and their weights. All sums have the order that they have in one warp, and so the same bits.
 
 use super::queries::Queries;
-use super::{ROWS, THREADS, pair, strip_top};
+use super::{ROWS, THREADS, pair_of, strip_top};
 use crate::attention::Half;
 use crate::attention::operands::{Forward, Rows};
 use crate::attention::problem::Task;
@@ -23,13 +23,13 @@ pub(super) fn suits(args: &Forward, task: &Task) -> bool {
 }
 
 /// The head fills its `P` patches, so a warp has `P` slices of the result.
-pub(super) fn attend<T: Half, const P: usize, const S: usize>(args: &Forward, task: Task) {
+pub(super) fn attend<T: Half, E: Plain, const P: usize, const S: usize>(args: &Forward, task: Task) {
     let ((queries, keys), warp) = (Queries::<true>::new::<P>(args, task, 1, 0), strip_top() / PATCH_ROWS);
     let (mut softmax, mut y) = (Softmax::new(args.problem.binary_scale), [[0.0; _]; P]);
-    keys.for_each_step::<T, S>(
-        || queries.start_loading::<T, P>(),
+    keys.for_each_step::<T, E, S>(
+        || queries.start_loading::<T, E, P>(),
         |q, step, stage| {
-            let ([k, v], first) = (pair::<T, P, S>(stage), keys.sweep.first(step) + strip_top() as i32);
+            let ([k, v], first) = (pair_of::<T, E, P, S>(stage), keys.sweep.first(step) + strip_top() as i32);
             let mut scores = k.dot_slice(warp, q);
             queries.adjust::<T, _>(0, &mut scores, first);
             let join = |own: [f32; 2]| {
@@ -52,6 +52,7 @@ pub(super) fn attend<T: Half, const P: usize, const S: usize>(args: &Forward, ta
         },
     );
 
+    args.settle::<E>(y.as_flattened_mut());
     let (rows, left) = (queries.rows(0), strip_top() * P as u32);
     if warp == 0 {
         args.store_places(&task, &rows);
@@ -67,8 +68,8 @@ pub(super) fn attend<T: Half, const P: usize, const S: usize>(args: &Forward, ta
 }
 
 /// What this lane has in each warp. A warp leaves its `own` among its `keys`, which it is done with, from this `slot` on.
-fn swap<T: Half, const P: usize, const S: usize, X: Plain, const N: usize>(
-    keys: Panel<T, P, S>,
+fn swap<T: Half, E: Plain, const P: usize, const S: usize, X: Plain, const N: usize>(
+    keys: Panel<T, P, S, E>,
     slot: u32,
     own: [X; N],
 ) -> [[X; N]; WARPS] {

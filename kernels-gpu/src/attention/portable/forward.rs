@@ -2,14 +2,14 @@
 
 use super::keys::Keys;
 use super::queries::Queries;
-use super::{NARROW, THREADS, decode, pair, strip_top, wait_for_copies};
+use super::{NARROW, THREADS, decode, pair_of, strip_top, wait_for_copies};
 use crate::attention::Half;
 use crate::attention::operands::Forward;
 use crate::attention::problem::Task;
 use crate::attention::softmax::Softmax;
 use warpsmith_blocks::tile::strip::{self, Packed, Strip};
 use warpsmith_simt::compact::from_fn;
-use warpsmith_simt::{Shared, async_copy, thread};
+use warpsmith_simt::{Plain, Shared, async_copy, thread};
 
 /// A warp's part of a tile of `M` times [`ROWS`](super::ROWS): one strip in each.
 struct Strips<'a, const P: usize, const M: usize, const PLANNED: bool> {
@@ -36,7 +36,8 @@ impl<'a, const P: usize, const M: usize, const PLANNED: bool> Strips<'a, P, M, P
         })
     }
 
-    fn store<T: Half, const S: usize>(self, task: Task) {
+    fn store<T: Half, E, const S: usize>(mut self, task: Task) {
+        self.queries.args.settle::<E>(self.y.as_flattened_mut().as_flattened_mut());
         let strips = Self { softmax: self.softmax, y: self.y, ..Self::new(self.queries.args, task).0 };
         (0..M).for_each(|strip| strips.store_strip::<T, S>(strip));
     }
@@ -65,62 +66,69 @@ fn regular_task(args: &Forward, block: u32, splits: u32) -> Task {
 
 pub fn forward<T: Half, const P: usize, const S: usize>(args: &Forward) {
     let task = regular_task(args, thread::block_idx_x(), args.partials.splits);
-    with_held_queries::<T, P, S, false>(args, || task);
+    with_held_queries::<T, T, P, S, false>(args, || task);
 }
 
 /// Two strips halve a warp's loads of keys and values. The keys are not split.
 pub fn tall_forward<T: Half, const P: usize, const S: usize>(args: &Forward) {
-    with_shared_queries::<T, P, S, 2, false>(args, || {
+    with_shared_queries::<T, T, P, S, 2, false>(args, || {
         regular_task(args, thread::opaque(thread::block_idx_x()), 1)
     });
 }
 
-/// Ready offsets, lengths and pages are looked at while the previous kernel runs.
-pub fn planned_forward<T: Half, const P: usize, const S: usize>(args: &Forward) {
+/// Ready offsets, lengths and pages are looked at while the previous kernel runs. Keys and values are of `E`.
+pub fn planned_forward<T: Half, E: Plain, const P: usize, const S: usize>(args: &Forward) {
     if !(args.cut.list.is_null() && args.problem.is_ready()) {
         thread::wait_for_previous_kernel();
     }
     args.cut.for_each_task::<false>(&args.problem, args.task_room, |task| match P > NARROW {
-        true => with_shared_queries::<T, P, S, 1, true>(args, || task.load()),
-        false if decode::suits(args, &task.load()) => decode::attend::<T, P, S>(args, task.load()),
-        false => with_held_queries::<T, P, S, true>(args, || task.load()),
+        true => with_shared_queries::<T, E, P, S, 1, true>(args, || task.load()),
+        false if decode::suits(args, &task.load()) => decode::attend::<T, E, P, S>(args, task.load()),
+        false => with_held_queries::<T, E, P, S, true>(args, || task.load()),
     });
     thread::wait_for_previous_kernel();
 }
 
 /// The `task` is asked for again at the end, as it would hold registers throughout.
-fn with_held_queries<T: Half, const P: usize, const S: usize, const PLANNED: bool>(
+fn with_held_queries<T: Half, E: Plain, const P: usize, const S: usize, const PLANNED: bool>(
     args: &Forward,
     task: impl Fn() -> Task,
 ) {
     let (mut strips, keys) = Strips::<P, 1, PLANNED>::new(args, task());
     let queries = strips.queries;
-    let load = || if PLANNED { queries.start_loading::<T, P>() } else { queries.load::<T, P, S>(0) };
-    keys.for_each_step::<T, S>(load, |q, step, stage| {
+    let load = || if PLANNED { queries.start_loading::<T, E, P>() } else { queries.load::<T, P, S>(0) };
+    keys.for_each_step::<T, E, S>(load, |q, step, stage| {
         // A warp with no queries only copies.
         if queries.exist() {
-            let [k, v] = pair::<T, P, S>(stage);
+            let [k, v] = pair_of::<T, E, P, S>(stage);
             let weights = strips.weigh::<T>(k.dot(|index| [strip::slice(q, index)]), keys.sweep.first(step));
             v.weigh(&mut strips.y, &weights);
         }
     });
-    strips.store::<T, S>(task());
+    strips.store::<T, E, S>(task());
 }
 
 /// For sums that leave no registers for the queries, which take the place of the second stage: the values are copied
 /// while the keys are multiplied, and the next keys while the values are.
-fn with_shared_queries<T: Half, const P: usize, const S: usize, const M: usize, const PLANNED: bool>(
+fn with_shared_queries<
+    T: Half,
+    E: Plain,
+    const P: usize,
+    const S: usize,
+    const M: usize,
+    const PLANNED: bool,
+>(
     args: &Forward,
     task: impl Fn() -> Task,
 ) {
-    let ((mut strips, keys), [k, v]) = (Strips::<P, M, PLANNED>::new(args, task()), pair::<T, P, S>(0));
+    let ((mut strips, keys), [k, v]) = (Strips::<P, M, PLANNED>::new(args, task()), pair_of::<T, E, P, S>(0));
     let start_copying = |panels, step| {
         if step < keys.sweep.steps {
             keys.copy(step, panels);
         }
         async_copy::commit();
     };
-    keys.look_up::<T>(0);
+    keys.look_up::<E>(0);
     if PLANNED {
         thread::wait_for_previous_kernel();
     }
@@ -128,7 +136,10 @@ fn with_shared_queries<T: Half, const P: usize, const S: usize, const M: usize, 
 
     let cells: Shared<[u32; 4]> = v.end().offset(thread::thread_idx_x());
     let cell = |strip: usize, slice: usize| cells.offset((strip * S + slice) as u32 * THREADS);
-    let q: [_; M] = from_fn(|strip| strips.queries.load::<T, P, S>(strip));
+    let q: [_; M] = from_fn(|strip| match size_of::<E>() {
+        1 => strips.queries.start_loading::<T, E, P>(),
+        _ => strips.queries.load::<T, P, S>(strip),
+    });
     (0..M * S).for_each(|i| cell(i / S, i % S).store(strip::slice(&q[i / S], i % S)));
 
     for step in 0..keys.sweep.steps {
@@ -136,12 +147,12 @@ fn with_shared_queries<T: Half, const P: usize, const S: usize, const M: usize, 
         start_copying([None, Some(v)], step);
         let scores = k.dot(|index| from_fn(|strip| cell(strip, index).load()));
         wait_for_copies();
-        keys.look_up::<T>(step + 1);
+        keys.look_up::<E>(step + 1);
         start_copying([Some(k), None], step + 1);
         // The rows are worked out where they are needed, as no registers are left to keep them.
         strips.queries.top = thread::opaque(strips.queries.top);
         let weights = strips.weigh::<T>(scores, keys.sweep.first(step));
         v.weigh(&mut strips.y, &weights);
     }
-    strips.store::<T, S>(task());
+    strips.store::<T, E, S>(task());
 }

@@ -3,7 +3,7 @@
 //! A load waits for the copies that were started before it. So the pages of several steps are looked up at once, and kept
 //! in shared memory.
 
-use super::{MOST_STAGES, NARROW, ROWS, THREADS, buffered, fresh_thread, pair};
+use super::{MOST_STAGES, NARROW, ROWS, THREADS, buffered, fresh_thread, pair_of};
 use crate::attention::Half;
 use crate::attention::mask::Sweep;
 use crate::attention::operands::{Forward, Heads};
@@ -44,13 +44,13 @@ impl<const P: usize, const PLANNED: bool> Keys<'_, P, PLANNED> {
     ///
     /// In a planned kernel, all up to the first copy may overlap the previous kernel. One loop both starts the pipeline and
     /// keeps it going: code that runs for the first time is fetched behind all the copies.
-    pub fn for_each_step<T: Half, const S: usize>(
+    pub fn for_each_step<T: Half, E: Plain, const S: usize>(
         &self,
         queries: impl Fn() -> Packed<P>,
         mut visit: impl FnMut(&Packed<P>, u32, u32),
     ) {
         let (steps, fill) =
-            (self.sweep.steps, |step, stage| self.copy(step, pair::<T, P, S>(stage).each(Some)));
+            (self.sweep.steps, |step, stage| self.copy(step, pair_of::<T, E, P, S>(stage).each(Some)));
         if !PLANNED {
             let queries = queries();
             return buffered::<P>(steps, fill, |step, stage| visit(&queries, step, stage));
@@ -62,7 +62,7 @@ impl<const P: usize, const PLANNED: bool> Keys<'_, P, PLANNED> {
             (stages <= 2).then(async_copy::wait::<0>);
             thread::sync_threads();
             if turn.is_multiple_of(run(P)) {
-                self.look_up::<T>(turn);
+                self.look_up::<E>(turn);
                 if turn == 0 {
                     thread::wait_for_previous_kernel();
                     held = queries();
@@ -80,7 +80,7 @@ impl<const P: usize, const PLANNED: bool> Keys<'_, P, PLANNED> {
     }
 
     /// The whole block calls it before it copies a `step`, and a barrier after the last copy.
-    pub fn look_up<T: Half>(&self, step: u32) {
+    pub fn look_up<E: Plain>(&self, step: u32) {
         if !PLANNED || !step.is_multiple_of(run(P)) || step >= self.sweep.steps {
             return;
         }
@@ -94,7 +94,7 @@ impl<const P: usize, const PLANNED: bool> Keys<'_, P, PLANNED> {
         let task = Current::at(self.args.task_room).load();
         let places = self.args.problem.locate(&task, nearest.each(|key| key as u32));
         for (i, &[batch, position]) in places[..(run(P) * ROWS / THREADS) as usize].iter().enumerate() {
-            let address = |tensor: &Heads| tensor.row::<T>([batch, task.head, position]).address();
+            let address = |tensor: &Heads| tensor.row::<E>([batch, task.head, position]).address();
             let exists = keys[i] == nearest[i] && batch != NOWHERE;
             self.place(indices[i]).store(if exists {
                 [address(&self.args.k), address(&self.args.v)]
@@ -106,7 +106,7 @@ impl<const P: usize, const PLANNED: bool> Keys<'_, P, PLANNED> {
     }
 
     /// Starts copying the keys and the values of a `step`, each if it has a panel.
-    pub fn copy<T: Half, const S: usize>(&self, step: u32, panels: [Option<Panel<T, P, S>>; 2]) {
+    pub fn copy<T: Half, E: Plain, const S: usize>(&self, step: u32, panels: [Option<Panel<T, P, S, E>>; 2]) {
         let (Task { batch, head, lengths, .. }, width, thread) =
             (self.task, self.args.problem.width, fresh_thread());
         let places: [_; (ROWS / (THREADS / 8)) as usize] = from_fn(|pass| match PLANNED {

@@ -11,7 +11,7 @@ use super::operands::Heads;
 use super::{Half, plan};
 use warpsmith_blocks::tile::{PATCH_ROWS, Panel, ROW_BYTES};
 use warpsmith_simt::warp::WARP_SIZE;
-use warpsmith_simt::{Arch, Bounds, Shared, async_copy, thread};
+use warpsmith_simt::{Arch, Bounds, Plain, Shared, async_copy, thread};
 
 /// The rows of a tile. A tall tile of the forward pass has twice as many.
 pub const ROWS: u32 = 64;
@@ -28,14 +28,20 @@ const NARROW: usize = 2;
 /// The most that the planned forward pass has. In decoding, only the bytes in flight decide its speed.
 pub const MOST_STAGES: u32 = 4;
 
-/// Shared memory for the forward pass: its `stages` or, for the widest heads, one and the queries.
-pub const fn forward_shared_bytes(patches: usize, stages: u32) -> u32 {
-    if patches > NARROW { 3 * pair_bytes(patches) / 2 } else { stages * pair_bytes(patches) }
+/// Shared memory for the forward pass, with keys of this `size`: its `stages` or, for the widest heads, one and the queries.
+pub const fn forward_shared_bytes(patches: usize, size: usize, stages: u32) -> u32 {
+    let stage = pair_bytes(tiles(patches, size));
+    if patches > NARROW { stage + pair_bytes(patches) / 2 } else { stages * stage }
 }
 
 /// The same for the planned one, which also keeps its task and where its keys lie.
-pub const fn planned_shared_bytes(patches: usize, stages: u32) -> u32 {
-    forward_shared_bytes(patches, stages) + keys::places_bytes(patches) + plan::TASK_BYTES
+pub const fn planned_shared_bytes(patches: usize, size: usize, stages: u32) -> u32 {
+    forward_shared_bytes(patches, size, stages) + keys::places_bytes(patches) + plan::TASK_BYTES
+}
+
+/// The tiles across a panel with elements of this `size`.
+const fn tiles(patches: usize, size: usize) -> usize {
+    (patches * size).div_ceil(2)
 }
 
 /// Shared memory for the first backward pass: its stages.
@@ -62,7 +68,12 @@ const fn pair_bytes(patches: usize) -> u32 {
 
 /// The pair of panels with this `index`.
 fn pair<T: Half, const P: usize, const S: usize>(index: u32) -> [Panel<T, P, S>; 2] {
-    Panel::several(Shared::base().offset(index * pair_bytes(P)), ROWS)
+    pair_of(index)
+}
+
+/// The same, where they hold `E`.
+fn pair_of<T: Half, E: Plain, const P: usize, const S: usize>(index: u32) -> [Panel<T, P, S, E>; 2] {
+    Panel::several(Shared::base().offset(index * pair_bytes(tiles(P, size_of::<E>()))), ROWS)
 }
 
 /// Starts copying one head of two `tensors` from row `first` on. `size` is its length and width.

@@ -69,10 +69,15 @@ impl<'a, const PLANNED: bool> Queries<'a, PLANNED> {
         self.args.q.load::<T, P, S>(&rows, rows.live, self.args.problem.width)
     }
 
-    /// The same in narrower loads, which need no shuffles. So nothing waits for them until they are multiplied.
-    pub fn start_loading<T: Half, const P: usize>(&self) -> Packed<P> {
-        let (rows, width) = (self.rows(0), self.args.problem.width);
-        from_fn(|patch| from_fn::<_, 4, _>(|i| self.args.q.slice::<T>(&rows, 4 * patch + i, width)).cast())
+    /// The same in narrower loads, which need no shuffles, for keys of `E`. With 16 bits, nothing waits for them until they
+    /// are multiplied.
+    pub fn start_loading<T: Half, E, const P: usize>(&self) -> Packed<P> {
+        let (q, rows, width) = (&self.args.q, self.rows(0), self.args.problem.width);
+        let slice = |index| match size_of::<E>() {
+            1 => q.slice_for_fp8::<T>(&rows, index, width),
+            _ => q.slice::<T>(&rows, index, width),
+        };
+        from_fn(|patch| from_fn::<_, 4, _>(|i| slice(4 * patch + i)).cast())
     }
 
     /// Caps and biases a strip's `scores` of the keys from `first` on.

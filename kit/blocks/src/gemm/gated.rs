@@ -17,16 +17,22 @@ use warpsmith_simt::warp::{self, WARP_SIZE};
 use warpsmith_simt::{Plain, Shared, cluster, thread, wgmma};
 
 /// The arguments on Hopper. The two maps of the second factor are those of `B` and of `G`.
-pub type HopperArgs = hopper::Args<hopper::Dense, Paired<hopper::Dense>, Halved>;
+pub type HopperArgs<S = Tiled> = hopper::Args<hopper::Dense, Paired<hopper::Dense>, Halved<S>>;
 /// The arguments on any GPU. The first scalar is 1.
-pub type PortableArgs = portable::Args<portable::Dense, Paired<portable::Dense>, Halved>;
+pub type PortableArgs<S = Tiled> = portable::Args<portable::Dense, Paired<portable::Dense>, Halved<S>>;
 
 /// A schedule whose pieces have half as many columns as the tiles.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Halved(pub Tiled);
+pub struct Halved<S>(pub S);
 
-impl Schedule for Halved {
+impl<S: Schedule> Schedule for Halved<S> {
+    const CUTS_ROWS: bool = S::CUTS_ROWS;
+
+    fn reads_memory(&self) -> bool {
+        self.0.reads_memory()
+    }
+
     fn count(&self) -> u32 {
         self.0.count()
     }
@@ -101,10 +107,11 @@ pub(in crate::gemm) fn activated<const N: usize>(args: &epilogue::Args, gates: [
     args.activation.apply(gates, true)
 }
 
-/// The ending on Hopper, where a warp has both halves. The result is as [`hopper::Direct`] needs it.
-pub struct Gated;
+/// The ending on Hopper, where a warp has both halves. The result is as [`hopper::Direct`] needs it. `CUTS` is as for
+/// [`hopper::Bare`].
+pub struct Gated<const CUTS: bool>;
 
-impl<T: Float<Real = f32>> Ending<T> for Gated {
+impl<T: Float<Real = f32>, const CUTS: bool> Ending<T> for Gated<CUTS> {
     const IS_DIRECT: bool = true;
     type Loaded = ();
 
@@ -121,7 +128,7 @@ impl<T: Float<Real = f32>> Ending<T> for Gated {
         let half = patches.across / 2;
         for patch in (0..patches.down * half).map(|index| index / half * patches.across + index % half) {
             let (values, gates) = (&sums[patch as usize], activated(args, sums[(patch + half) as usize]));
-            outgoing.store::<T>(from_fn(|i| values[i] * gates[i]), out, patches.place(patch));
+            patches.store::<T, CUTS>(args, (patch, from_fn(|i| values[i] * gates[i])), out, outgoing);
         }
     }
 }
@@ -129,7 +136,7 @@ impl<T: Float<Real = f32>> Ending<T> for Gated {
 /// The body of a portable kernel, for a `shape` that [sums in order](portable::Shape::sums_in_order). The warps with
 /// gates hand them to the others through shared memory.
 pub fn portable<T: Product + Float<Real = f32>, const P: usize, const B: bool>(
-    args: &PortableArgs,
+    args: &PortableArgs<impl Schedule>,
     shape: portable::Shape,
 ) {
     portable::product_and::<T, Scale, P, false, B>(args, shape, |sums, [top, left]| {

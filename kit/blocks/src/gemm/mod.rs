@@ -2,19 +2,23 @@
 //!
 //! | parameter | says | on Hopper | on any GPU |
 //! |---|---|---|---|
-//! | [`Schedule`] | which tile is next, and where its factors start | [`Tiled`] | the same |
+//! | [`Schedule`] | which tile is next, and where its factors start | [`Tiled`], or those of [`groups`] | the same |
 //! | a loader for each factor | how a stage gets into shared memory | [`hopper::Loader`] | [`portable::Loader`] |
 //! | [`Epilogue`] | what becomes of the sums | [`hopper::Direct`] or [`hopper::Staged`] of it | itself |
 //!
 //! [`gated`] is such a choice, and [`skinny`] a kernel of its own for a few rows, with the same schedules and epilogues.
+//! [`scaled`] multiplies FP8, and [`quantized`] unpacks a weight of 4 or 8 bits.
 //! With split-K the kernels leave partial sums, and [`fold`] adds those and runs the epilogue.
 //! [`matmul_formulas!`](crate::matmul_formulas) declares all kernels of an epilogue that is only a formula.
 
 pub mod epilogue;
 pub mod fold;
 pub mod gated;
+pub mod groups;
 pub mod hopper;
 pub mod portable;
+pub mod quantized;
+pub mod scaled;
 mod schedule;
 pub mod skinny;
 

@@ -4,8 +4,14 @@ use crate::divisor::ShortDivisor;
 
 /// Cuts a launch's products into pieces of [`Work`], which it numbers from 0.
 pub trait Schedule {
+    /// Whether its pieces have a [`rows_end`](Work::rows_end). On Hopper it then takes an ending that can stop
+    /// there: [`Bare`](super::hopper::Bare), or `Staged`.
+    const CUTS_ROWS: bool = false;
+
     /// Whether it reads global memory, such as sizes that an earlier kernel left.
-    const READS_MEMORY: bool = false;
+    fn reads_memory(&self) -> bool {
+        false
+    }
 
     /// How many pieces there are.
     fn count(&self) -> u32;
@@ -23,6 +29,8 @@ pub struct Work {
     pub result: [u32; 2],
     /// The tile's first row and column in the result.
     pub corner: [usize; 2],
+    /// The row from which the result is another piece's, or `usize::MAX`.
+    pub rows_end: usize,
     /// Its first step along k, of a [`Tile`](crate::tile::Tile)'s depth each.
     pub first_step: u32,
     /// Its steps. On Hopper there is at least one.
@@ -122,6 +130,7 @@ impl Schedule for Tiled {
             origins: corner.map(|line| Origin { batch: [outer, inner], line }),
             result: [outer, inner * self.splits.divisor + split],
             corner,
+            rows_end: usize::MAX,
             first_step,
             steps: self.steps_a_split.min(self.steps - first_step),
         }

@@ -8,11 +8,13 @@
 //! | [`Product`], [`warpgroup`] | multiplying tiles: by a warp, and on Hopper by a warpgroup |
 //! | [`Patch`], [`Staging`] | a warp's sums, and their way out of its registers |
 //! | [`strip`], [`Panel`] | chains of products, in which the sums of one are a factor of the next |
+//! | [`e4m3`] | FP8 as a factor of 16-bit products |
 //! | [`Arena`] | where each of those lies in shared memory |
 //! | [`specialized`] | the producers and consumers of a Hopper kernel |
 
 mod arena;
 mod copy;
+pub mod e4m3;
 mod panel;
 mod patch;
 mod product;

@@ -1,9 +1,11 @@
 //! Whole rows of a 16-bit matrix in shared memory, and a [`strip`]'s products with them either way round.
 
+use super::e4m3;
 use super::patch::PATCH_COLUMNS;
 use super::product::load_square;
 use super::strip::{self, Packed, Slices, Strip};
 use super::swizzle::{ROW_BYTES, Tile};
+use core::marker::PhantomData;
 use core::ops::Range;
 use warpsmith_simt::compact::from_fn;
 use warpsmith_simt::mbarrier::Mbarrier;
@@ -17,26 +19,34 @@ const SLICE: u32 = 16;
 const SLICES: usize = (PATCH_COLUMNS / SLICE) as usize;
 
 /// Some rows of `64 P` columns, as a [`Tile`] for each 64 columns. Products take only the first `16 S` of those.
+///
+/// It holds `E`, which is `T` or [`e4m3`]. One of e4m3 has an even `S`, and a tile for each 128 columns. It is filled by
+/// [`gather`](Self::gather), and only a warp multiplies by it, with each slice's columns in the order that `e4m3` gives.
 #[derive(Clone, Copy)]
-pub struct Panel<T, const P: usize, const S: usize> {
+pub struct Panel<T, const P: usize, const S: usize, E = T> {
     start: Shared<T>,
     rows: u32,
+    holds: PhantomData<E>,
 }
 
-impl<T: Factor, const P: usize, const S: usize> Panel<T, P, S> {
+impl<T: Factor, const P: usize, const S: usize, E: Plain> Panel<T, P, S, E> {
+    /// Whether it holds e4m3.
+    pub const IS_FP8: bool = size_of::<E>() == 1;
+    const TILES: usize = if Self::IS_FP8 { P.div_ceil(2) } else { P };
+
     /// The panel at `start`, which is aligned as a tile's.
     pub fn new(start: Shared<u8>, rows: u32) -> Self {
-        Self { start: start.cast(), rows }
+        Self { start: start.cast(), rows, holds: PhantomData }
     }
 
     /// `N` panels, one after another.
     pub fn several<const N: usize>(start: Shared<u8>, rows: u32) -> [Self; N] {
-        from_fn(|i| Self::new(start.offset(i as u32 * P as u32 * rows * ROW_BYTES), rows))
+        from_fn(|i| Self::new(start.offset(i as u32 * Self::TILES as u32 * rows * ROW_BYTES), rows))
     }
 
     /// The memory that follows it.
     pub fn end<U: Plain>(self) -> Shared<U> {
-        self.panel(P).cast()
+        self.panel(Self::TILES).cast()
     }
 
     /// Starts filling it by TMA, from `[row, matrix, batch]` on, of a tensor whose tile has as many rows.
@@ -73,11 +83,12 @@ impl<T: Factor, const P: usize, const S: usize> Panel<T, P, S> {
         [thread, threads]: [u32; 2],
         mut row: impl FnMut(u32) -> (Global<T>, bool),
     ) {
-        let lane = [thread / 8, thread % 8 * 8];
+        let (lane, columns) =
+            ([thread / 8, thread % 8 * 8], if Self::IS_FP8 { columns / 2 } else { columns });
         for pass in 0..self.rows / (threads / 8) {
             let (start, exists) = row(pass);
             let from = start.offset(lane[1] as usize);
-            for panel in 0..P {
+            for panel in 0..Self::TILES {
                 let left = panel as u32 * PATCH_COLUMNS;
                 let (to, from) =
                     (self.tile(panel).at(lane, [pass * (threads / 8), 0]), from.offset(left as usize));
@@ -103,6 +114,16 @@ impl<T: Factor, const P: usize, const S: usize> Panel<T, P, S> {
     /// the loads of `B`.
     pub fn dot<const M: usize>(self, a: impl Fn(usize) -> [[u32; 4]; M]) -> [Strip<1>; M] {
         let mut sums = [[[0.0; _]]; M];
+        if Self::IS_FP8 {
+            for pair in 0..S / 2 {
+                let ((tile, k), a) = (self.columns(pair), [a(2 * pair), a(2 * pair + 1)]);
+                for slice in 0..SLICES {
+                    let b = e4m3::slices::<T, false>(load_slice(tile, slice as u32 * SLICE, k));
+                    (0..2).for_each(|half| multiply_strips::<T, 1, M>(&mut sums, slice, a[half], b[half]));
+                }
+            }
+            return sums;
+        }
         for index in 0..S {
             let (tile, k) = self.columns(index);
             accumulate(&mut sums, 0..SLICES, a(index), tile, k);
@@ -114,7 +135,16 @@ impl<T: Factor, const P: usize, const S: usize> Panel<T, P, S> {
     pub fn weigh<const M: usize>(self, sums: &mut [Strip<P>; M], weights: &[Packed<1>; M]) {
         for index in 0..SLICES {
             let a = from_fn(|strip| strip::slice(&weights[strip], index));
-            for panel in 0..P {
+            for pair in 0..if Self::IS_FP8 { S / 2 } else { 0 } {
+                let tile = Tile::<T, true>::new(self.panel(pair / SLICES));
+                let b = e4m3::slices::<T, true>(load_slice(
+                    tile,
+                    (pair % SLICES) as u32 * SLICE,
+                    index as u32 * SLICE,
+                ));
+                (0..2).for_each(|half| multiply_strips::<T, P, M>(sums, 2 * pair + half, a, b[half]));
+            }
+            for panel in 0..if Self::IS_FP8 { 0 } else { P } {
                 let (tile, slices) =
                     (Tile::<T, true>::new(self.panel(panel)), panel * SLICES..S.min((panel + 1) * SLICES));
                 accumulate(sums, slices, a, tile, index as u32 * SLICE);
@@ -124,21 +154,37 @@ impl<T: Factor, const P: usize, const S: usize> Panel<T, P, S> {
 
     /// The slice of [`dot`](Self::dot) with this `index`, bit for bit.
     pub fn dot_slice(self, index: u32, a: &Packed<P>) -> Slices<1> {
-        let lines: [_; S] = from_fn(|depth| {
+        let squares: [_; S] = from_fn(|depth| {
             let (tile, k) = self.columns(depth);
-            load_slice(tile.skip(index * SLICE), 0, k)
+            if Self::IS_FP8 && depth >= S / 2 { [0; 4] } else { load_slice(tile.skip(index * SLICE), 0, k) }
         });
+        let lines = |depth: usize| match Self::IS_FP8 {
+            true => e4m3::slices::<T, false>(squares[depth / 2])[depth % 2],
+            false => squares[depth],
+        };
         let mut sums = [[0.0; _]];
-        (0..S).for_each(|depth| multiply_slice::<T>(&mut sums[0], strip::slice(a, depth), lines[depth]));
+        (0..S).for_each(|depth| multiply_slice::<T>(&mut sums[0], strip::slice(a, depth), lines(depth)));
         sums
     }
 
-    /// The `N` slices of [`weigh`](Self::weigh) from the `first` on, likewise. They lie in one patch.
+    /// The `N` slices of [`weigh`](Self::weigh) from the `first` on, likewise. `first` is a multiple of `N`, which is 1, 2 or 4.
     pub fn weigh_slices<const N: usize>(self, first: u32, sums: &mut Slices<N>, weights: &Packed<1>) {
-        let tile = Tile::<T, true>::new(self.panel(first as usize / SLICES));
-        let own = |index: usize| tile.skip((first % SLICES as u32 + index as u32) * SLICE);
-        let lines: [[_; N]; SLICES] =
-            from_fn(|depth| from_fn(|index| load_slice(own(index), 0, depth as u32 * SLICE)));
+        let square = if Self::IS_FP8 { first / 2 } else { first };
+        let tile = Tile::<T, true>::new(self.panel(square as usize / SLICES));
+        let load = |index: usize, depth: usize| {
+            load_slice(tile.skip((square % SLICES as u32 + index as u32) * SLICE), 0, depth as u32 * SLICE)
+        };
+        let lines: [[_; N]; SLICES] = from_fn(|depth| {
+            if !Self::IS_FP8 {
+                return from_fn(|index| load(index, depth));
+            }
+            let squares: [_; N] = from_fn(|index| if 2 * index < N { load(index, depth) } else { [0; 4] });
+            from_fn(|index| {
+                let square @ [_, _, c, d] = squares[index / 2];
+                e4m3::slices::<T, true>(if N == 1 && first % 2 == 1 { [c, d, c, d] } else { square })
+                    [index % 2]
+            })
+        });
         for (depth, lines) in lines.iter().enumerate() {
             (0..N).for_each(|index| {
                 multiply_slice::<T>(&mut sums[index], strip::slice(weights, depth), lines[index])
@@ -218,10 +264,18 @@ fn accumulate<T: Factor, const TRANSPOSED: bool, const P: usize, const M: usize>
     k: u32,
 ) {
     for slice in slices {
-        let b = load_slice(b, (slice % SLICES) as u32 * SLICE, k);
-        for strip in 0..M {
-            multiply_slice::<T>(&mut sums[strip].as_flattened_mut().as_chunks_mut().0[slice], a[strip], b);
-        }
+        multiply_strips::<T, P, M>(sums, slice, a, load_slice(b, (slice % SLICES) as u32 * SLICE, k));
+    }
+}
+
+fn multiply_strips<T: Factor, const P: usize, const M: usize>(
+    sums: &mut [Strip<P>; M],
+    slice: usize,
+    a: [[u32; 4]; M],
+    b: [u32; 4],
+) {
+    for strip in 0..M {
+        multiply_slice::<T>(&mut sums[strip].as_flattened_mut().as_chunks_mut().0[slice], a[strip], b);
     }
 }
 

@@ -6,6 +6,7 @@ use super::swizzle::Tile;
 use crate::element::Float;
 use warpsmith_simt::compact::{Each, from_fn};
 use warpsmith_simt::float::{Bf16, F16};
+use warpsmith_simt::float8::E4m3;
 use warpsmith_simt::mma::{self, Factor};
 use warpsmith_simt::{Plain, warp};
 
@@ -49,7 +50,7 @@ pub trait Product: Float {
     }
 }
 
-/// Loads 16 lines by 16 k from `corner` on, as four 8 x 8 matrices. `order` gives each one's line and k, in eights.
+/// Loads 16 lines by 32 bytes from `corner` on, as four matrices. `order` gives each one's line and k, in matrices.
 pub(super) fn load_square<T: Factor, const TRANSPOSED: bool>(
     tile: Tile<T, TRANSPOSED>,
     corner: [u32; 2],
@@ -57,13 +58,13 @@ pub(super) fn load_square<T: Factor, const TRANSPOSED: bool>(
 ) -> [u32; 4] {
     let (matrix, row) = (warp::lane_id_x() / 8, warp::lane_id_x() % 8);
     let [line, k] = order(matrix);
-    let (line, k) = (8 * line, 8 * k);
+    let (line, k) = (8 * line, Tile::<T, TRANSPOSED>::DEPTH / 8 * k);
     mma::load_matrices::<TRANSPOSED>(
         tile.at(if TRANSPOSED { [line, k + row] } else { [line + row, k] }, corner),
     )
 }
 
-macro_rules! half_width_products {
+macro_rules! narrow_products {
     ($($type:ty),*) => {$(
         impl Product for $type {
             type Held = [[[u32; 4]; MOST_PATCHES]; 2];
@@ -77,7 +78,7 @@ macro_rules! half_width_products {
             ) {
                 let first = 2 * (slice * PARTS / slices);
                 for part in 0..PARTS / slices {
-                    let corner = |square: usize| [16 * square as u32, 16 * part];
+                    let corner = |square: usize| [16 * square as u32, Tile::<Self, A>::DEPTH / PARTS * part];
                     let next = [
                         from_fn(|i| if i < P { load_square(a, corner(i), |n| [n % 2, first + n / 2]) } else { [0; 4] }),
                         from_fn(|j| load_square(b, corner(j), |n| [n / 2, first + n % 2])),
@@ -98,7 +99,7 @@ macro_rules! half_width_products {
         }
     )*};
 }
-half_width_products!(F16, Bf16);
+narrow_products!(F16, Bf16, E4m3);
 
 impl Product for f64 {
     type Held = [u32; 0];

@@ -20,6 +20,9 @@ pub struct Steps {
 }
 
 impl Steps {
+    /// Those of any tensor that has one matrix.
+    pub const ONE_MATRIX: Self = Self { batch: 0, matrix: 0, row: 1 };
+
     /// The outer coordinates of a tile of so many `rows`, from `[batch, matrix, row]` on, of which only those `left` exist.
     pub fn place(&self, [batch, matrix, row]: [u32; 3], left: i32, rows: u32) -> [u32; 3] {
         let count = rows.min(left.max(0) as u32);

@@ -39,7 +39,7 @@ pub struct Block<const RINGS: usize> {
     outgoing: Region,
     slots: u32,
     streams_results: bool,
-    has_roomy_producers: bool,
+    producer_registers: u32,
 }
 
 /// One of the warps that multiply.
@@ -69,7 +69,7 @@ impl<const RINGS: usize> Block<RINGS> {
             outgoing,
             slots,
             streams_results: false,
-            has_roomy_producers: false,
+            producer_registers: 24,
         }
     }
 
@@ -78,9 +78,9 @@ impl<const RINGS: usize> Block<RINGS> {
         Self { streams_results, ..self }
     }
 
-    /// Gives the producers 56 registers, which leaves the consumers 224.
-    pub fn with_roomy_producers(self) -> Self {
-        Self { has_roomy_producers: true, ..self }
+    /// Gives the producers 24, 40 or 56 registers, which leaves the consumers 240, 232 or 224.
+    pub fn with_producer_registers(self, producer_registers: u32) -> Self {
+        Self { producer_registers, ..self }
     }
 
     /// Has each piece of the block's `share` `produce`d by each producer, which is told its index, and `consume`d by
@@ -97,14 +97,15 @@ impl<const RINGS: usize> Block<RINGS> {
             thread::wait_for_previous_kernel();
             produce(producer, rings, piece);
         };
-        self.run_early(maps, share, produce_after_wait, consume);
+        self.run_early(maps, |_| share(), produce_after_wait, consume);
     }
 
-    /// The same, where each producer waits for the previous kernel itself, unless all that it reads is ready.
+    /// The same, where each producer waits for the previous kernel itself, unless all that it reads is ready. `share`
+    /// is told whether a whole warp calls it.
     pub fn run_early<Piece, Share: Iterator<Item = Piece>>(
         self,
         maps: &[TensorMap],
-        share: impl Fn() -> Share,
+        share: impl Fn(bool) -> Share,
         produce: impl Fn(u32, &mut [Ring; RINGS], Piece),
         mut consume: impl FnMut(&mut Consumer<RINGS>, Piece),
     ) {
@@ -112,15 +113,15 @@ impl<const RINGS: usize> Block<RINGS> {
         let warp = warp::shuffle(thread::thread_idx_x() / WARP_SIZE, 0);
         self.init(warp, maps);
         if warp < GROUP_WARPS {
-            if self.has_roomy_producers {
-                thread::keep_registers::<56>()
-            } else {
-                thread::keep_registers::<24>()
+            match self.producer_registers {
+                ..=24 => thread::keep_registers::<24>(),
+                25..=40 => thread::keep_registers::<40>(),
+                _ => thread::keep_registers::<56>(),
             }
             let produce_share = |producer| {
                 let mut rings = self.rings;
                 // In a `for`, each piece would pass through an `Option`, and leave the uniform registers.
-                share().for_each(|piece| produce(producer, &mut rings, piece));
+                share(false).for_each(|piece| produce(producer, &mut rings, piece));
                 if producer + 1 == self.producers {
                     rings.iter_mut().for_each(Ring::drain);
                 }
@@ -134,14 +135,14 @@ impl<const RINGS: usize> Block<RINGS> {
                 }
             }
         } else {
-            if self.has_roomy_producers {
-                thread::claim_registers::<224>()
-            } else {
-                thread::claim_registers::<240>()
+            match self.producer_registers {
+                ..=24 => thread::claim_registers::<240>(),
+                25..=40 => thread::claim_registers::<232>(),
+                _ => thread::claim_registers::<224>(),
             }
             let mut consumer = self.consumer(warp - GROUP_WARPS);
             thread::wait_for_previous_kernel();
-            share().for_each(|piece| {
+            share(true).for_each(|piece| {
                 consume(&mut consumer, piece);
                 // Unless the lanes meet here, ptxas takes the whole loop to diverge.
                 warp::sync_warp();

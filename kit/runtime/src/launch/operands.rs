@@ -64,8 +64,13 @@ impl Operand {
     pub fn ragged_tensor_layout(&self, rows: u32) -> Option<(TensorLayout, ragged::Steps)> {
         let whole @ TensorLayout { sizes: [columns, lines, matrices, batches], strides, .. } =
             self.tensor_layout(rows);
-        let unit = 1 << (strides[0] | strides[1] | strides[2]).trailing_zeros();
-        let [row, matrix, batch] = strides.map(|stride| stride / unit);
+        let moves = if matrices * batches == 1 { [strides[0], 0, 0] } else { strides };
+        let unit = if matrices * batches == 1 {
+            strides[0]
+        } else {
+            1 << (strides[0] | strides[1] | strides[2]).trailing_zeros()
+        };
+        let [row, matrix, batch] = moves.map(|stride| stride / unit);
         // A tile may start past the last row, and then has none.
         let span = batches * batch + matrices * matrix + (lines + TensorLayout::MOST_TILE_ROWS) * row;
         let has_repeats = (0..3).any(|axis| self.layout.strides[axis] == 0 && self.shape()[axis] > 1);

@@ -11,7 +11,7 @@ use super::{Args, Epilogue, INPUTS, Lane, Matrix};
 use crate::element::Float;
 use crate::formula::Kind;
 use crate::tile::warpgroup::SLAB_ROWS;
-use crate::tile::{MOST_PATCHES, PATCH_COLUMNS, Patch, TmaStaging, with_nth};
+use crate::tile::{MOST_PATCHES, PATCH_COLUMNS, PATCH_ROWS, Patch, TmaStaging, ragged, with_nth};
 use warpsmith_simt::compact::{Each, from_fn};
 use warpsmith_simt::tma::TensorMap;
 use warpsmith_simt::{async_copy, thread, warp};
@@ -38,6 +38,20 @@ impl Patches {
     pub fn place(self, patch: u32) -> [u32; 4] {
         let [row, column] = self.corner(patch);
         [column, row, self.result[1], self.result[0]]
+    }
+
+    /// Stores the `values` of a `patch` through the result's `map`. With `CUTS` that is a [`ragged`] one of one matrix.
+    pub fn store<T: Float<Real = f32>, const CUTS: bool>(
+        self,
+        args: &Args,
+        (patch, values): (u32, Patch<f32>),
+        map: &TensorMap,
+        outgoing: &mut TmaStaging,
+    ) {
+        let [row, left] = self.corner(patch);
+        let [y, z, w] =
+            ragged::Steps::ONE_MATRIX.place([0, 0, row], args.size[0] as i32 - row as i32, PATCH_ROWS);
+        outgoing.store::<T>(values, map, if CUTS { [left, y, z, w] } else { self.place(patch) });
     }
 
     /// This lane's two rows of the matrix whose corner is at `row` and `column`.

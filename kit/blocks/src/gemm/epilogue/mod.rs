@@ -12,6 +12,7 @@ pub(super) mod staged;
 pub use matrix::Matrix;
 pub use staged::Scale;
 
+use super::{Schedule, Work};
 use crate::activation::Activation;
 use crate::element::{Float, PACK_BYTES};
 use crate::formula::{Kind, SCALARS};
@@ -55,6 +56,13 @@ impl Args {
     /// Whether a kernel for `T` moves whole packs. A pack of f64 is too wide.
     pub fn moves_packs<T: Float>(&self) -> bool {
         PACK * size_of::<T::Real>() <= PACK_BYTES && self.packed
+    }
+
+    /// Calls `finish` with these, or with a copy that ends where `work` does.
+    pub(super) fn for_piece<S: Schedule, R>(&self, work: &Work, finish: impl FnOnce(&Self) -> R) -> R {
+        let cut =
+            S::CUTS_ROWS.then(|| Self { size: [self.size[0].min(work.rows_end), self.size[1]], ..*self });
+        finish(cut.as_ref().unwrap_or(self))
     }
 }
 

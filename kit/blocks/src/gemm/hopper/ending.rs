@@ -95,3 +95,27 @@ impl<T: Float<Real = f32>, E: Epilogue> Ending<T> for Direct<E> {
         Finishing { args, patches, sums, vectors: &vectors, maps }.finish::<T, E>(outgoing);
     }
 }
+
+/// The bare sums, as [`Direct`] would store them. With `CUTS` it is for a schedule that
+/// [cuts rows](crate::gemm::Schedule::CUTS_ROWS), and the result has a [ragged](crate::tile::ragged) map.
+pub struct Bare<const CUTS: bool>;
+
+impl<T: Float<Real = f32>, const CUTS: bool> Ending<T> for Bare<CUTS> {
+    const IS_DIRECT: bool = true;
+    type Loaded = ();
+
+    fn load(_: &Args, _: Patches) {}
+
+    fn finish(
+        args: &Args,
+        patches: Patches,
+        sums: &[Patch<f32>],
+        (): (),
+        [out, _]: [&TensorMap; 2],
+        outgoing: &mut TmaStaging,
+    ) {
+        (0..)
+            .zip(sums)
+            .for_each(|(patch, sums)| patches.store::<T, CUTS>(args, (patch, *sums), out, outgoing));
+    }
+}

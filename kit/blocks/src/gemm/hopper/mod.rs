@@ -4,23 +4,25 @@
 //! not keep up with the products of a small tile. The two blocks of a cluster have tiles one below the other, and so
 //! their `B` in common.
 
-mod consumer;
+pub(super) mod consumer;
 mod ending;
 mod loader;
 mod shape;
 
-pub use ending::{Direct, Ending, Staged};
+pub use ending::{Bare, Direct, Ending, Staged};
 pub use loader::{Dense, Loader, Need};
 pub use shape::Shape;
 
-use super::{Schedule, Tiled, Work, epilogue};
+use super::{Origin, Schedule, Tiled, Work, epilogue};
 use crate::element::Float;
 use crate::tile::specialized::Block;
 use crate::tile::{ROW_BYTES, Ring};
-use consumer::Multiplier;
+use consumer::{Accumulating, MainLoop, Multiplier};
+use core::marker::PhantomData;
+use warpsmith_simt::compact::Each;
 use warpsmith_simt::mma::Factor;
 use warpsmith_simt::tma::{self, TensorMap};
-use warpsmith_simt::{cluster, thread};
+use warpsmith_simt::{cluster, thread, warp};
 
 /// The kernel's arguments.
 #[derive(Clone, Copy)]
@@ -32,7 +34,7 @@ pub struct Args<A = Dense, B = Dense, S = Tiled> {
     pub a: A,
     /// The loader of `B`.
     pub b: B,
-    /// Its tiles are those of whole clusters.
+    /// Its tiles are those of whole clusters. One that cuts rows has no clusters.
     pub schedule: S,
     /// Whether L2 should give the results of a [`Direct`] epilogue up first.
     pub streams_results: bool,
@@ -45,19 +47,36 @@ pub fn product<T: Factor + Float<Real = f32>, E: Ending<T>>(
     args: &Args<impl Loader<T>, impl Loader<T>, impl Schedule>,
     shape: Shape,
 ) {
-    let maps = tma::in_arguments(&args.maps);
     let transposed = [args.a.is_transposed(), args.b.is_transposed()];
+    product_by::<T, T, E, _>(args, shape, &Accumulating::<T> { transposed, factors: PhantomData });
+}
+
+/// [`product`] of factors of `F`, by any `main_loop`.
+pub(super) fn product_by<F: Factor, T, E: Ending<T>, S: Schedule>(
+    args: &Args<impl Loader<F>, impl Loader<F>, S>,
+    shape: Shape,
+    main_loop: &impl MainLoop,
+) {
+    let maps = tma::in_arguments(&args.maps);
     let mut sums = [[0.0; _]; _];
-    let mut multiplier = Multiplier::new(shape, transposed, &mut sums);
+    let mut multiplier = Multiplier::new(shape, &mut sums);
     Block::new([shape.stages()], shape.slots)
+        .with_producer_registers(if S::CUTS_ROWS { 40 } else { 24 })
         .streaming_results(E::IS_DIRECT && args.streams_results)
         .run_early(
             &maps[..if E::IS_DIRECT { 5 } else { 4 }],
-            || share(&args.schedule, shape),
+            |is_warp| share(&args.schedule, [shape.rows, shape.columns], is_warp),
             |factor, [ring], work| {
                 let need = |lines, blocks| Need { origin: work.origins[factor as usize], lines, blocks };
                 match factor {
-                    0 => produce(&args.a, [&maps[0], &maps[1]], need(shape.rows, 1), 0, ring, &work),
+                    0 => produce(
+                        &args.a,
+                        [&maps[0], &maps[1]],
+                        need(rows_of::<S>(&work, shape), 1),
+                        0,
+                        ring,
+                        &work,
+                    ),
                     _ => produce(
                         &args.b,
                         [&maps[2], &maps[3]],
@@ -69,27 +88,55 @@ pub fn product<T: Factor + Float<Real = f32>, E: Ending<T>>(
                 }
             },
             |consumer, work| {
-                multiplier.consume::<T, E>(consumer, &work, &args.epilogue, [&maps[4], &maps[5]])
+                args.epilogue.for_piece::<S, _>(&work, |epilogue| {
+                    multiplier.consume::<T, E, S>(
+                        consumer,
+                        (&work, main_loop),
+                        epilogue,
+                        [&maps[4], &maps[5]],
+                    )
+                })
             },
         );
 }
 
-/// This block's part of each of its cluster's pieces.
-fn share<S: Schedule>(schedule: &S, shape: Shape) -> impl Iterator<Item = Work> {
-    if S::READS_MEMORY {
+/// The rows of `A` that `work` needs.
+fn rows_of<S: Schedule>(work: &Work, shape: Shape) -> u32 {
+    let left = if S::CUTS_ROWS { work.rows_end - work.corner[0] } else { usize::MAX };
+    (left.min(shape.rows as usize) as u32).next_multiple_of(shape.cut_lines())
+}
+
+/// This block's part of each of its cluster's pieces, for a block's tile of this size.
+pub(super) fn share<S: Schedule>(
+    schedule: &S,
+    [rows, columns]: [u32; 2],
+    is_warp: bool,
+) -> impl Iterator<Item = Work> {
+    if schedule.reads_memory() {
         thread::wait_for_previous_kernel();
     }
+    // Only after a shuffle does ptxas know that the lanes agree on what they have loaded, and keep it in uniform registers.
+    let shuffles = is_warp && (S::CUTS_ROWS || schedule.reads_memory());
+    let agreed = move |loaded: u32| if shuffles { warp::shuffle(loaded, 0) } else { loaded };
+    let count = agreed(schedule.count());
     // A cluster has 1 or 2 blocks.
     let paired = cluster::size() - 1;
     let (mut next, clusters) = (thread::block_idx_x() >> paired, thread::grid_dim_x() >> paired);
     let indices = core::iter::from_fn(move || {
         let index = next;
         next += clusters;
-        (index < schedule.count()).then_some(index)
+        (index < count).then_some(index)
     });
     indices.map(move |index| {
-        let mut work = schedule.work(index, [shape.rows << paired, shape.columns]);
-        let down = (cluster::block_rank() * shape.rows) as usize;
+        let mut work = schedule.work(index, [rows << paired, columns]);
+        if shuffles {
+            let line = |line: usize| warp::shuffle(line, 0);
+            work.origins = work.origins.each(|origin| Origin { line: line(origin.line), ..origin });
+            work.origins[1].batch[1] = agreed(work.origins[1].batch[1]);
+            (work.corner, work.rows_end, work.steps) =
+                (work.corner.each(line), line(work.rows_end), agreed(work.steps));
+        }
+        let down = (cluster::block_rank() * rows) as usize;
         work.origins[0].line += down;
         work.corner[0] += down;
         work

@@ -2,7 +2,7 @@
 
 use crate::tile::specialized::{CONSUMER_WARPS, GROUP_WARPS};
 use crate::tile::warpgroup::SLAB_ROWS;
-use crate::tile::{MOST_PATCHES, PATCH_COLUMNS, ROW_BYTES, Ring, Stages};
+use crate::tile::{PATCH_COLUMNS, ROW_BYTES, Ring, Stages};
 
 /// A block's tile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,23 +13,31 @@ pub struct Shape {
     pub columns: u32,
     /// The rounded patches that a warp can have on their way out: 2 or 4. They compete with the stages for room.
     pub slots: u32,
+    is_ping_pong: bool,
 }
 
 impl Shape {
     /// Loads the least for each product, but leaves the tensor cores idle during its epilogue.
-    pub const WIDE: Self = Self { rows: 128, columns: 256, slots: 2 };
+    pub const WIDE: Self = Self { rows: 128, columns: 256, slots: 2, is_ping_pong: false };
     /// For results whose wide tiles would leave much of the last wave empty.
-    pub const MEDIUM: Self = Self { rows: 128, columns: 192, slots: 4 };
+    pub const MEDIUM: Self = Self { rows: 128, columns: 192, slots: 4, is_ping_pong: false };
     /// The largest that hides its epilogue.
-    pub const SQUARE: Self = Self { rows: 128, columns: 128, slots: 4 };
+    pub const SQUARE: Self = Self { rows: 128, columns: 128, slots: 4, is_ping_pong: true };
+    /// For FP8, where one consumer alone would leave the tensor cores idle between its steps.
+    pub const COOPERATIVE_SQUARE: Self = Self { is_ping_pong: false, ..Self::SQUARE };
     /// For results with too few squares to go round.
-    pub const SMALL: Self = Self { rows: 64, columns: 128, slots: 2 };
+    pub const SMALL: Self = Self { rows: 64, columns: 128, slots: 2, is_ping_pong: true };
     /// For the smallest results.
-    pub const TINY: Self = Self { rows: 64, columns: 64, slots: 2 };
+    pub const TINY: Self = Self { rows: 64, columns: 64, slots: 2, is_ping_pong: true };
 
     /// Whether each consumer has tiles of its own.
     pub const fn is_ping_pong(self) -> bool {
-        self.rows / SLAB_ROWS * (self.columns / PATCH_COLUMNS) <= MOST_PATCHES as u32
+        self.is_ping_pong
+    }
+
+    /// Where a schedule cuts rows, those of `A` are loaded in multiples of so many.
+    pub const fn cut_lines(self) -> u32 {
+        self.rows / 4
     }
 
     /// A warp's patches, down and across.

@@ -9,7 +9,8 @@ pub use ragged::Ragged;
 pub use shape::{Shape, Variant};
 
 use super::epilogue::{self, Epilogue, staged};
-use super::{Schedule, Tiled};
+use super::{Schedule, Tiled, Work};
+use crate::element::Float;
 use crate::tile::{PARTS, PATCH_COLUMNS, PATCH_ROWS, Patch, Portion, Product, ROW_BYTES, Staging, Tile};
 use warpsmith_simt::warp::WARP_SIZE;
 use warpsmith_simt::{Plain, Shared, async_copy, thread};
@@ -47,11 +48,30 @@ pub(super) fn product_and<T: Product, E: Epilogue, const P: usize, const A: bool
     shape: Shape,
     reworked: impl FnOnce(&mut [Patch<T::Real>; P], [u32; 2]) -> bool,
 ) {
+    product_with::<T, T, E, _, P, A, B>(args, shape, None::<fn(&mut _, &_, &_, _, _)>, reworked);
+}
+
+/// The same for factors of `F`. With `add_step`, each step's product starts from 0. That adds it to the sums, given the
+/// work, the warp's first row and column in the tile, and the step.
+pub(super) fn product_with<
+    F: Product<Real = T::Real>,
+    T: Float,
+    E: Epilogue,
+    S: Schedule,
+    const P: usize,
+    const A: bool,
+    const B: bool,
+>(
+    args: &Args<impl Loader<F, A>, impl Loader<F, B>, S>,
+    shape: Shape,
+    add_step: Option<impl Fn(&mut [Patch<T::Real>; P], &[Patch<T::Real>; P], &Work, [u32; 2], u32)>,
+    reworked: impl FnOnce(&mut [Patch<T::Real>; P], [u32; 2]) -> bool,
+) {
     if thread::block_idx_x() >= args.schedule.count() {
         return;
     }
     let (Shape { rows, columns, .. }, threads, slices) =
-        (shape, shape.threads(T::TYPE), shape.slices(T::TYPE));
+        (shape, shape.threads(F::TYPE), shape.slices(F::TYPE));
     let work = args.schedule.work(thread::block_idx_x(), [rows, columns]);
     let (warp, across) = (thread::thread_idx_x() / WARP_SIZE, columns / PATCH_COLUMNS);
     let (place, slice) = (warp / slices, warp % slices);
@@ -63,9 +83,9 @@ pub(super) fn product_and<T: Product, E: Epilogue, const P: usize, const A: bool
 
     let tiles = |stage: u32| {
         let line = |line| Shared::<u8>::base().offset(stage * shape.stage_bytes() + line * ROW_BYTES).cast();
-        (Tile::<T, A>::new(line(0)), Tile::<T, B>::new(line(rows)))
+        (Tile::<F, A>::new(line(0)), Tile::<F, B>::new(line(rows)))
     };
-    let k = |step: u32| args.k.min(step as usize * Tile::<T, A>::DEPTH as usize);
+    let k = |step: u32| args.k.min(step as usize * Tile::<F, A>::DEPTH as usize);
     let k = k(work.first_step)..k(work.first_step + work.steps);
     let (mut in_a, mut in_b) = (args.a.start(work.origins[0], k.clone()), args.b.start(work.origins[1], k));
     let mut start_filling = |stage| {
@@ -89,7 +109,7 @@ pub(super) fn product_and<T: Product, E: Epilogue, const P: usize, const A: bool
     }
     let (mut sums, mut held) = ([Plain::ZEROED; P], Plain::ZEROED);
     let (mut stage, mut spent) = (0, args.stages - 1);
-    for _ in 0..work.steps {
+    for step in 0..work.steps {
         match args.stages {
             2 => async_copy::wait::<0>(),
             3 => async_copy::wait::<1>(),
@@ -97,11 +117,21 @@ pub(super) fn product_and<T: Product, E: Epilogue, const P: usize, const A: bool
         }
         thread::sync_threads();
         let (a, b) = tiles(stage);
-        T::accumulate(&mut sums, &mut held, (a.skip(top), b.skip(left)), portion, start_filling(spent));
+        let (tiles, copy) = ((a.skip(top), b.skip(left)), start_filling(spent));
+        if let Some(add_step) = &add_step {
+            let (mut product, mut held) = ([Plain::ZEROED; P], Plain::ZEROED);
+            F::accumulate(&mut product, &mut held, tiles, portion, copy);
+            F::flush(&mut product, &held);
+            add_step(&mut sums, &product, &work, [top, left], work.first_step + step);
+        } else {
+            F::accumulate(&mut sums, &mut held, tiles, portion, copy);
+        }
         async_copy::commit();
         (stage, spent) = (if stage + 1 == args.stages { 0 } else { stage + 1 }, stage);
     }
-    T::flush(&mut sums, &held);
+    if add_step.is_none() {
+        F::flush(&mut sums, &held);
+    }
 
     // The stages' memory now serves for staging.
     async_copy::wait::<0>();
@@ -111,22 +141,19 @@ pub(super) fn product_and<T: Product, E: Epilogue, const P: usize, const A: bool
     }
     let staging =
         |index: u32| Staging::new(Shared::<T::Real>::base().offset(index * Staging::<T::Real>::LEN));
-    let stage = |patch, staging| T::stage::<P, A, B>(&sums, patch, staging);
+    let stage = |patch, staging| F::stage::<P, A, B>(&sums, patch, staging);
     if slices == 1 {
         let stage = |patch| stage(patch, staging(warp));
-        return staged::finish::<T, E, 2, 8>(
-            &args.epilogue,
-            work.result,
-            P as u32,
-            staging(warp),
-            corner,
-            stage,
-        );
+        return args.epilogue.for_piece::<S, _>(&work, |epilogue| {
+            staged::finish::<T, E, 2, 8>(epilogue, work.result, P as u32, staging(warp), corner, stage)
+        });
     }
     // Each patch goes to one of the warps that have a slice of it.
     (0..P as u32).for_each(|patch| stage(patch, staging(warp * P as u32 + patch)));
     thread::sync_threads();
     let of_slice = |other: u32| staging((warp - slice + other) * P as u32 + slice);
     let (count, add) = (u32::from(slice < P as u32), |_| of_slice(0).add((1..slices).map(of_slice)));
-    staged::finish::<T, E, 2, 8>(&args.epilogue, work.result, count, of_slice(0), |_| corner(slice), add);
+    args.epilogue.for_piece::<S, _>(&work, |epilogue| {
+        staged::finish::<T, E, 2, 8>(epilogue, work.result, count, of_slice(0), |_| corner(slice), add)
+    });
 }

@@ -61,7 +61,9 @@ impl Shape {
 
     /// Blocks that a multiprocessor has registers for.
     pub const fn blocks_per_sm(self, element: Type) -> u32 {
-        let threads = match self.warp_rows(element) * element.real().size() as u32 {
+        // FP8 has a step's product beside the sums.
+        let copies = if element.size() == 1 { 2 } else { 1 };
+        let threads = match copies * self.warp_rows(element) * element.real().size() as u32 {
             256.. => 256,
             128.. => 384,
             _ => 512,

@@ -3,10 +3,14 @@
 //! Memory is what limits a step of decoding, and it would idle during the small kernels between two products. So a block
 //! starts as early as there is room for it, and fills its stages with a ready `B` before it waits for those kernels.
 
-use super::{COLUMNS, Shape, Sums, TILE_DEPTH};
+use super::{COLUMNS, Shape, Sums};
 use crate::element::Float;
-use crate::gemm::{Epilogue, epilogue};
+use crate::gemm::scaled::Scales;
+use crate::gemm::{Epilogue, Origin, epilogue};
+use crate::real::Real;
 use crate::tile::{Arena, ROW_BYTES, Region, Ring, Stages, TILE_ALIGNMENT, Tile};
+use warpsmith_simt::compact::{Each, from_fn};
+use warpsmith_simt::float8::E4m3;
 use warpsmith_simt::mbarrier;
 use warpsmith_simt::mma::Factor;
 use warpsmith_simt::tma::{self, Eviction, TensorMap};
@@ -15,8 +19,6 @@ use warpsmith_simt::{Arch, Bounds, thread};
 
 /// The warps that multiply, and the slices of k in a stage.
 pub const WARPS: u32 = 8;
-/// The elements of k in a stage.
-pub const DEPTH: u32 = WARPS * TILE_DEPTH;
 /// The lines of `B` in one load. A stage has two such, by slice and line, and then the rows of `A` likewise.
 pub const LINES: u32 = COLUMNS / 2;
 const HALF_BYTES: u32 = WARPS * LINES * ROW_BYTES;
@@ -43,6 +45,18 @@ pub struct Args {
     pub streams: bool,
 }
 
+/// The arguments for FP8 factors, which are not gated, and not summed in order.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ScaledArgs {
+    /// As for 16 bits.
+    pub product: Args,
+    /// Of `A` and of `B`.
+    pub scales: [Scales; 2],
+    /// The slices that k takes.
+    pub slices: u32,
+}
+
 fn stages(shape: Shape, rows: u32, most: u32) -> Stages {
     let readers = if shape.sums_in_order { shape.octets() as u32 } else { WARPS };
     Stages { bytes: 2 * HALF_BYTES + WARPS * rows * ROW_BYTES, most, producers: 2, readers, multicast: false }
@@ -62,6 +76,46 @@ pub fn shared_bytes(shape: Shape, rows: u32, count: u32) -> u32 {
 
 /// The body of a kernel with tiles of this `shape`, which has `R` [`octets`](Shape::octets).
 pub fn product<T: Factor + Float<Real = f32>, E: Epilogue, const R: usize>(args: &Args, shape: Shape) {
+    product_by::<T, E, R>(args, shape, |ring, rows, _| {
+        let mut sums = Sums::new(shape);
+        for _ in 0..if sums.has_part() { args.steps } else { 0 } {
+            add_stage::<T, R>(&mut sums, ring, rows);
+        }
+        sums
+    });
+}
+
+/// The same for FP8 factors, and results of `T`. Each slice is a step of [their scales](crate::gemm::scaled).
+pub fn scaled_product<T: Float<Real = f32>, E: Epilogue, const R: usize>(args: &ScaledArgs, shape: Shape) {
+    product_by::<T, E, R>(&args.product, shape, |ring, rows, left| {
+        let (mut sums, [of_a, of_b], lane) = (Sums::new(shape), &args.scales, warp::lane_id_x());
+        thread::wait_for_previous_kernel();
+        for step in 0..args.product.steps {
+            // A slice past k has only zeros.
+            let slice = (step * WARPS + sums.warp).min(args.slices - 1);
+            let load =
+                |scales: &Scales, line| scales.at(Origin { batch: [0; 2], line: 0 }, line, slice).load();
+            let of_columns = [0, 8].each(|half| load(of_b, left + lane / 4 + half));
+            let of_rows: [_; R] =
+                from_fn(|octet| [0, 1].each(|i| load(of_a, 8 * octet as u32 + lane % 4 * 2 + i)));
+            let mut product = Sums::<R, WARPS>::new(shape);
+            add_stage::<E4m3, R>(&mut product, ring, rows);
+            for (octet, sums) in sums.values.iter_mut().enumerate() {
+                *sums = from_fn(|i| {
+                    product.values[octet][i].fma(of_rows[octet][i % 2] * of_columns[i / 2], sums[i])
+                });
+            }
+        }
+        sums
+    });
+}
+
+/// `multiply` gives a warp's sums of a tile, from the ring, the product's rows and the tile's first column.
+fn product_by<T: Float<Real = f32>, E: Epilogue, const R: usize>(
+    args: &Args,
+    shape: Shape,
+    multiply: impl Fn(&mut Ring, u32, u32) -> Sums<R, WARPS>,
+) {
     thread::start_next_kernel_if(true);
     let ([a, b, gate], [rows, columns]) =
         (tma::in_arguments(&args.maps), args.epilogue.size.map(|size| size as u32));
@@ -81,7 +135,7 @@ pub fn product<T: Factor + Float<Real = f32>, E: Epilogue, const R: usize>(args:
     let mut left = thread::block_idx_x() * shape.columns();
     while left < columns {
         if warp < WARPS {
-            let sums = multiply::<T, R>(&mut ring, shape, rows, args.steps);
+            let sums = multiply(&mut ring, rows, left);
             thread::wait_for_previous_kernel();
             let meet = || thread::sync_group(1, WARPS * WARP_SIZE);
             sums.finish::<T, E, 1>(&args.epilogue, [0, 0, 0, left as usize], room.at(0), meet);
@@ -108,24 +162,15 @@ pub fn product<T: Factor + Float<Real = f32>, E: Epilogue, const R: usize>(args:
     }
 }
 
-fn multiply<T: Factor, const R: usize>(
-    ring: &mut Ring,
-    shape: Shape,
-    rows: u32,
-    steps: u32,
-) -> Sums<R, WARPS> {
-    let mut sums = Sums::new(shape);
-    for _ in 0..if sums.has_part() { steps } else { 0 } {
-        let stage = ring.wait();
-        // Worked out ahead, all slices' addresses would leave no registers to load into.
-        let rows = if shape.sums_in_order { thread::opaque(rows) } else { rows };
-        let tile = Tile::<T, false>::new(stage.buffer().cast());
-        sums.add(
-            |slice, column| (tile.skip(slice * LINES), column / LINES * WARPS * LINES + column % LINES),
-            // The last row stands in for those that are missing.
-            |slice, row| (tile.skip(WARPS * COLUMNS), slice * rows + row.min(rows - 1)),
-        );
-        ring.release(stage);
-    }
-    sums
+fn add_stage<T: Factor, const R: usize>(sums: &mut Sums<R, WARPS>, ring: &mut Ring, rows: u32) {
+    let stage = ring.wait();
+    // Worked out ahead, all slices' addresses would leave no registers to load into.
+    let rows = if sums.shape.sums_in_order { thread::opaque(rows) } else { rows };
+    let tile = Tile::<T, false>::new(stage.buffer().cast());
+    sums.add(
+        |slice, column| (tile.skip(slice * LINES), column / LINES * WARPS * LINES + column % LINES),
+        // The last row stands in for those that are missing.
+        |slice, row| (tile.skip(WARPS * COLUMNS), slice * rows + row.min(rows - 1)),
+    );
+    ring.release(stage);
 }

@@ -19,8 +19,6 @@ use warpsmith_simt::{Shared, thread};
 
 /// The columns of a tile: one left factor of the tensor cores.
 pub const COLUMNS: u32 = 16;
-/// The elements of k in one warp's part of a stage.
-pub const TILE_DEPTH: u32 = 64;
 
 /// A block's tile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,12 +72,14 @@ impl<const R: usize, const WARPS: u32> Sums<R, WARPS> {
         a: impl Fn(u32, u32) -> (Tile<T, false>, u32),
     ) {
         let ((top, octets, first), lane) = (self.part(), warp::lane_id_x());
+        let depth = Tile::<T, false>::DEPTH;
         let load = |(tile, line): (Tile<T, false>, u32), own: u32, k: u32| {
-            mma::load_matrices::<false>(tile.at([line, 8 * own], [0, k]))
+            mma::load_matrices::<false>(tile.at([line, depth / 8 * own], [0, k]))
         };
         for index in 0..if self.shape.sums_in_order { WARPS } else { 1 } {
-            for k in (0..2).map(|half| half * TILE_DEPTH / 2) {
-                let columns = [0, 16].each(|half| load(b(first + index, lane % 16), lane / 16, k + half));
+            for k in (0..2).map(|half| half * depth / 2) {
+                let columns =
+                    [0, depth / 4].each(|half| load(b(first + index, lane % 16), lane / 16, k + half));
                 for (octet, sums) in self.values.iter_mut().enumerate() {
                     if octet < octets {
                         let rows = load(a(first + index, top + 8 * octet as u32 + lane % 8), lane / 8, k);

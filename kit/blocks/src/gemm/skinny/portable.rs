@@ -1,10 +1,10 @@
 //! On any GPU: a block has one tile, and all its warps both copy and multiply.
 
-use super::{COLUMNS, Shape, Sums, TILE_DEPTH};
-use crate::element::Float;
+use super::{COLUMNS, Shape, Sums};
+use crate::element::{Float, Type};
 use crate::gemm::portable::Dense;
 use crate::gemm::{Epilogue, Schedule, Tiled, epilogue};
-use crate::tile::{ROW_BYTES, Source, Tile};
+use crate::tile::{ROW_BYTES, Source, Tile, depth};
 use warpsmith_simt::compact::from_fn;
 use warpsmith_simt::mma::Factor;
 use warpsmith_simt::warp::{self, WARP_SIZE};
@@ -12,7 +12,7 @@ use warpsmith_simt::{Arch, Bounds, Geometry, Global, Shared, async_copy, thread}
 
 const WARPS: u32 = 4;
 /// The elements of k in a stage. A warp's copy is one line of it.
-pub const DEPTH: u32 = WARPS * TILE_DEPTH;
+pub const DEPTH: u32 = WARPS * depth(Type::F16);
 /// The launch bounds.
 pub const BOUNDS: Bounds = Bounds { waits_itself: true, ..Bounds::new(Arch::Sm80, WARPS * WARP_SIZE, 3) };
 /// The numbers of stages that a block can have.
