@@ -17,6 +17,9 @@ pub const WEIGHTS: &str = "model.safetensors";
 /// Where there is one, `transformers` adds an adapter's weights to the model's.
 pub const ADAPTER: &str = "adapter_config.json";
 
+/// The key of the config that says how the weights are quantised.
+pub const QUANTIZATION: &str = "quantization_config";
+
 /// A JSON object.
 pub type Object = Map<String, Value>;
 
@@ -59,6 +62,13 @@ pub fn expect_values(json: &Value, keys: &[(&str, Value)]) -> Result<()> {
 
 /// The config of a model of one of these types, which asks for no code or weights but the usual ones.
 pub fn read_config(folder: &Path, model_types: &[&str]) -> Result<Value> {
+    let config = read_quantized_config(folder, model_types)?;
+    expect_values(&config, &[(QUANTIZATION, json!([null, {}]))]).context(CONFIG)?;
+    Ok(config)
+}
+
+/// The same, for a caller that obeys its [`QUANTIZATION`].
+pub fn read_quantized_config(folder: &Path, model_types: &[&str]) -> Result<Value> {
     let config: Object = read_json(folder, CONFIG)?.with_context(|| format!("{CONFIG} is missing"))?;
     let config = Value::Object(config);
     let found = &config["model_type"];
@@ -67,8 +77,7 @@ pub fn read_config(folder: &Path, model_types: &[&str]) -> Result<Value> {
         "{CONFIG}: the model_type {found} is not implemented: expected \"{}\"",
         model_types.join("\" or \"")
     );
-    let unused =
-        ["auto_map", "configuration_files", "per_layer_config", "pruned_heads", "quantization_config"];
+    let unused = ["auto_map", "configuration_files", "per_layer_config", "pruned_heads"];
     expect_values(&config, &unused.map(|key| (key, json!([null, {}])))).context(CONFIG)?;
     expect_values(&config, &[("transformers_weights", json!([WEIGHTS, null]))]).context(CONFIG)?;
     ensure!(

@@ -8,7 +8,9 @@ use std::fs;
 use std::path::Path;
 use warpsmith::{DType, Element, Stream, Tensor, View, bf16, f16};
 
-const DTYPES: [(Dtype, DType); 8] = [
+const DTYPES: [(Dtype, DType); 10] = [
+    (Dtype::F8_E4M3, DType::F8E4M3),
+    (Dtype::F8_E5M2, DType::F8E5M2),
     (Dtype::F16, DType::F16),
     (Dtype::BF16, DType::Bf16),
     (Dtype::F32, DType::F32),

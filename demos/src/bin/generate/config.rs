@@ -1,5 +1,6 @@
 //! A model's `config.json`. Whatever would call for another computation is refused.
 
+use crate::quantization::Quantization;
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -7,13 +8,15 @@ use std::f64::consts::TAU;
 use std::num::NonZero;
 use std::path::Path;
 use warpsmith::Activation;
-use warpsmith_demos::model_files::{CONFIG, expect_values, read_config, typed};
+use warpsmith_demos::model_files::{CONFIG, QUANTIZATION, expect_values, read_quantized_config, typed};
 
 #[derive(Clone, Copy, Deserialize, PartialEq)]
 #[serde(rename_all = "lowercase")]
 pub enum Family {
     Llama,
     Qwen3,
+    #[serde(rename = "qwen3_moe")]
+    Qwen3Moe,
     Gemma2,
 }
 
@@ -38,9 +41,41 @@ pub struct Config {
     use_sliding_window: bool,
     max_window_layers: usize,
     layer_types: Option<Vec<LayerType>>,
+    #[serde(skip)]
+    experts: Option<Experts>,
+    #[serde(skip)]
+    pub quantization: Option<Quantization>,
     /// The whole file, over its family's defaults.
     #[serde(skip)]
     pub json: Value,
+}
+
+#[derive(Deserialize)]
+pub struct Experts {
+    pub num_experts: usize,
+    pub num_experts_per_tok: usize,
+    pub moe_intermediate_size: usize,
+    pub norm_topk_prob: bool,
+    decoder_sparse_step: NonZero<usize>,
+    mlp_only_layers: Option<Vec<usize>>,
+}
+
+impl Experts {
+    fn read(json: &Value) -> Result<Self> {
+        let (mut json, [old, new]) = (json.clone(), ["num_experts", "num_local_experts"]);
+        if let (Some(a), Some(b)) = (json.get(old), json.get(new)) {
+            ensure!(a == b, "{old} is {a}, and {new} is {b}");
+        }
+        json[old] = json.get(old).or(json.get(new)).cloned().unwrap_or(128.into());
+        let experts: Self = typed(&json)?;
+        let (count, chosen) = (experts.num_experts, experts.num_experts_per_tok);
+        ensure!(
+            count == 0 || (1..=count.min(32)).contains(&chosen),
+            "num_experts_per_tok is {chosen}, and only 1 to {} are implemented",
+            count.min(32)
+        );
+        Ok(experts)
+    }
 }
 
 #[derive(Deserialize, PartialEq)]
@@ -60,7 +95,8 @@ enum Scaling {
 
 impl Config {
     pub fn read(folder: &Path) -> Result<Self> {
-        Self::from_json(read_config(folder, &["llama", "qwen3", "gemma2"])?).context(CONFIG)
+        Self::from_json(read_quantized_config(folder, &["llama", "qwen3", "qwen3_moe", "gemma2"])?)
+            .context(CONFIG)
     }
 
     fn from_json(given: Value) -> Result<Self> {
@@ -71,6 +107,13 @@ impl Config {
             Family::Qwen3 => {
                 let defaults = json!({"num_key_value_heads": 32, "head_dim": 128, "max_position_embeddings": 32768, "sliding_window": 4096});
                 ("Qwen3", defaults, caps.into())
+            }
+            Family::Qwen3Moe => {
+                let defaults = json!({
+                    "num_key_value_heads": 4, "max_position_embeddings": 32768, "sliding_window": 4096, "num_experts_per_tok": 8,
+                    "moe_intermediate_size": 768, "norm_topk_prob": false, "decoder_sparse_step": 1,
+                });
+                ("Qwen3Moe", defaults, caps.into())
             }
             Family::Gemma2 => {
                 let defaults = json!({
@@ -99,7 +142,9 @@ impl Config {
         expect_values(&json, &implemented)?;
         expect_values(&json, &Vec::from_iter(foreign.into_iter().map(|key| (key, json!([null])))))?;
 
-        let config = Self { json: json.clone(), ..typed(&json)? };
+        let mut config = Self { json: json.clone(), ..typed(&json)? };
+        config.experts = (config.model_type == Family::Qwen3Moe).then(|| Experts::read(&json)).transpose()?;
+        config.quantization = Quantization::read(&json[QUANTIZATION]).context(QUANTIZATION)?;
         let [heads, key_heads, size] = config.heads();
         ensure!(
             heads.is_multiple_of(key_heads),
@@ -149,7 +194,16 @@ impl Config {
                 Some(window.context("layer_types has a sliding_attention, and no sliding_window is in use")?)
             }
             (None, Family::Gemma2) => window.filter(|_| layer.is_multiple_of(2)),
+            (None, Family::Qwen3Moe) => window,
             (None, _) => window.filter(|_| layer >= self.max_window_layers),
+        })
+    }
+
+    pub fn experts_in(&self, layer: usize) -> Option<&Experts> {
+        self.experts.as_ref().filter(|experts| {
+            experts.num_experts > 0
+                && (layer + 1) % experts.decoder_sparse_step == 0
+                && !experts.mlp_only_layers.iter().flatten().any(|&dense| dense == layer)
         })
     }
 

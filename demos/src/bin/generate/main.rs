@@ -1,10 +1,13 @@
-//! Generates text with a Llama, Qwen3 or Gemma 2 model, for many requests at once.
+//! Generates text with a Llama, Qwen3, Qwen3-MoE or Gemma 2 model, for many requests at once.
 
 mod batch;
 mod config;
 mod engine;
+mod layers;
+mod loader;
 mod model;
 mod printer;
+mod quantization;
 mod sampling;
 mod text;
 mod weights;
@@ -15,6 +18,7 @@ use config::Config;
 use engine::{Engine, Limits, Request};
 use model::Model;
 use printer::Printer;
+use quantization::Rounding;
 use sampling::{GENERATION_CONFIG, Sampling};
 use std::num::ParseIntError;
 use std::process::ExitCode;
@@ -22,12 +26,12 @@ use std::time::Instant;
 use text::Text;
 use warpsmith::{Float, Generator, Stream, bf16, f16};
 use warpsmith_demos::hub::{Files, folder_of};
-use warpsmith_demos::model_files::{ADAPTER, CONFIG, TOKENIZER};
+use warpsmith_demos::model_files::{ADAPTER, CONFIG, QUANTIZATION, TOKENIZER};
 use warpsmith_demos::tokenizer_files::AMENDMENTS;
 use warpsmith_demos::{DeviceOption, note, report};
 use weights::Weights;
 
-/// Generates text with a Llama, Qwen3 or Gemma 2 model, and prints each request's answer in their order
+/// Generates text with a Llama, Qwen3, Qwen3-MoE or Gemma 2 model, and prints each request's answer in their order
 #[derive(Parser)]
 #[command(group(ArgGroup::new("requests").required(true).args(["prompts", "ids"])))]
 struct Options {
@@ -39,6 +43,9 @@ struct Options {
     /// The type of the weights and activations [default: the model's]
     #[arg(long, value_enum)]
     dtype: Option<Precision>,
+    /// Round a 16-bit model's layers as they load, but for its embeddings, head and routers
+    #[arg(long, value_enum)]
+    quantize: Option<Rounding>,
     #[command(flatten)]
     sampling: sampling::Flags,
     /// That of the first request. Each further one has the next
@@ -98,6 +105,11 @@ fn run(options: &Options) -> Result<()> {
     let folder = folder_of(&options.model, Files { required: &[CONFIG], optional: &optional })?;
     let in_model = || options.model.clone();
     let config = Config::read(&folder).with_context(in_model)?;
+    ensure!(
+        options.quantize.is_none() || config.quantization.is_none(),
+        "{}: --quantize is for a 16-bit model, and {CONFIG} has a {QUANTIZATION}",
+        options.model
+    );
     let sampling = Sampling::read(&folder, &config.json, options.sampling).with_context(in_model)?;
     sampling.check(&stream).with_context(|| format!("a flag, or {GENERATION_CONFIG}"))?;
     let generate = match options.dtype.map_or_else(|| precision_of(&config), Ok).with_context(in_model)? {
@@ -199,7 +211,7 @@ fn generate<T: Float>(
     requests: Vec<Request>,
     mut printer: Printer,
 ) -> Result<()> {
-    let model = Model::<T>::load(stream, config, weights, options.batch_invariant)
+    let model = Model::<T>::load(stream, config, weights, options.quantize, options.batch_invariant)
         .with_context(|| options.model.clone())?;
     stream.synchronize()?;
     let (start, mut first_token) = (Instant::now(), None);

@@ -1,20 +1,12 @@
-//! The decoder that Llama, Qwen3 and Gemma 2 have in common.
+//! The decoder that Llama, Qwen3, Qwen3-MoE and Gemma 2 have in common.
 
 use crate::batch::Batch;
 use crate::config::{Config, Family};
+use crate::layers::{FeedForward, Linear, Norm, Rows};
+use crate::loader::Loader;
+use crate::quantization::Rounding;
 use crate::weights::Weights;
 use warpsmith::*;
-
-struct Linear<T> {
-    weight: Tensor<T>,
-    bias: Option<Tensor<T>>,
-}
-
-enum Norm<T> {
-    Plain(Tensor<T>),
-    /// Gemma's, which `T` would round.
-    PlusOne(Tensor<f32>),
-}
 
 struct Layer<T> {
     /// Before attention, and before the feed-forward network.
@@ -26,9 +18,7 @@ struct Layer<T> {
     qkv: Linear<T>,
     out: Linear<T>,
     window: Option<usize>,
-    up: Tensor<T>,
-    gate: Tensor<T>,
-    down: Linear<T>,
+    feed_forward: FeedForward<T>,
 }
 
 pub struct Model<'a, T> {
@@ -38,61 +28,21 @@ pub struct Model<'a, T> {
     norm: Norm<T>,
     head: Option<Tensor<T>>,
     frequencies: Tensor<f64>,
-    activation: Activation,
     batch_invariant: bool,
 }
 
-struct Loader<'a, 'w> {
-    stream: &'a Stream,
-    config: &'a Config,
-    weights: Weights<'w>,
-}
-
-impl Loader<'_, '_> {
-    fn matrix<T: Float>(&mut self, name: &str, rows: usize) -> anyhow::Result<Tensor<T>> {
-        Ok(self.linear("", &[(name, rows)], self.config.hidden_size.get(), false)?.weight)
-    }
-
-    /// The layers with these names and outputs, as one.
-    fn linear<T: Float>(
-        &mut self,
-        prefix: &str,
-        parts: &[(&str, usize)],
-        inputs: usize,
-        has_bias: bool,
-    ) -> anyhow::Result<Linear<T>> {
-        let named =
-            |kind| Vec::from_iter(parts.iter().map(|(name, rows)| (format!("{prefix}{name}.{kind}"), *rows)));
-        let bias = has_bias.then(|| self.weights.take(self.stream, &named("bias"), &[])).transpose()?;
-        Ok(Linear { weight: self.weights.take(self.stream, &named("weight"), &[inputs])?, bias })
-    }
-
-    fn vector<T: Float>(&mut self, name: &str, len: usize) -> anyhow::Result<Tensor<T>> {
-        self.weights.take(self.stream, &[(format!("{name}.weight"), len)], &[])
-    }
-
-    fn norm<T: Float>(&mut self, name: &str) -> anyhow::Result<Norm<T>> {
-        let width = self.config.hidden_size.get();
-        Ok(match self.config.model_type {
-            Family::Gemma2 => Norm::PlusOne(add_scalar(self.stream, &self.vector(name, width)?, 1.0)?),
-            _ => Norm::Plain(self.vector(name, width)?),
-        })
-    }
-
-    fn layer<T: Float>(&mut self, index: usize) -> anyhow::Result<Layer<T>> {
-        let (config, prefix) = (self.config, format!("model.layers.{index}."));
-        let ([heads, key_heads, size], hidden, inner) =
-            (config.heads(), config.hidden_size.get(), config.intermediate_size);
-        let mut norms = |[a, b]: [&str; 2]| {
-            anyhow::Ok([self.norm(&format!("{prefix}{a}"))?, self.norm(&format!("{prefix}{b}"))?])
-        };
-        let (is_gemma, is_qwen) = (config.model_type == Family::Gemma2, config.model_type == Family::Qwen3);
-        let qkv = [
-            ("self_attn.q_proj", heads * size),
-            ("self_attn.k_proj", key_heads * size),
-            ("self_attn.v_proj", key_heads * size),
-        ];
-        Ok(Layer {
+impl<T: Float> Layer<T> {
+    fn load(loader: &mut Loader, index: usize) -> anyhow::Result<Self> {
+        let (config, name) = (loader.config, |part: &str| format!("model.layers.{index}.{part}"));
+        let ([heads, key_heads, size], hidden) = (config.heads(), config.hidden_size.get());
+        let mut norms = |[a, b]: [&str; 2]| anyhow::Ok([loader.norm(&name(a))?, loader.norm(&name(b))?]);
+        let (is_gemma, is_qwen) = (
+            config.model_type == Family::Gemma2,
+            matches!(config.model_type, Family::Qwen3 | Family::Qwen3Moe),
+        );
+        let qkv = [("q", heads), ("k", key_heads), ("v", key_heads)]
+            .map(|(side, heads)| (name(&format!("self_attn.{side}_proj")), heads * size));
+        Ok(Self {
             norms: norms([
                 "input_layernorm",
                 if is_gemma { "pre_feedforward_layernorm" } else { "post_attention_layernorm" },
@@ -102,21 +52,14 @@ impl Loader<'_, '_> {
                 .transpose()?,
             head_norms: is_qwen
                 .then(|| {
-                    let mut weight = |side| self.vector(&format!("{prefix}self_attn.{side}_norm"), size);
+                    let mut weight = |side| loader.vector(&name(&format!("self_attn.{side}_norm")), size);
                     anyhow::Ok([weight("q")?, weight("k")?])
                 })
                 .transpose()?,
-            qkv: self.linear(&prefix, &qkv, hidden, config.attention_bias)?,
-            out: self.linear(
-                &prefix,
-                &[("self_attn.o_proj", hidden)],
-                heads * size,
-                config.attention_bias,
-            )?,
+            qkv: loader.linear(&qkv, hidden, config.attention_bias)?,
+            out: loader.linear(&[(name("self_attn.o_proj"), hidden)], heads * size, config.attention_bias)?,
             window: config.window(index)?,
-            up: self.matrix(&format!("{prefix}mlp.up_proj"), inner)?,
-            gate: self.matrix(&format!("{prefix}mlp.gate_proj"), inner)?,
-            down: self.linear(&prefix, &[("mlp.down_proj", hidden)], inner, false)?,
+            feed_forward: loader.feed_forward(&name("mlp"), index)?,
         })
     }
 }
@@ -126,22 +69,22 @@ impl<'a, T: Float> Model<'a, T> {
         stream: &Stream,
         config: &'a Config,
         weights: Weights,
+        rounding: Option<Rounding>,
         batch_invariant: bool,
     ) -> anyhow::Result<Self> {
         let (frequencies, words) = (config.frequencies()?, config.vocab_size.get());
         // As in `transformers`, a head that the file has is used even if the config ties it.
         let has_head = !config.tie_word_embeddings || weights.has("lm_head.weight");
-        let mut loader = Loader { stream, config, weights };
+        let mut loader = Loader { stream, config, weights, rounding };
         let model = Self {
             config,
             embedding: loader.matrix("model.embed_tokens", words)?,
             layers: (0..config.num_hidden_layers)
-                .map(|index| loader.layer(index))
+                .map(|index| Layer::load(&mut loader, index))
                 .collect::<anyhow::Result<_>>()?,
             norm: loader.norm("model.norm")?,
             head: has_head.then(|| loader.matrix("lm_head", words)).transpose()?,
             frequencies: stream.upload(&frequencies, [frequencies.len()])?,
-            activation: config.activation()?,
             batch_invariant,
         };
         loader.weights.warn_of_unused();
@@ -160,26 +103,28 @@ impl<'a, T: Float> Model<'a, T> {
                 &mut x,
             )?;
         }
-        let gated = GatedMatmul::new(self.activation).batch_invariant(self.batch_invariant);
         for (index, layer) in self.layers.iter().enumerate() {
             let post_norm = |which: usize| layer.post_norms.as_ref().map(|norms| &norms[which]);
-            let normed = self.norm(&layer.norms[0]).forward(stream, &x)?;
+            let normed = layer.qkv.parts[0].normed_rows(stream, &layer.norms[0], &x)?;
             let attended = self.attend(stream, layer, &normed, batch, cache.view_mut().select(0, index)?)?;
-            self.add(stream, &layer.out, &attended, post_norm(0), &mut x)?;
-            let normed = self.norm(&layer.norms[1]).forward(stream, &x)?;
-            self.add(
-                stream,
-                &layer.down,
-                &gated.forward(stream, &normed, layer.up.t(), layer.gate.t())?,
-                post_norm(1),
-                &mut x,
-            )?;
+            let attended = layer.out.parts[0].rows(stream, attended)?;
+            add_branch(stream, post_norm(0), &mut x, |x, apart| {
+                layer.out.forward_into(
+                    stream,
+                    self.matmul().accumulate(f64::from(apart.is_none())),
+                    &attended,
+                    apart.unwrap_or(x),
+                )
+            })?;
+            add_branch(stream, post_norm(1), &mut x, |x, apart| {
+                layer.feed_forward.forward(stream, self.batch_invariant, &layer.norms[1], x, apart)
+            })?;
         }
-        let last = self.norm(&self.norm).forward(stream, &embedding(stream, &x, batch.last_tokens)?)?;
+        let last = self.norm.forward(stream, &embedding(stream, &x, batch.last_tokens)?)?;
         let (head, cap) =
             (self.head.as_ref().unwrap_or(&self.embedding), self.config.final_logit_softcapping);
         let mut logits = stream.empty([last.shape()[0], head.shape()[0]])?;
-        self.matmul(None).alpha(cap.map_or(1.0, f64::recip)).forward_into(
+        self.matmul().alpha(cap.map_or(1.0, f64::recip)).forward_into(
             stream,
             &last,
             head.t(),
@@ -196,12 +141,13 @@ impl<'a, T: Float> Model<'a, T> {
         &self,
         stream: &Stream,
         layer: &Layer<T>,
-        x: &Tensor<T>,
+        x: &Rows<T>,
         batch: &Batch,
         cache: ViewMut<T>,
     ) -> Result<Tensor<T>> {
-        let ([heads, key_heads, size], tokens) = (self.config.heads(), x.shape()[0]);
-        let qkv = self.matmul(layer.qkv.bias.as_ref()).forward(stream, x, layer.qkv.weight.t())?;
+        let ([heads, key_heads, size], tokens) = (self.config.heads(), x.count());
+        let mut qkv = stream.empty([tokens, (heads + 2 * key_heads) * size])?;
+        layer.qkv.forward_into(stream, self.matmul(), x, &mut qkv)?;
         let (q, kv) = qkv.reshape([tokens, heads + 2 * key_heads, size])?.split_at(1, heads)?;
         let ((k, v), (keys, values)) = (kv.split_at(1, key_heads)?, cache.split_at(0, 1)?);
         let (mut keys, mut values) = (keys.select(0, 0)?, values.select(0, 0)?);
@@ -222,36 +168,20 @@ impl<'a, T: Float> Model<'a, T> {
         attention.forward(stream, &q, keys.view(), values.view())?.into_shape([tokens, heads * size])
     }
 
-    /// `sum += norm(linear(x))`, or with no norm.
-    fn add(
-        &self,
-        stream: &Stream,
-        linear: &Linear<T>,
-        x: &Tensor<T>,
-        norm: Option<&Norm<T>>,
-        sum: &mut Tensor<T>,
-    ) -> Result<()> {
-        let (matmul, weight) = (self.matmul(linear.bias.as_ref()), linear.weight.t());
-        match norm {
-            None => matmul.accumulate(1.0).forward_into(stream, x, weight, sum),
-            Some(norm) => add_into(
-                stream,
-                InPlace,
-                &self.norm(norm).forward(stream, &matmul.forward(stream, x, weight)?)?,
-                sum,
-            ),
-        }
+    fn matmul(&self) -> Matmul<'static> {
+        Matmul::new().batch_invariant(self.batch_invariant)
     }
+}
 
-    fn matmul<'b>(&self, bias: Option<&'b Tensor<T>>) -> Matmul<'b> {
-        bias.into_iter().fold(Matmul::new().batch_invariant(self.batch_invariant), Matmul::bias)
-    }
-
-    fn norm<'b>(&self, norm: &'b Norm<T>) -> RmsNorm<'b> {
-        let op = RmsNorm::new(self.config.rms_norm_eps);
-        match norm {
-            Norm::Plain(weight) => op.weight(weight),
-            Norm::PlusOne(weight) => op.weight(weight),
-        }
-    }
+/// Has `branch` add its result to `x`. With a `norm`, it writes that apart, and the norm of it is added.
+fn add_branch<T: Float>(
+    stream: &Stream,
+    norm: Option<&Norm<T>>,
+    x: &mut Tensor<T>,
+    branch: impl FnOnce(&mut Tensor<T>, Option<&mut Tensor<T>>) -> Result<()>,
+) -> Result<()> {
+    let Some(norm) = norm else { return branch(x, None) };
+    let mut y = stream.empty(x.shape())?;
+    branch(x, Some(&mut y))?;
+    add_into(stream, InPlace, &norm.forward(stream, &y)?, x)
 }

@@ -8,10 +8,15 @@ use serde::Deserialize;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::path::Path;
-use warpsmith::{Float, Generator, Stream, Tensor, ViewMut, bf16, cast_into, f16, fill_normal};
+use warpsmith::{
+    DType, Element, Float, Generator, Stream, Tensor, ViewMut, bf16, cast_into, f16, fill_normal,
+};
 use warpsmith_demos::model_files::{WEIGHTS, read_json, warn_of_unused};
 
 pub const INDEX: &str = "model.safetensors.index.json";
+
+/// A name, and a size along the axis on which it is joined to others.
+pub type Part = (String, usize);
 
 #[derive(Deserialize)]
 struct Index {
@@ -63,39 +68,77 @@ impl<'a> Weights<'a> {
     }
 
     pub fn has(&self, name: &str) -> bool {
-        matches!(self, Self::Stored(tensors) if tensors.contains_key(name))
+        self.get(name).is_some()
     }
 
-    /// The `parts` with these names and numbers of rows, one below the other. A row has the shape `row`.
+    /// Whether there is such a tensor, in 16 bits or more.
+    pub fn has_floats(&self, name: &str) -> bool {
+        self.get(name).is_some_and(|tensor| [Dtype::F16, Dtype::BF16, Dtype::F32].contains(&tensor.dtype()))
+    }
+
+    pub fn bytes(&self, name: &str) -> Option<&[u8]> {
+        self.get(name).map(TensorView::data)
+    }
+
+    fn get(&self, name: &str) -> Option<&TensorView<'a>> {
+        if let Self::Stored(tensors) = self { tensors.get(name) } else { None }
+    }
+
+    /// The `parts`, joined along an `axis` and cast to `T`. Their other axes have the sizes of the `rest`.
     pub fn take<T: Float>(
         &mut self,
         stream: &Stream,
-        parts: &[(String, usize)],
-        row: &[usize],
+        parts: &[Part],
+        rest: &[usize],
+        axis: usize,
     ) -> Result<Tensor<T>> {
+        let Self::Random(generator) = self else {
+            return self.join(stream, parts, (rest, axis), |stored, to| upload(stream, stored, to));
+        };
+        let mut tensor = stream.empty(inserted(parts.iter().map(|(_, size)| size).sum(), (rest, axis)))?;
+        fill_normal(stream, 0.0, 0.02, &generator.draw(stream)?, &mut tensor)?;
+        Ok(tensor)
+    }
+
+    /// The same for parts of i32 or e4m3, as they are.
+    pub fn take_exactly<E: Element>(
+        &mut self,
+        stream: &Stream,
+        parts: &[Part],
+        rest: &[usize],
+        axis: usize,
+    ) -> Result<Tensor<E>> {
+        let dtype = if E::DTYPE == DType::I32 { Dtype::I32 } else { Dtype::F8_E4M3 };
+        self.join(stream, parts, (rest, axis), |stored, to| {
+            ensure!(stored.dtype() == dtype, "expected {dtype}, found {}", stored.dtype());
+            Ok(stream.upload_into(&bytemuck::pod_collect_to_vec(stored.data()), to)?)
+        })
+    }
+
+    fn join<E: Element>(
+        &mut self,
+        stream: &Stream,
+        parts: &[Part],
+        place @ (_, axis): (&[usize], usize),
+        upload: impl Fn(&TensorView, ViewMut<E>) -> Result<()>,
+    ) -> Result<Tensor<E>> {
+        let Self::Stored(tensors) = self else {
+            bail!("--random-weights are not stored quantised: give --quantize instead")
+        };
         // A config's sizes may be wrong, so nothing is allocated until they are known to fit.
-        if let Self::Stored(tensors) = self {
-            for (name, rows) in parts {
-                let found = tensors
-                    .get(name)
-                    .with_context(|| format!("the weights have no tensor `{name}`"))?
-                    .shape();
-                let shape = [&[*rows], row].concat();
-                ensure!(found == shape, "the tensor `{name}`: expected shape {shape:?}, found {found:?}");
-            }
+        for (name, size) in parts {
+            let found =
+                tensors.get(name).with_context(|| format!("the weights have no tensor `{name}`"))?.shape();
+            let shape = inserted(*size, place);
+            ensure!(found == shape, "the tensor `{name}`: expected shape {shape:?}, found {found:?}");
         }
         let (mut tensor, mut first) =
-            (stream.empty([&[parts.iter().map(|(_, rows)| rows).sum()], row].concat())?, 0);
-        for (name, rows) in parts {
-            let part = tensor.view_mut().slice(0, first..first + rows)?;
-            first += rows;
-            match self {
-                Self::Random(generator) => fill_normal(stream, 0.0, 0.02, &generator.draw(stream)?, part)?,
-                Self::Stored(tensors) => {
-                    upload(stream, &tensors[name], part).with_context(|| format!("the tensor `{name}`"))?;
-                    tensors.remove(name);
-                }
-            }
+            (stream.empty(inserted(parts.iter().map(|(_, size)| size).sum(), place))?, 0);
+        for (name, size) in parts {
+            upload(&tensors[name], tensor.view_mut().slice(axis, first..first + size)?)
+                .with_context(|| format!("the tensor `{name}`"))?;
+            tensors.remove(name);
+            first += size;
         }
         Ok(tensor)
     }
@@ -105,6 +148,10 @@ impl<'a> Weights<'a> {
             warn_of_unused(tensors.keys().filter(|name| !name.ends_with("rotary_emb.inv_freq")));
         }
     }
+}
+
+fn inserted(size: usize, (rest, axis): (&[usize], usize)) -> Vec<usize> {
+    [&rest[..axis], &[size], &rest[axis..]].concat()
 }
 
 fn upload<T: Float>(stream: &Stream, stored: &TensorView, to: ViewMut<T>) -> Result<()> {

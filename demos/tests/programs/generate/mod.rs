@@ -1,4 +1,5 @@
 mod model;
+mod quantized;
 
 use crate::support::{DEVICES, closed_pipe, exits_with, fails_saying, program};
 use model::{Model, WORDS};
@@ -45,8 +46,12 @@ fn prompts(lengths: &[usize]) -> (Vec<Vec<u32>>, String) {
 #[test]
 fn each_family_matches_the_reference_however_the_requests_are_scheduled() {
     let (prompts, requests) = prompts(&[41, 1, 18, 3]);
-    for (family, limits) in [("llama", ""), ("qwen3", "--chunk 7 --batch 3"), ("gemma2", "--cache-tokens 64")]
-    {
+    for (family, limits) in [
+        ("llama", ""),
+        ("qwen3", "--chunk 7 --batch 3"),
+        ("qwen3_moe", "--chunk 30"),
+        ("gemma2", "--cache-tokens 64"),
+    ] {
         let model = Model::new(family);
         for device in *DEVICES {
             let answers =

@@ -16,6 +16,7 @@ const HEADS: usize = 4;
 const KEY_HEADS: usize = 2;
 const SIZE: usize = 8;
 const LAYERS: usize = 2;
+const EXPERTS: usize = 5;
 const EPS: f64 = 1e-3;
 const BASE: f64 = 50.0;
 pub const WINDOW: usize = 5;
@@ -25,7 +26,7 @@ pub const WORDS: [&str; 12] =
 pub struct Model {
     folder: TempDir,
     pub config: Value,
-    weights: BTreeMap<String, (Vec<usize>, Vec<f64>)>,
+    pub weights: BTreeMap<String, (Vec<usize>, Vec<f64>)>,
 }
 
 fn dot(a: &[f64], b: &[f64]) -> f64 {
@@ -51,6 +52,13 @@ impl Model {
             ),
             "qwen3" => (
                 json!({"use_sliding_window": true, "sliding_window": WINDOW, "max_window_layers": 1}),
+                &[("self_attn.q_norm", SIZE), ("self_attn.k_norm", SIZE)],
+            ),
+            "qwen3_moe" => (
+                json!({
+                    "use_sliding_window": true, "sliding_window": WINDOW, "num_local_experts": EXPERTS, "num_experts_per_tok": 2,
+                    "moe_intermediate_size": INNER, "mlp_only_layers": [0],
+                }),
                 &[("self_attn.q_norm", SIZE), ("self_attn.k_norm", SIZE)],
             ),
             _ => (
@@ -83,7 +91,13 @@ impl Model {
             for (name, shape) in
                 [("up", [INNER, HIDDEN]), ("gate", [INNER, HIDDEN]), ("down", [HIDDEN, INNER])]
             {
-                add(format!("mlp.{name}_proj.weight"), &shape);
+                if family == "qwen3_moe" && layer == 1 {
+                    (0..EXPERTS)
+                        .for_each(|expert| add(format!("mlp.experts.{expert}.{name}_proj.weight"), &shape));
+                    (name == "gate").then(|| add("mlp.gate.weight".into(), &[EXPERTS, HIDDEN]));
+                } else {
+                    add(format!("mlp.{name}_proj.weight"), &shape);
+                }
             }
         }
         let mut random = SmallRng::seed_from_u64(1);
@@ -176,19 +190,7 @@ impl Model {
                     &name(if is_gemma { "pre_feedforward_layernorm" } else { "post_attention_layernorm" }),
                     x,
                 );
-                let [up, gate] =
-                    ["mlp.up_proj", "mlp.gate_proj"].map(|part| self.linear(&name(part), &normed));
-                let rate = |x: f64| {
-                    if is_gemma {
-                        (8.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))
-                    } else {
-                        x
-                    }
-                };
-                let gated = Vec::from_iter(
-                    up.iter().zip(gate).map(|(up, gate)| up * gate / (1.0 + (-rate(gate)).exp())),
-                );
-                add(x, self.linear(&name("mlp.down_proj"), &gated), "post_feedforward_layernorm");
+                add(x, self.feed_forward(&name("mlp"), &normed), "post_feedforward_layernorm");
             }
         }
         let logits = |x: &Vec<f64>| {
@@ -204,13 +206,41 @@ impl Model {
             .collect()
     }
 
+    fn feed_forward(&self, name: &str, x: &[f64]) -> Vec<f64> {
+        if self.weights.contains_key(&format!("{name}.gate.weight")) {
+            let scores = Vec::from_iter(self.linear(&format!("{name}.gate"), x).into_iter().map(f64::exp));
+            let mut experts = Vec::from_iter(0..EXPERTS);
+            experts.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+            let [first, second] = [0, 1].map(|choice| {
+                let (y, weight) = (
+                    self.feed_forward(&format!("{name}.experts.{}", experts[choice]), x),
+                    scores[experts[choice]],
+                );
+                Vec::from_iter(y.iter().map(|y| y * weight / scores.iter().sum::<f64>()))
+            });
+            return first.iter().zip(second).map(|(a, b)| a + b).collect();
+        }
+        let [up, gate] = ["up", "gate"].map(|part| self.linear(&format!("{name}.{part}_proj"), x));
+        let rate = |x: f64| match self.config["model_type"] == "gemma2" {
+            true => (8.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3)),
+            false => x,
+        };
+        let gated =
+            Vec::from_iter(up.iter().zip(gate).map(|(up, gate)| up * gate / (1.0 + (-rate(gate)).exp())));
+        self.linear(&format!("{name}.down_proj"), &gated)
+    }
+
     fn attend(&self, layer: usize, xs: &[Vec<f64>]) -> Vec<Vec<f64>> {
         let (family, slowing) =
             (&self.config["model_type"], self.config["rope_scaling"]["factor"].as_f64().unwrap_or(1.0));
         let heads = |part: &str, position: usize| {
             let name = |kind| format!("model.layers.{layer}.self_attn.{part}_{kind}");
             let turn = |head: &[f64]| {
-                let head = if family == "qwen3" { self.norm(&name("norm"), head) } else { head.into() };
+                let head = if self.weights.contains_key(&name("norm.weight")) {
+                    self.norm(&name("norm"), head)
+                } else {
+                    head.into()
+                };
                 Vec::from_iter((0..SIZE).map(|i| {
                     let (sin, cos) = (position as f64 / slowing
                         * BASE.powf(-2.0 * (i % (SIZE / 2)) as f64 / SIZE as f64))
@@ -226,7 +256,8 @@ impl Model {
         };
         let [q, k, v] =
             ["q", "k", "v"].map(|part| Vec::from_iter((0..xs.len()).map(|position| heads(part, position))));
-        let window = if family == ["gemma2", "qwen3"][layer] { WINDOW } else { usize::MAX };
+        let window =
+            if family == "qwen3_moe" || family == ["gemma2", "qwen3"][layer] { WINDOW } else { usize::MAX };
         let scale = self.config["query_pre_attn_scalar"].as_f64().unwrap_or(SIZE as f64).sqrt().recip();
         let attend = |query: usize, at: usize| {
             let (keys, head) = ((query + 1).saturating_sub(window)..=query, at / SIZE * KEY_HEADS / HEADS);
