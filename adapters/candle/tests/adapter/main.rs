@@ -8,6 +8,7 @@ mod layers;
 mod loss;
 mod memory;
 mod norms;
+mod quantized;
 mod refusals;
 mod softmax;
 mod streams;
