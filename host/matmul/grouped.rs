@@ -151,7 +151,7 @@ impl<'a> GroupedMatmul<'a> {
         b: impl Into<View<'x, T>>,
     ) -> Result<(Tensor<T>, Tensor<T>)> {
         let (dy, a, b) = (dy.into(), a.into(), b.into());
-        let _ = self.shape(BACKWARD, a.shape(), WeightShape::by_columns("b", b.shape()))?;
+        self.shape(BACKWARD, a.shape(), WeightShape::by_columns("b", b.shape()))?;
         let db = allocating(stream, BACKWARD, b.shape(), |db| self.weight_gradient_into(stream, dy, a, db))?;
         Ok((self.forward(stream, dy, b.t())?, db))
     }

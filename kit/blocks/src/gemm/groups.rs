@@ -116,7 +116,7 @@ impl Schedule for Grouped {
 
     fn work(&self, index: u32, [rows, columns]: [u32; 2]) -> Work {
         let [group, end, top, first] = self.list.offset(1 + (index / self.across.max(1)) as usize).load();
-        let (in_band, band) = (index - first * self.across, (end - top).div_ceil(rows).clamp(1, BAND));
+        let (in_band, band) = (index - first * self.across, (end - top).div_ceil(rows.max(1)).clamp(1, BAND));
         let corner = [top + in_band % band * rows, in_band / band * columns].map(|line| line as usize);
         Work {
             origins: [

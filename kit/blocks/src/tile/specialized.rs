@@ -97,15 +97,14 @@ impl<const RINGS: usize> Block<RINGS> {
             thread::wait_for_previous_kernel();
             produce(producer, rings, piece);
         };
-        self.run_early(maps, |_| share(), produce_after_wait, consume);
+        self.run_early(maps, share, produce_after_wait, consume);
     }
 
-    /// The same, where each producer waits for the previous kernel itself, unless all that it reads is ready. `share`
-    /// is told whether a whole warp calls it.
+    /// The same, where each producer waits for the previous kernel itself, unless all that it reads is ready.
     pub fn run_early<Piece, Share: Iterator<Item = Piece>>(
         self,
         maps: &[TensorMap],
-        share: impl Fn(bool) -> Share,
+        share: impl Fn() -> Share,
         produce: impl Fn(u32, &mut [Ring; RINGS], Piece),
         mut consume: impl FnMut(&mut Consumer<RINGS>, Piece),
     ) {
@@ -121,7 +120,7 @@ impl<const RINGS: usize> Block<RINGS> {
             let produce_share = |producer| {
                 let mut rings = self.rings;
                 // In a `for`, each piece would pass through an `Option`, and leave the uniform registers.
-                share(false).for_each(|piece| produce(producer, &mut rings, piece));
+                share().for_each(|piece| produce(producer, &mut rings, piece));
                 if producer + 1 == self.producers {
                     rings.iter_mut().for_each(Ring::drain);
                 }
@@ -142,7 +141,7 @@ impl<const RINGS: usize> Block<RINGS> {
             }
             let mut consumer = self.consumer(warp - GROUP_WARPS);
             thread::wait_for_previous_kernel();
-            share(true).for_each(|piece| {
+            share().for_each(|piece| {
                 consume(&mut consumer, piece);
                 // Unless the lanes meet here, ptxas takes the whole loop to diverge.
                 warp::sync_warp();

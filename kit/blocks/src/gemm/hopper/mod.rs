@@ -13,16 +13,15 @@ pub use ending::{Bare, Direct, Ending, Staged};
 pub use loader::{Dense, Loader, Need};
 pub use shape::Shape;
 
-use super::{Origin, Schedule, Tiled, Work, epilogue};
+use super::{Schedule, Tiled, Work, epilogue};
 use crate::element::Float;
 use crate::tile::specialized::Block;
 use crate::tile::{ROW_BYTES, Ring};
 use consumer::{Accumulating, MainLoop, Multiplier};
 use core::marker::PhantomData;
-use warpsmith_simt::compact::Each;
 use warpsmith_simt::mma::Factor;
 use warpsmith_simt::tma::{self, TensorMap};
-use warpsmith_simt::{cluster, thread, warp};
+use warpsmith_simt::{cluster, thread};
 
 /// The kernel's arguments.
 #[derive(Clone, Copy)]
@@ -65,7 +64,7 @@ pub(super) fn product_by<F: Factor, T, E: Ending<T>, S: Schedule>(
         .streaming_results(E::IS_DIRECT && args.streams_results)
         .run_early(
             &maps[..if E::IS_DIRECT { 5 } else { 4 }],
-            |is_warp| share(&args.schedule, [shape.rows, shape.columns], is_warp),
+            || share(&args.schedule, [shape.rows, shape.columns]),
             |factor, [ring], work| {
                 let need = |lines, blocks| Need { origin: work.origins[factor as usize], lines, blocks };
                 match factor {
@@ -107,35 +106,20 @@ fn rows_of<S: Schedule>(work: &Work, shape: Shape) -> u32 {
 }
 
 /// This block's part of each of its cluster's pieces, for a block's tile of this size.
-pub(super) fn share<S: Schedule>(
-    schedule: &S,
-    [rows, columns]: [u32; 2],
-    is_warp: bool,
-) -> impl Iterator<Item = Work> {
+pub(super) fn share(schedule: &impl Schedule, [rows, columns]: [u32; 2]) -> impl Iterator<Item = Work> {
     if schedule.reads_memory() {
         thread::wait_for_previous_kernel();
     }
-    // Only after a shuffle does ptxas know that the lanes agree on what they have loaded, and keep it in uniform registers.
-    let shuffles = is_warp && (S::CUTS_ROWS || schedule.reads_memory());
-    let agreed = move |loaded: u32| if shuffles { warp::shuffle(loaded, 0) } else { loaded };
-    let count = agreed(schedule.count());
     // A cluster has 1 or 2 blocks.
     let paired = cluster::size() - 1;
     let (mut next, clusters) = (thread::block_idx_x() >> paired, thread::grid_dim_x() >> paired);
     let indices = core::iter::from_fn(move || {
         let index = next;
         next += clusters;
-        (index < count).then_some(index)
+        (index < schedule.count()).then_some(index)
     });
     indices.map(move |index| {
         let mut work = schedule.work(index, [rows << paired, columns]);
-        if shuffles {
-            let line = |line: usize| warp::shuffle(line, 0);
-            work.origins = work.origins.each(|origin| Origin { line: line(origin.line), ..origin });
-            work.origins[1].batch[1] = agreed(work.origins[1].batch[1]);
-            (work.corner, work.rows_end, work.steps) =
-                (work.corner.each(line), line(work.rows_end), agreed(work.steps));
-        }
         let down = (cluster::block_rank() * rows) as usize;
         work.origins[0].line += down;
         work.corner[0] += down;

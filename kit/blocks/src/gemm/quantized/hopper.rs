@@ -50,7 +50,7 @@ pub fn product<T: Factor + Float<Real = f32>, E: Epilogue, const N: usize>(args:
     let mut sums = [0.0; N];
     Block::new([stages], 0).with_producer_registers(40).run_early(
         maps,
-        |is_warp| hopper::share(&args.schedule, [rows, COLUMNS], is_warp),
+        || hopper::share(&args.schedule, [rows, COLUMNS]),
         |factor, [ring], work| match factor {
             0 => load_rows(&maps[0], args.loaded_rows, tile_bytes, ring, &work),
             _ => load_cells(&b, 2 * tile_bytes, ring, &work),
@@ -103,10 +103,8 @@ fn multiply<T: Factor + Float<Real = f32>, const N: usize>(
     for step in 0..steps {
         let stage = ring.wait();
         let at = |byte: u32| stage.buffer().offset(cell + byte);
-        let halves: [_; 2] = from_fn(|half| {
-            format.load::<T>(half as u32, |byte| at(byte).cast().load(), |byte| at(byte).cast().load())
-        });
-        for (index, half) in (0..).zip(&halves) {
+        for index in 0..2 {
+            let half = format.load::<T>(index, |byte| at(byte).cast().load(), |byte| at(byte).cast().load());
             let a = Tile::<T, false>::new(stage.buffer().cast()).skip(index * 2 * N as u32);
             let mut weights: [_; 4] = from_fn(|slice| half.unpack::<T>(slice));
             wgmma::pin(weights.as_flattened_mut());
