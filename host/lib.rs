@@ -64,7 +64,6 @@ mod experts;
 mod im2col;
 mod matmul;
 mod norm;
-mod octets;
 mod quantize;
 mod random;
 mod reduce;

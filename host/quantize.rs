@@ -1,10 +1,9 @@
 //! Rounding to FP8, with scales.
 
-use crate::norm::expect_eps;
-use crate::{Activation, DType, Float, Fp8Tensor, Fp8ViewMut, Result, Scaling, Stream, View, octets};
+use crate::{Activation, DType, Float, Fp8Tensor, Fp8ViewMut, Result, Scaling, Stream, View};
 use warpsmith_blocks::activation;
 use warpsmith_blocks::divisor::Divisor;
-use warpsmith_kernels::octets::Octets;
+use warpsmith_blocks::octets::Octets;
 use warpsmith_kernels::quantize::{Args, QUANTIZE, SHARED_BYTES, THREADS};
 use warpsmith_runtime::kit::{Call, Operand, RawView};
 use warpsmith_simt::Geometry;
@@ -99,7 +98,7 @@ impl<'a> QuantizeFp8<'a> {
     fn run(&self, stream: &Stream, x: RawView, y: Fp8ViewMut) -> Result<()> {
         stream.call(OP, |call| {
             let (x, y) = (call.input("x", x)?, call.fp8_output(["y", "y_scales"], y)?);
-            octets::expect_f32_or_narrower(call, &x)?;
+            call.expect_f32_or_narrower(&x)?;
             let (rows, width) = match *x.shape() {
                 [] => return Err(call.invalid("x", "at least one axis", x.shape())),
                 [width] => (1, width),
@@ -120,23 +119,23 @@ impl<'a> QuantizeFp8<'a> {
             if rows_a_scale > 1 {
                 let scratch = call.scratch(DType::U32, &y.scales.shape())?;
                 call.fill(0u32, &scratch)?;
-                largest = octets::of(&scratch);
+                largest = scratch.octets();
             }
             let args = Args {
-                x: octets::read(call, &x)?,
-                second: second.map_or(Ok(Octets::ABSENT), |second| octets::read(call, &second))?,
+                x: call.octets_to_read(&x)?,
+                second: second.map_or(Ok(Octets::ABSENT), |second| call.octets_to_read(&second))?,
                 is_wide: second.is_some_and(|second| second.dtype != x.dtype),
                 eps,
                 activation,
-                values: octets::written(call, &y.values)?,
-                scales: octets::written(call, &y.scales)?,
+                values: call.octets_to_write(&y.values)?,
+                scales: call.octets_to_write(&y.scales)?,
                 largest,
                 rows: Divisor::new(rows),
                 rows_a_scale: Divisor::new(rows_a_scale),
                 by_blocks: columns.is_some(),
             };
             let kernel = QUANTIZE.get(x.dtype.on_device(), matches!(self.step, Some(Step::Gate { .. })));
-            let geometry = Geometry::new(call.blocks(x.len() / width)?, octets::threads(width, THREADS))
+            let geometry = Geometry::new(call.blocks(x.len() / width)?, args.x.threads(THREADS))
                 .with_shared_bytes(SHARED_BYTES);
             let measuring = (rows_a_scale > 1).then_some(Args { values: Octets::ABSENT, ..args });
             // SAFETY: the operands have these shapes and strides. Each block writes its own row, and one of them each scale.
@@ -153,7 +152,7 @@ impl<'a> QuantizeFp8<'a> {
             None => Ok(None),
             Some(Step::Norm { eps, weight }) => {
                 let weight = call.input("weight", weight)?;
-                expect_eps(call, eps)?;
+                call.expect_eps(eps)?;
                 call.expect_in_range("eps", eps, x.dtype)?;
                 call.expect_shape(&weight, &[width])?;
                 call.expect_type_or_wider(&weight, x.dtype).map(|()| Some(weight))

@@ -8,8 +8,6 @@ mod plan;
 mod planned;
 mod problem;
 
-pub(crate) use problem::expect_cache_scales;
-
 pub use gradients::{AttentionGradients, AttentionGradientsMut};
 
 use crate::{F8E4M3, Float, Id, Result, Stream, Tensor, View, ViewMut};

@@ -62,7 +62,7 @@ impl Problem {
             return Err(call.invalid("q", "a head size that is a multiple of 16, for FP8", width));
         }
         let [key_scale, value_scale] = match attention.fp8_scales {
-            Some(scales) => expect_cache_scales(call, scales)?.map(|scale| scale * e4m3::SHORTFALL),
+            Some(scales) => call.expect_cache_scales(scales)?.map(|scale| scale * e4m3::SHORTFALL),
             None => [1.0; 2],
         };
         let query_offsets = call.optional_input("query_offsets", attention.query_offsets)?;
@@ -233,14 +233,6 @@ impl Attention<'_> {
             ));
         }
         Ok(Scoring { bias, factor, cap, is_applied: true })
-    }
-}
-
-/// The `scales` of keys and values in FP8.
-pub fn expect_cache_scales(call: &Call, scales: [f32; 2]) -> Result<[f32; 2]> {
-    match scales.iter().all(|scale| (1e-30..=1e30).contains(scale)) {
-        true => Ok(scales),
-        false => Err(call.invalid("scales", "numbers from 1e-30 to 1e30", format!("{scales:?}"))),
     }
 }
 

@@ -1,6 +1,6 @@
 //! Tokens to the rows of their experts, and back.
 
-use crate::{DType, Error, Float, Gradient, Id, Result, Stream, Tensor, View, ViewMut, octets};
+use crate::{DType, Error, Float, Gradient, Id, Result, Stream, Tensor, View, ViewMut};
 use warpsmith_blocks::block::REDUCTION_BYTES;
 use warpsmith_blocks::divisor::ShortDivisor;
 use warpsmith_kernels::experts::{COMBINE, COMBINE_BACKWARD, GROUP, combine, group};
@@ -120,10 +120,7 @@ impl ExpertGroups {
         stream.call(FORWARD, |call| {
             let y = call.gradient("y", y.into().raw())?;
             let args = self.args(call, x.into().raw(), weights.into().raw(), &y)?;
-            let geometry = Geometry::new(
-                call.blocks(y.shape()[0])?,
-                octets::threads(args.y.width, combine::BOUNDS.threads),
-            );
+            let geometry = Geometry::new(call.blocks(y.shape()[0])?, args.y.threads(combine::BOUNDS.threads));
             // SAFETY: the operands have these shapes and strides, the rows are checked, and each block has its own token.
             unsafe { call.launch(COMBINE.get(y.dtype.on_device(), ()), geometry, &args) }
         })
@@ -161,11 +158,9 @@ impl ExpertGroups {
             let forward = self.args(call, x.raw(), weights.into().raw(), &dy)?;
             call.expect_shape(&dx, x.shape())?;
             call.expect_shape(&dweights, self.rows.shape())?;
-            let (tokens, dx, dweights) =
-                (call.ids(&tokens, dy.shape()[0])?, octets::of(&dx), octets::of(&dweights));
-            let geometry =
-                Geometry::new(self.tokens.len() as u32, octets::threads(dx.width, combine::BOUNDS.threads))
-                    .with_shared_bytes(REDUCTION_BYTES);
+            let (tokens, dx, dweights) = (call.ids(&tokens, dy.shape()[0])?, dx.octets(), dweights.octets());
+            let geometry = Geometry::new(self.tokens.len() as u32, dx.threads(combine::BOUNDS.threads))
+                .with_shared_bytes(REDUCTION_BYTES);
             let args = combine::BackwardArgs { forward, tokens, dx, dweights };
             // SAFETY: the operands have these shapes and strides. A block writes its row, and the choice that names that row.
             unsafe { call.launch(COMBINE_BACKWARD.get(dy.dtype.on_device(), ()), geometry, &args) }
@@ -185,16 +180,10 @@ impl ExpertGroups {
     fn args(&self, call: &mut Call, x: RawView, weights: RawView, y: &Operand) -> Result<combine::Args> {
         let (x, weights, rows) =
             (call.input("x", x)?, call.input("weights", weights)?, call.input("groups", &self.rows)?);
-        octets::expect_f32_or_narrower(call, &x)?;
+        call.expect_f32_or_narrower(&x)?;
         call.expect_shape(y, &self.shape(call.op(), &x.shape())?)?;
         call.expect_shape(&weights, self.rows.shape())?;
         let (rows, accumulates) = (call.ids(&rows, rows.len())?, y.accumulate);
-        Ok(combine::Args {
-            x: octets::of(&x),
-            rows,
-            weights: octets::of(&weights),
-            y: octets::of(y),
-            accumulates,
-        })
+        Ok(combine::Args { x: x.octets(), rows, weights: weights.octets(), y: y.octets(), accumulates })
     }
 }

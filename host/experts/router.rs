@@ -1,6 +1,6 @@
 //! Choosing each token's experts.
 
-use crate::{Error, Float, Result, Stream, Tensor, View, ViewMut, octets};
+use crate::{Error, Float, Result, Stream, Tensor, View, ViewMut};
 use warpsmith_kernels::experts::ROUTE;
 use warpsmith_kernels::experts::route::{Args, BOUNDS};
 use warpsmith_runtime::kit::{Call, Dims, Operand, allocating};
@@ -132,8 +132,9 @@ impl Router {
     }
 
     fn launch(&self, call: &mut Call, operands: [Operand; 3], is_backward: bool) -> Result<()> {
-        octets::expect_f32_or_narrower(call, &operands[0])?;
-        let ([logits, out, weights], tokens) = (operands.each_ref().map(octets::of), operands[0].shape()[0]);
+        call.expect_f32_or_narrower(&operands[0])?;
+        let ([logits, out, weights], tokens) =
+            (operands.each_ref().map(Operand::octets), operands[0].shape()[0]);
         let args =
             Args { logits, out, weights, tokens, is_sigmoid: self.sigmoid, renormalizes: self.renormalize };
         let blocks = call.blocks(tokens.div_ceil((BOUNDS.threads / WARP_SIZE) as usize))?;

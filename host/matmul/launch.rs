@@ -6,8 +6,9 @@ use super::groups::{Grouping, Groups};
 use super::kernels::multiply;
 use super::problem::{Formula, Problem};
 use crate::Result;
+use warpsmith_blocks::activation::Activation;
 use warpsmith_blocks::divisor::Divisor;
-use warpsmith_blocks::formula::{Kind, elementwise};
+use warpsmith_blocks::formula::{Elementwise, Kind, elementwise};
 use warpsmith_blocks::gemm::epilogue::PACK;
 use warpsmith_blocks::gemm::fold;
 use warpsmith_kernels::matmul::{FOLD, dact};
@@ -68,12 +69,7 @@ pub fn run_dact(
             run_dact(call, &product.slice(parts.side, part)?, tf32, activation, &x)
         });
     }
-    let kernels = match activation {
-        crate::Activation::Relu => &dact::TIMES_DRELU,
-        crate::Activation::Gelu => &dact::TIMES_DGELU,
-        crate::Activation::GeluTanh => &dact::TIMES_DGELU_TANH,
-        crate::Activation::Silu => &dact::TIMES_DSILU,
-    };
+    let (kernels, _) = derivative(activation);
     let mut problem =
         Problem { activation: activation.on_device(), formula: Formula::Dact(kernels), ..*product };
     problem.inputs[0] = Some((Kind::Rows, *x));
@@ -92,6 +88,17 @@ pub fn run_dact(
     times_derivative(call, activation, &problem.out, x)
 }
 
+/// The kernels that multiply a product by the derivative of `activation`, and the pass that does so alone.
+fn derivative(activation: crate::Activation) -> (&'static dact::Kernels, &'static Elementwise<2, 1>) {
+    match activation.on_device() {
+        Activation::Relu => (&dact::TIMES_DRELU, &dact::DRELU),
+        Activation::Gelu => (&dact::TIMES_DGELU, &dact::DGELU),
+        Activation::GeluTanh => (&dact::TIMES_DGELU_TANH, &dact::DGELU_TANH),
+        Activation::Silu => (&dact::TIMES_DSILU, &dact::DSILU),
+        Activation::Identity => unreachable!("no public activation is the identity"),
+    }
+}
+
 /// Multiplies `out` by the derivative of `activation` at `x`.
 pub fn times_derivative(
     call: &mut Call,
@@ -99,12 +106,7 @@ pub fn times_derivative(
     out: &Operand,
     x: &Operand,
 ) -> Result<()> {
-    let pass = match activation {
-        crate::Activation::Relu => &dact::DRELU,
-        crate::Activation::Gelu => &dact::DGELU,
-        crate::Activation::GeluTanh => &dact::DGELU_TANH,
-        crate::Activation::Silu => &dact::DSILU,
-    };
+    let (_, pass) = derivative(activation);
     let args = |walk| elementwise::Args { walk, scalars: Default::default() };
     let operands = Operands { inputs: [out, x], outputs: [Some(out)], order: Order::Fastest };
     // SAFETY: both operands have the kernel's type.

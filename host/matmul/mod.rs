@@ -22,7 +22,7 @@ pub use gated::GatedMatmul;
 pub use grouped::GroupedMatmul;
 pub use quantized::{GptqZeros, IntFormat, PackedWeight, QuantizedWeight};
 
-use crate::{DType, Error, Float, Result, Stream, Tensor, View, ViewMut};
+use crate::{Activation, DType, Error, Float, Result, Stream, Tensor, View, ViewMut};
 use problem::Problem;
 use shapes::result_shape;
 use warpsmith_blocks::activation;
@@ -60,31 +60,6 @@ pub fn matmul_into<'a, T: Float, O: Float>(
     y: impl Into<ViewMut<'a, O>>,
 ) -> Result<()> {
     Matmul::new().forward_into(stream, a, b, y)
-}
-
-/// A function that [`Matmul`] applies before it rounds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Activation {
-    /// `max(x, 0)`.
-    Relu,
-    /// `x * normal_cdf(x)`.
-    Gelu,
-    /// GELU's approximation by tanh.
-    GeluTanh,
-    /// `x * sigmoid(x)`.
-    Silu,
-}
-
-impl Activation {
-    pub(crate) fn on_device(self) -> activation::Activation {
-        match self {
-            Self::Relu => activation::Activation::Relu,
-            Self::Gelu => activation::Activation::Gelu,
-            Self::GeluTanh => activation::Activation::GeluTanh,
-            Self::Silu => activation::Activation::Silu,
-        }
-    }
 }
 
 /// `y = activation(alpha * a @ b + beta * c + bias)`, for an `a` of `[..., m, k]` and a `b` of `[..., k, n]`,

@@ -8,7 +8,6 @@ mod results;
 mod split;
 
 pub use embedding::EmbeddingNorm;
-pub(crate) use problem::expect_eps;
 pub use residual::{ResidualNorm, ResidualNormOutput};
 pub use results::{NormGradients, NormGradientsMut, NormStatistics};
 

@@ -117,7 +117,7 @@ impl Spec<'_> {
     }
 
     pub fn check(&self, call: &mut Call, x: &Operand) -> Result<Problem> {
-        expect_eps(call, self.eps)?;
+        call.expect_eps(self.eps)?;
         let sizes = self.kind.sizes(call.op(), &x.shape())?;
         let mut shape = RowShape::new(x.dtype, sizes.statistics.product(), sizes.width);
         if matches!(self.kind, Kind::Group { .. }) {
@@ -370,12 +370,5 @@ impl Backward {
         // SAFETY: every operand has been checked against the shape, and each piece has a row of partial sums.
         unsafe { grid.launch(call, &self.problem.by_channel(args))? };
         sums.fold(call)
-    }
-}
-
-pub fn expect_eps(call: &Call, eps: f64) -> Result<()> {
-    match eps >= 0.0 && eps.is_finite() {
-        true => Ok(()),
-        false => Err(call.invalid("eps", "a finite number that is not negative", eps)),
     }
 }

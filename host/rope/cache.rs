@@ -1,8 +1,6 @@
 //! A norm of each head, RoPE, and the write into a paged cache, in one launch.
 
 use super::Rope;
-use crate::attention::expect_cache_scales;
-use crate::norm::expect_eps;
 use crate::{DType, F8E4M3, Float, Id, Input, Result, Stream, Tensor, View, ViewMut};
 use warpsmith_blocks::divisor::Divisor;
 use warpsmith_blocks::gemm::epilogue::Matrix;
@@ -174,7 +172,7 @@ impl<'a> CacheWrite<'a> {
             let args = Args {
                 inputs: [q, k, v].map(|input| input.matrix(dtype)),
                 outputs: [y, keys, values].map(|output| output.matrix(dtype)),
-                scales: expect_cache_scales(call, scales)?,
+                scales: call.expect_cache_scales(scales)?,
                 weights: self.checked_weights(call, dtype, width)?,
                 eps: self.eps,
                 slots: call.ids(&slots, pages * page_size)?,
@@ -205,7 +203,7 @@ impl<'a> CacheWrite<'a> {
 
     fn checked_weights(&self, call: &mut Call, dtype: DType, width: usize) -> Result<[Matrix; 2]> {
         let Some([q, k]) = self.weights else { return Ok([Matrix::NONE; 2]) };
-        expect_eps(call, self.eps)?;
+        call.expect_eps(self.eps)?;
         call.expect_in_range("eps", self.eps, dtype)?;
         let mut checked = |name, view| {
             let weight = call.input(name, view)?;

@@ -3,15 +3,15 @@
 //! A block has a row, which it reads again from the cache for each of its passes. Where rows share a scale, one launch
 //! measures them and a second rounds them.
 
-use crate::octets::{OCTET, Octets, for_own};
-use crate::rms;
 use warpsmith_blocks::activation::Activation;
 use warpsmith_blocks::block::{self, REDUCTION_BYTES};
 use warpsmith_blocks::divisor::Divisor;
 use warpsmith_blocks::element::Float;
 use warpsmith_blocks::gemm::scaled::BLOCK;
 use warpsmith_blocks::kernels;
+use warpsmith_blocks::octets::{OCTET, Octets, for_own};
 use warpsmith_blocks::real::Real;
+use warpsmith_blocks::rms;
 use warpsmith_simt::atomic::Ordering;
 use warpsmith_simt::compact::{Each, from_fn};
 use warpsmith_simt::float8::E4m3;

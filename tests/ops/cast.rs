@@ -86,7 +86,7 @@ fn check_from<From: Number>(coverage: &Coverage, x: &Array, placement: Placement
 
 #[test]
 fn every_pair_of_types_in_every_placement() {
-    let mut x = Array::random::<f64>(&[3, 40], 1);
+    let mut x = Array::random::<f64>(&[3, 48], 1);
     let edges = [f64::NAN, f64::INFINITY, 0.0, 65519.9, 65520.0, 3.4e38, 1e300, 3e-8, 1e-40, 1e-46, 1e-310];
     x.values.iter_mut().zip(edges.iter().flat_map(|&edge| [edge, -edge])).for_each(|(x, edge)| *x = edge);
     for stream in streams() {

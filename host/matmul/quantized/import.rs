@@ -2,7 +2,7 @@
 
 use super::pack::{OP, Sizes, Source, unpacked};
 use super::{IntFormat, QuantizedWeight};
-use crate::{Error, Float, Result, Stream, View, cast};
+use crate::{Error, Float, Result, Stream, View};
 use warpsmith_blocks::gemm::quantized::Code;
 use warpsmith_kernels::matmul::packing::Codes;
 use warpsmith_runtime::kit::{Dims, Operand};
@@ -88,9 +88,8 @@ impl<T: Float> QuantizedWeight<T> {
         let sizes = Sizes::of_integers("qweight", &shape, format)?;
         let order = g_idx.map(|g_idx| order(g_idx, &sizes)).transpose()?.flatten();
         let order = order.map(|order| stream.upload(&order, [order.len()])).transpose()?;
-        let scales = cast::<S, f32>(stream, scales)?;
         Self::pack(stream, sizes, qzeros.is_some(), order, |call| {
-            let (qweight, scales) = (call.input("qweight", qweight)?, call.input("scales", &scales)?);
+            let (qweight, scales) = (call.input("qweight", qweight)?, call.input("scales", scales)?);
             let (qzeros, mut stored) =
                 (call.optional_input("qzeros", qzeros.map(View::raw))?, sizes.groups());
             stored.swap(rank - 2, rank - 1);

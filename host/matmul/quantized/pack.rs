@@ -2,7 +2,7 @@
 
 use super::{QuantizedWeight, cell_counts, cells};
 use crate::matmul::problem::as_batch;
-use crate::{DType, Error, Float, Fp8View, Result, Stream, Tensor, View, cast};
+use crate::{DType, Error, Float, Fp8View, Result, Stream, Tensor, View};
 use std::marker::PhantomData;
 use warpsmith_blocks::divisor::{Divisor, ShortDivisor};
 use warpsmith_blocks::gemm::quantized::{CELL_DEPTH, Code, Format};
@@ -70,7 +70,7 @@ impl IntFormat {
 pub struct Source {
     pub codes: Codes,
     pub zeros: Option<Codes>,
-    /// Of f32, by matrix, block of lines and group.
+    /// By matrix, block of lines and group.
     pub scales: Operand,
 }
 
@@ -171,9 +171,8 @@ impl<T: Float> QuantizedWeight<T> {
         let codes = codes.into();
         let sizes = Sizes::of_integers("codes", codes.shape(), format)?;
         format.expect_zeros("zeros", zeros.is_some())?;
-        let scales = cast::<S, f32>(stream, scales)?;
         Self::pack(stream, sizes, zeros.is_some(), None, |call| {
-            let (codes, scales) = (call.input("codes", codes)?, call.input("scales", &scales)?);
+            let (codes, scales) = (call.input("codes", codes)?, call.input("scales", scales.into())?);
             let zeros = call.optional_input("zeros", zeros.map(View::raw))?;
             call.expect_shapes([Some(&scales), zeros.as_ref()], &sizes.groups())?;
             Ok(Source { codes: unpacked(&codes), zeros: zeros.as_ref().map(unpacked), scales })
@@ -214,6 +213,7 @@ impl<T: Float> QuantizedWeight<T> {
         let mut bytes = stream.allocate(OP, &[count, format.bytes() as usize])?;
         stream.call(OP, |call| {
             let Source { codes, zeros, scales } = source(call)?;
+            call.expect_f32_or_narrower(&scales)?;
             let strides = as_batch(scales).layout.strides;
             let args = PackArgs {
                 cells: cells(&call.output("weight", &mut bytes)?, &shape, format),
@@ -221,6 +221,7 @@ impl<T: Float> QuantizedWeight<T> {
                 codes,
                 zeros: zeros.unwrap_or(codes),
                 scales: scales.pointer(),
+                scale_type: scales.dtype.on_device(),
                 scale_strides: [strides[1], strides[2], strides[3]],
                 block: block.map(ShortDivisor::of),
                 size: [shape[rank - 2] as u32, shape[rank - 1] as u32],

@@ -1,9 +1,9 @@
 //! The weighted sum of each token's rows, in the order of its choices.
 
-use crate::octets::{OCTET, Octets, for_own};
 use warpsmith_blocks::block;
 use warpsmith_blocks::element::Float;
 use warpsmith_blocks::ids::Ids;
+use warpsmith_blocks::octets::{OCTET, Octets, for_own};
 use warpsmith_blocks::real::Real;
 use warpsmith_simt::compact::{Each, from_fn};
 use warpsmith_simt::{Arch, Bounds, thread};

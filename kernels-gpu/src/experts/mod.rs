@@ -1,4 +1,4 @@
-//! What a mixture of experts needs around its [grouped products](crate::matmul::grouped).
+//! What a mixture of experts needs around its grouped products.
 
 pub mod combine;
 pub mod group;

@@ -1,9 +1,9 @@
 //! Choosing experts. A warp has a token, and each of its first lanes ends up with one choice.
 
-use crate::octets::Octets;
 use warpsmith_blocks::activation::sigmoid;
 use warpsmith_blocks::block::{self, over_warp};
 use warpsmith_blocks::element::Float;
+use warpsmith_blocks::octets::Octets;
 use warpsmith_blocks::real::Real;
 use warpsmith_simt::warp::{self, WARP_SIZE};
 use warpsmith_simt::{Arch, Bounds, thread};

@@ -1,4 +1,4 @@
-//! Products of 16-bit rows in [groups](warpsmith_blocks::gemm::groups), and the gradients of their weights.
+//! Products of 16-bit rows in [`groups`], and the gradients of their weights.
 
 use super::linear::Linear;
 use warpsmith_blocks::gemm::epilogue::Scale;

@@ -2,10 +2,11 @@
 
 use warpsmith_blocks::block::over_warp;
 use warpsmith_blocks::divisor::{Divisor, ShortDivisor};
-use warpsmith_blocks::element::Float;
+use warpsmith_blocks::element::{Float, Type};
 use warpsmith_blocks::gemm::quantized::{CELL_DEPTH, CELL_LINES, Cells, Code};
 use warpsmith_blocks::kernels;
 use warpsmith_blocks::real::Real;
+use warpsmith_simt::float::{Bf16, F16};
 use warpsmith_simt::mma::Factor;
 use warpsmith_simt::warp::{self, WARP_SIZE};
 use warpsmith_simt::{Arch, Bounds, Global, thread};
@@ -54,7 +55,9 @@ pub struct PackArgs {
     /// One for each line and group.
     pub zeros: Codes,
     /// One for each block of lines and group.
-    pub scales: Global<f32>,
+    pub scales: Global<u8>,
+    /// Their type: f16, bf16 or f32.
+    pub scale_type: Type,
     /// Elements between those of neighbouring matrices, blocks of lines, and groups.
     pub scale_strides: [usize; 3],
     /// The lines that share a scale, and the elements of k.
@@ -88,7 +91,11 @@ fn pack<T: Factor + Float<Real = f32>>(args: &PackArgs) {
     let group = |[line, k]: [u32; 2]| {
         let index = [matrix, args.block[0].div_rem(line).0, args.block[1].div_rem(k).0];
         let at = (0..3).map(|axis| index[axis] as usize * args.scale_strides[axis]).sum();
-        let scale = args.scales.offset(at).load();
+        let scale = match args.scale_type {
+            Type::F16 => F16::widen([args.scales.cast().offset(at).load()])[0],
+            Type::Bf16 => Bf16::widen([args.scales.cast().offset(at).load()])[0],
+            _ => args.scales.cast().offset(at).load(),
+        };
         (scale, if format.has_zeros { args.zeros.get(format.code.bits(), matrix, line, index[2]) } else { 0 })
     };
     // Past k, a code that stands for 0 cannot overflow.

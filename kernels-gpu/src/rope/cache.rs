@@ -3,7 +3,6 @@
 //! A block has a token. It works out the angles once, and then a team of lanes takes each head of `q`, `k` and `v`.
 
 use super::{Frequencies, Packing};
-use crate::rms;
 use core::hint::select_unpredictable as select;
 use warpsmith_blocks::block::{self, in_turns};
 use warpsmith_blocks::divisor::Divisor;
@@ -13,6 +12,7 @@ use warpsmith_blocks::ids::Ids;
 use warpsmith_blocks::kernels;
 use warpsmith_blocks::output::load_pack;
 use warpsmith_blocks::real::Real;
+use warpsmith_blocks::rms;
 use warpsmith_simt::compact::{Each, from_fn};
 use warpsmith_simt::float8::E4m3;
 use warpsmith_simt::warp::{self, WARP_SIZE};

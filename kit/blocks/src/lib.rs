@@ -6,7 +6,7 @@
 //! | a formula of rows | [`row_formulas!`] | [`row::Row`], [`row::Fragment`] |
 //! | a formula of a product's sums | [`matmul_formulas!`] | [`real`], [`activation`] |
 //! | a product with a schedule or a loader of its own | [`kernels!`] | [`gemm`] |
-//! | any kernel | [`kernel!`], or [`kernels!`] for several types and variants | [`simt`], [`walk`], [`block`], [`tile`] |
+//! | any kernel | [`kernel!`], or [`kernels!`] for several types and variants | [`simt`], [`walk`], [`octets`], [`block`], [`tile`] |
 //! | a row kernel with operands of its own | [`row_kernels!`] | [`row`] |
 #![no_std]
 
@@ -25,9 +25,11 @@ pub mod gemm;
 pub mod ids;
 pub mod kernel;
 pub mod nest;
+pub mod octets;
 pub mod output;
 pub mod philox;
 pub mod real;
+pub mod rms;
 pub mod row;
 pub mod tile;
 pub mod walk;

@@ -2,6 +2,7 @@
 //!
 //! `warpsmith` exports all of it under the same names. A crate that needs only its own kernels can depend on this one.
 
+mod activation;
 mod backend;
 mod call;
 mod catalogue;
@@ -28,6 +29,7 @@ mod stream;
 mod tensor;
 mod transfer;
 
+pub use activation::Activation;
 pub use copy::{copy, copy_into, fill};
 pub use device::{Device, DeviceMemory};
 pub use dtype::{AnyFloat, DType, Element, Float, Id};

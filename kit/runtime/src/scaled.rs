@@ -117,6 +117,14 @@ impl Call<'_> {
         self.register_fp8(Self::output, names, [view.values.raw(), view.scales.raw()], view.scaling)
     }
 
+    /// Checks the `scales` of keys and values in FP8.
+    pub fn expect_cache_scales(&self, scales: [f32; 2]) -> Result<[f32; 2]> {
+        match scales.iter().all(|scale| (1e-30..=1e30).contains(scale)) {
+            true => Ok(scales),
+            false => Err(self.invalid("scales", "numbers from 1e-30 to 1e30", format!("{scales:?}"))),
+        }
+    }
+
     fn register_fp8<'v>(
         &mut self,
         register: fn(&mut Self, &'static str, RawView<'v>) -> Result<Operand>,

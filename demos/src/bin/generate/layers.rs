@@ -45,6 +45,7 @@ pub enum Rows<T> {
 }
 
 #[derive(Clone, Copy)]
+#[expect(clippy::large_enum_variant, reason = "it lives for one call")]
 enum Product<'a> {
     Whole(Matmul<'a>),
     Grouped(GroupedMatmul<'a>),

@@ -68,6 +68,7 @@ impl Quantization {
                     ("activation_scheme", json!(["dynamic"])),
                     ("weight_block_size", json!([[128, 128]])),
                     ("scale_fmt", json!(["float", null])),
+                    ("expert_dtype", json!(["fp8", null])),
                     ("dequantize", no()),
                 ],
                 "",

@@ -113,8 +113,10 @@ fn gptq(desc_act: bool, format: &str) -> Value {
 
 #[test]
 fn a_quantised_folder_gives_the_logits_of_the_weights_that_it_stands_for() {
-    let (awq, fp8) =
-        (json!({"quant_method": "awq", "bits": 4, "group_size": GROUP}), json!({"quant_method": "fp8"}));
+    let (awq, fp8) = (
+        json!({"quant_method": "awq", "bits": 4, "group_size": GROUP}),
+        json!({"quant_method": "fp8", "expert_dtype": "fp8", "scale_fmt": "float"}),
+    );
     for (family, settings) in [
         ("llama", gptq(true, "gptq")),
         ("qwen3_moe", gptq(false, "gptq_v2")),

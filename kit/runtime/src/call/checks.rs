@@ -47,6 +47,23 @@ impl Call<'_> {
         }
     }
 
+    /// `operand`, which holds floats, is not f64.
+    pub fn expect_f32_or_narrower(&self, operand: &Operand) -> Result<()> {
+        match operand.dtype {
+            DType::F64 => Err(self.invalid(operand.name, "f16, bf16 or f32", DType::F64)),
+            _ => Ok(()),
+        }
+    }
+
+    /// A norm's `eps` is finite, and not negative.
+    #[inline]
+    pub fn expect_eps(&self, eps: f64) -> Result<()> {
+        match eps >= 0.0 && eps.is_finite() {
+            true => Ok(()),
+            false => Err(self.invalid("eps", "a finite number that is not negative", eps)),
+        }
+    }
+
     /// Refuses a finite `factor` that arithmetic on `dtype` would take for infinite, and so turn a 0 into NaN.
     #[inline]
     pub fn expect_in_range(&self, name: &'static str, factor: f64, dtype: DType) -> Result<()> {

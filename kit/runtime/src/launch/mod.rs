@@ -1,6 +1,7 @@
 //! The host's half of the kernels' building blocks: choosing a variant and a geometry, and filling in operands.
 
 mod ids;
+mod octets;
 mod operands;
 pub mod ragged;
 pub mod rows;

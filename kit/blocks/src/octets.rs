@@ -1,7 +1,7 @@
 //! Rows in any layout, which a thread takes eight elements at a time.
 
-use warpsmith_blocks::element::Float;
-use warpsmith_blocks::output::{load_pack, store_pack};
+use crate::element::Float;
+use crate::output::{load_pack, store_pack};
 use warpsmith_simt::compact::from_fn;
 use warpsmith_simt::{Global, Plain, thread};
 
@@ -26,16 +26,22 @@ warpsmith_simt::host_only! {
     impl Octets {
         /// An operand that is absent.
         pub const ABSENT: Self = Self { start: Global::NULL, strides: [0; 3], width: 0, is_packed: true };
+
+        /// The threads of a block that shares a row: one for each octet, in whole warps, up to the `most`.
+        pub fn threads(&self, most: u32) -> u32 {
+            (self.width.div_ceil(OCTET).clamp(1, most as usize) as u32).next_multiple_of(warpsmith_simt::warp::WARP_SIZE)
+        }
     }
 }
 
 impl Octets {
-    pub(crate) fn at<T: Plain>(&self, index: [usize; 3]) -> Global<T> {
+    /// The element at an `index` of matrix, row and column.
+    pub fn at<T: Plain>(&self, index: [usize; 3]) -> Global<T> {
         self.start.cast().offset((0..3).map(|axis| index[axis] * self.strides[axis]).sum())
     }
 
     /// The octet that starts at `index`, with zeros past the end of its row.
-    pub(crate) fn load<T: Float<Real = f32>>(&self, index: [usize; 3]) -> [f32; OCTET] {
+    pub fn load<T: Float<Real = f32>>(&self, index: [usize; 3]) -> [f32; OCTET] {
         let (first, left) = (self.at::<T>(index), self.width.saturating_sub(index[2]));
         match self.is_packed {
             true if left == 0 => [0.0; _],
@@ -48,7 +54,7 @@ impl Octets {
     }
 
     /// Rounds `values` into what the row has of that octet.
-    pub(crate) fn store<T: Float<Real = f32>>(&self, index: [usize; 3], values: [f32; OCTET]) {
+    pub fn store<T: Float<Real = f32>>(&self, index: [usize; 3], values: [f32; OCTET]) {
         let (first, left, values) =
             (self.at::<T>(index), self.width.saturating_sub(index[2]), T::round(values));
         match self.is_packed {
@@ -73,7 +79,7 @@ impl Octets {
 
 /// Calls `visit` with the first column of each of this thread's octets, in a row of this `width` that its block shares.
 /// All threads have equally many, so some lie past the end.
-pub(crate) fn for_own(width: usize, mut visit: impl FnMut(usize)) {
+pub fn for_own(width: usize, mut visit: impl FnMut(usize)) {
     let mut first = 0;
     while first < width {
         visit(first + OCTET * thread::thread_idx_x() as usize);

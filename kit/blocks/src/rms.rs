@@ -1,6 +1,6 @@
 //! An RMSNorm that is a step of some other kernel.
 
-use warpsmith_blocks::real::Real;
+use crate::real::Real;
 use warpsmith_simt::compact::Each;
 use warpsmith_simt::warp;
 
