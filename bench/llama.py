@@ -188,6 +188,9 @@ def main() -> None:
                 1,
                 CONTEXT,
             )
+            for rounding in ("fp8", "int4"):
+                narrow = decoding(program, model, batch, ["--quantize", rounding])
+                print(f"  in {rounding}: {narrow * 1e3:.3f} ms, {seconds / narrow:.2f} of bf16", flush=True)
         show(f"a prefill of {PROMPT}", prefill(program, model), 1, PROMPT, PROMPT)
         first = ours(program, model, [CONTEXT], ["--tokens", "1"], cold=True)["first token"]
         print(f"{name}, the first token with the driver's cache off: {first:.2f} s", flush=True)

@@ -11,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
 from typing import Any
 
+import peer_narrow
 import peer_serving
 import torch
 from peer_ops import Problem, build
@@ -70,10 +71,13 @@ class Peer:
 
     def capture(self, contender: str, problem: dict[str, Any], calls: int, copies: int) -> str | None:
         """Gives the name of a library that it lacks."""
-        is_serving = peer_serving.serves(problem["op"])
-        if is_serving and not (self.on_gpu and importlib.util.find_spec("flashinfer")):
-            return "FlashInfer"
-        make = peer_serving.build if is_serving else build
+        make, library = build, None
+        if peer_serving.serves(problem["op"]):
+            make, library = peer_serving.build, ("FlashInfer", "flashinfer")
+        elif problem["op"] in peer_narrow.LIBRARIES:
+            make, library = peer_narrow.build, peer_narrow.LIBRARIES[problem["op"]]
+        if library and not (self.on_gpu and importlib.util.find_spec(library[1])):
+            return library[0]
         functions, operands = zip(
             *(make(Problem(**problem, device=self.device)) for _ in range(copies)), strict=True
         )

@@ -177,6 +177,17 @@ const PROJECTIONS: &[Group] = &[
     (&["matmul_nt_gated"], "bf16", &[32, 16384, 2048]),
 ];
 
+const FP8_SHAPES: [&[usize]; 5] =
+    [&[4096; 3], &[8192; 3], &[4096, 14336, 4096], &[128, 14336, 4096], &[16, 14336, 4096]];
+const INT4_ROWS: [usize; 5] = [1, 16, 64, 256, 2048];
+/// Their shapes are the experts, and then m, n and k.
+const GROUPED: &[Group] = &[
+    (&["grouped", "grouped_fp8"], "bf16", &[8, 8192, 14336, 4096]),
+    (&["grouped", "grouped_fp8"], "bf16", &[8, 512, 14336, 4096]),
+    (&["grouped", "grouped_fp8"], "bf16", &[128, 32768, 1536, 2048]),
+    (&["grouped", "grouped_fp8"], "bf16", &[128, 512, 1536, 2048]),
+];
+
 const HOST_TIME: &[Group] = &[
     (&["copy", "add", "rms_norm", "layer_norm", "softmax", "dropout", "sum_axis1"], "bf16", &[8, 4096]),
     (&["matmul_nt"], "bf16", &[128, 128, 128]),
@@ -199,6 +210,7 @@ pub fn all() -> Vec<Case> {
     cases.add_matmuls();
     cases.add_attention();
     cases.add_serving();
+    cases.add_narrow();
     // The sweep is long, and a run that is cut short should have seen every op.
     cases.add_widths();
     cases.add_first_calls();
@@ -329,6 +341,32 @@ impl Cases {
             Peers::None,
             targets::TRAINING,
         );
+    }
+
+    fn add_narrow(&mut self) {
+        for shape in FP8_SHAPES {
+            let scaled: Group = (&["matmul_fp8_rowwise", "matmul_fp8_tensorwise"], "bf16", shape);
+            self.add_groups(
+                &[(&["matmul_fp8"], "bf16", shape)],
+                Method::Arithmetic,
+                Peers::Eager,
+                targets::BLOCK_FP8,
+            );
+            self.add_groups(&[scaled], Method::Arithmetic, Peers::Eager, targets::SCALED_FP8);
+        }
+        let int4 = |m, method, target| {
+            Case::new(problem("matmul_int4", "bf16", &[m, 14336, 4096]), method, Peers::Eager, Some(target))
+        };
+        self.add(int4(1, Method::Bandwidth, targets::INT4_ROW));
+        INT4_ROWS.into_iter().for_each(|m| self.add(int4(m, Method::Arithmetic, targets::INT4)));
+        self.add_groups(GROUPED, Method::Arithmetic, Peers::Eager, targets::GROUPED);
+        for (op, shape, target) in [
+            ("grouped_int4", &[128, 512, 1536, 2048][..], targets::PROJECTIONS),
+            ("paged_decode_fp8", &[32, 8, 8192, 128], targets::FP8_CACHE),
+            ("quantize_fp8", USUAL, targets::STREAMING),
+        ] {
+            self.add(Case::new(problem(op, "bf16", shape), Method::Bandwidth, Peers::None, Some(target)));
+        }
     }
 
     /// One for each op, on the first problem that it has above.

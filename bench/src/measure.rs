@@ -168,7 +168,8 @@ impl Bench {
         let peers = case.peers.min(self.peers);
         let mut contenders = vec![(Contender::Ours, case.problem.clone())];
         if case.targets.iter().any(|target| target.baseline == Baseline::Plain) {
-            let op = case.problem.op[.."matmul_nt".len()].into();
+            let op =
+                case.problem.op.strip_suffix("_fp8").unwrap_or(&case.problem.op[.."matmul_nt".len()]).into();
             contenders.push((Contender::Plain, Problem { op, ..case.problem.clone() }));
         }
         for (contender, least) in [(Contender::Eager, Peers::Eager), (Contender::Compiled, Peers::All)] {

@@ -9,7 +9,7 @@ use std::fmt;
 pub struct Problem {
     pub op: String,
     pub dtype: String,
-    /// That of the main input. For matmul, `[m, n, k]` or `[batch, m, n, k]`; for ops on a table,
+    /// That of the main input. For matmul, `[m, n, k]` or `[batch, m, n, k]`, or in groups `[groups, m, n, k]`; for ops on a table,
     /// `[tokens, rows, width]`; for `col2im`, that of the images; for attention, that of the keys.
     pub shape: Vec<usize>,
 }
@@ -21,6 +21,9 @@ impl Problem {
         let product = 2.0 * self.shape.iter().product::<usize>() as f64;
         if self.op.starts_with("matmul") {
             return product;
+        }
+        if self.op.starts_with("grouped") {
+            return product / self.shape[0] as f64;
         }
         let products = if self.op.contains("_backward") { 5.0 } else { 2.0 };
         let share = match self.op.contains("_prefill") {
@@ -39,6 +42,9 @@ impl Problem {
         for (axis, size) in self.shape.iter_mut().enumerate() {
             *size = (step * (axis + 1) + *size % step).min(*size);
         }
+        if self.op == "paged_decode_fp8" {
+            self.shape[3] = self.shape[3].next_multiple_of(16);
+        }
     }
 }
 
@@ -54,7 +60,7 @@ impl fmt::Display for Problem {
 #[serde(rename_all = "snake_case")]
 pub enum Contender {
     Ours,
-    /// Our matmul, with nothing fused into it.
+    /// Our matmul with nothing fused into it, or our attention over a cache of 16 bits.
     Plain,
     /// The driver's launch of an empty kernel.
     Launch,

@@ -35,12 +35,19 @@ const fn family(
     Family { name, target, draw }
 }
 
-pub const FAMILIES: [Family; 11] = [
+pub const FAMILIES: [Family; 15] = [
     family("matmul-aligned", targets::ANY_ALIGNED_MATMUL, |dice| matmul(dice, true, "")),
     family("matmul-unaligned", targets::ANY_UNALIGNED_MATMUL, |dice| matmul(dice, false, "")),
     family("matmul-f32", targets::ANY_SINGLE_MATMUL, single_matmul),
     family("matmul-fused", targets::ANY_FUSED_MATMUL, fused_matmul),
     family("matmul-portable", targets::ANY_PORTABLE_MATMUL, |dice| matmul(dice, true, "_sm80")),
+    family("fp8-blocks", targets::ANY_BLOCK_FP8, |dice| narrow(dice, "matmul_fp8", 16384)),
+    family("fp8-scaled", targets::ANY_SCALED_FP8, |dice| {
+        let op = dice.one_of(&["matmul_fp8_rowwise", "matmul_fp8_tensorwise"]);
+        narrow(dice, op, 16384)
+    }),
+    family("int4-weights", targets::ANY_INT4, |dice| narrow(dice, "matmul_int4", 2048)),
+    family("expert-groups", targets::ANY_GROUPED, grouped),
     family("attention-hopper", targets::ANY_ATTENTION, |dice| attention(dice, "")),
     family("attention-portable", targets::ANY_PORTABLE_ATTENTION, |dice| attention(dice, "_sm80")),
     family("rows-forward", targets::ANY_ROWS, |dice| rows(dice, 8..=131_072, "")),
@@ -178,6 +185,19 @@ fn fused_matmul(dice: &mut Dice) -> Option<Problem> {
         (dice.half_type(), [dice.size(1..=32768), dice.size(512..=16384), dice.size(512..=16384)]);
     (is_aligned(&op[..2], &shape) && work(&shape) <= MOST_WORK)
         .then(|| problem(&format!("matmul_{op}"), dtype, &shape))
+}
+
+/// The peers take only round widths.
+fn narrow(dice: &mut Dice, op: &str, most_rows: usize) -> Option<Problem> {
+    let shape = [dice.size(1..=most_rows), dice.multiple(256, 512..=32768), dice.multiple(128, 512..=16384)];
+    (work(&shape) <= MOST_WORK).then(|| problem(op, "bf16", &shape))
+}
+
+fn grouped(dice: &mut Dice) -> Option<Problem> {
+    let (op, experts) = (dice.one_of(&["grouped", "grouped_fp8"]), dice.one_of(&[8, 128]));
+    let shape @ [_, m, n, k] =
+        [experts, dice.size(512..=32768), dice.multiple(128, 512..=16384), dice.multiple(128, 512..=8192)];
+    (m * n * k <= MOST_WORK && experts * n * k <= 4 * ELEMENTS).then(|| problem(op, "bf16", &shape))
 }
 
 fn attention(dice: &mut Dice, suffix: &str) -> Option<Problem> {

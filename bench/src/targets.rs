@@ -9,9 +9,9 @@ pub enum Baseline {
     Copy,
     /// The faster of PyTorch eager and compiled, which for matmul is cuBLAS, and for attention cuDNN. The
     /// portable attention kernels have FlashAttention-2, which has only their instructions. Pages, packed
-    /// sequences and sampling have FlashInfer.
+    /// sequences and sampling have FlashInfer, blocks of FP8 DeepGEMM, and int4 Humming.
     Peer,
-    /// Our matmul, with nothing fused into it.
+    /// Our matmul with nothing fused into it, or our attention over a cache of 16 bits.
     Plain,
     /// The driver's launch of an empty kernel.
     Launch,
@@ -66,6 +66,12 @@ targets! {
     WIDE_ATTENTION: "Attention with heads of 256", 0.95, Peer;
     SAMPLING: "Sampling", 2.0, Peer;
     PROJECTIONS: "Projections in decoding", 0.75, Copy;
+    BLOCK_FP8: "FP8 in blocks", 0.88, Peer, mean 1.02;
+    SCALED_FP8: "FP8 with tensor or row scales", 0.85, Peer, mean 1.0;
+    INT4: "Int4", 0.88, Peer, mean 1.05;
+    INT4_ROW: "Int4, one row", 0.75, Copy;
+    GROUPED: "Grouped products, bf16 and FP8", 0.88, Peer, mean 1.02;
+    FP8_CACHE: "Decoding from an FP8 cache", 1.7, Plain;
     HOST_TIME: "Host time of a small call", 1.0 / 1.5, Launch;
     SMALL: "Small problems in a graph", 1.0, Peer;
     FIRST_CALL: "First call, driver's cache empty", 1.0, OneSecond;
@@ -76,6 +82,10 @@ targets! {
     ANY_SINGLE_MATMUL: "Matmul, f32", 0.75, Peer, mean 1.0;
     ANY_FUSED_MATMUL: "Matmul, fused epilogues", 0.85, Plain, mean 0.95;
     ANY_PORTABLE_MATMUL: "Matmul, portable kernels", 0.0, Peer, mean 0.68;
+    ANY_BLOCK_FP8: "Matmul, FP8 in blocks", 0.88, Peer, mean 1.02;
+    ANY_SCALED_FP8: "Matmul, FP8 with tensor or row scales", 0.85, Peer, mean 1.0;
+    ANY_INT4: "Matmul, int4", 0.88, Peer, mean 1.05;
+    ANY_GROUPED: "Matmul, in groups", 0.88, Peer, mean 1.02;
     ANY_ATTENTION: "Attention, both passes", 0.92, Peer, mean 1.08;
     ANY_PORTABLE_ATTENTION: "Attention, portable kernels", 0.90, Peer, mean 1.0;
     ANY_ROWS: "Norms and softmax, widths 8 to 131072", 0.80, Copy, mean 0.96;

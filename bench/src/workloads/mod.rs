@@ -7,6 +7,7 @@ mod embedding;
 mod im2col;
 mod matmul;
 mod movement;
+mod narrow;
 mod norm;
 mod reduce;
 pub mod row_ops;
@@ -105,6 +106,10 @@ fn build_typed<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Result<W
         "global_norm" => training::global_norm::<T>(data, shape),
         "cache_write" => serving::cache_write::<T>(data, shape),
         "matmul_nt_gated" => matmul::gated::<T>(data, shape),
+        "quantize_fp8" => narrow::quantize::<T>(data, shape),
+        _ if ["grouped", "matmul_fp8", "matmul_int4"].iter().any(|kind| op.starts_with(kind)) => {
+            narrow::product::<T>(data, op, shape)
+        }
         _ if op.starts_with("paged") || op.starts_with("packed") => serving::attention::<T>(data, op, shape),
         _ if op.starts_with("sample") => serving::sample::<T>(data, op, shape),
         _ if op.starts_with("cross_entropy") => training::cross_entropy::<T>(data, op, shape),

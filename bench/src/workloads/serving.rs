@@ -39,7 +39,7 @@ fn as_dense<T: Float>(rows: View<T>) -> Result<View<T>> {
     Ok(rows.reshape([&[1], rows.shape()].concat())?.transpose(1, 2)?)
 }
 
-/// `paged_decode` has one query for each sequence, `paged_prefill` all, and `packed_prefill` has no pages.
+/// `paged_decode` has one query for each sequence, `paged_prefill` all, and `packed_prefill` has no pages. `_fp8` names the cache's type.
 pub fn attention<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Result<Workload> {
     let &[batch, key_heads, longest, size] = shape else {
         bail!("a cache has sequences, heads, keys and a size")
@@ -55,7 +55,15 @@ pub fn attention<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Result
     let cache =
         if is_paged { vec![pages, PAGE, key_heads, size] } else { vec![starts[batch], key_heads, size] };
     let queries = [starts[batch], GROUP * key_heads, size];
-    let inputs = [data.input::<T>(&queries)?, data.input(&cache)?, data.input(&cache)?];
+    let mut inputs = [data.input::<T>(&queries)?, data.input(&cache)?, data.input(&cache)?];
+    // The check reads the same numbers in 16 bits.
+    let mut in_fp8 = Vec::new();
+    for cache in inputs[1..].iter_mut().filter(|_| op.ends_with("_fp8")) {
+        let narrow = cast::<T, F8E4M3>(data.stream, &*cache)?;
+        data.bytes_read -= narrow.len();
+        cast_into(data.stream, &narrow, cache)?;
+        in_fp8.push(narrow);
+    }
     let ids = [ids(data, &starts)?, ids(data, &keys)?, ids(data, &table)?.into_shape([batch, row])?];
     let attention = Attention::new().causal(true).batch_invariant(op.contains("_invariant"));
     workload(
@@ -67,7 +75,10 @@ pub fn attention<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Result
             } else {
                 packed.key_offsets(&*offsets)
             };
-            op.forward_into(stream, &*q, &*k, &*v, y)
+            match &in_fp8[..] {
+                [k, v] => op.forward_fp8_into(stream, &*q, k, v, [1.0; 2], y),
+                _ => op.forward_into(stream, &*q, &*k, &*v, y),
+            }
         },
         move |checker, ([q, k, v], [.., table], y)| {
             for sequence in samples(batch) {
