@@ -40,8 +40,9 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 def fill_compiler_cache(problem: Problem) -> None:
     if problem.device != "cpu":
         torch.cuda.set_device(problem.device)
-    function, operands = build(problem)
-    compiled(function)(*operands)
+    is_narrow = problem.op in peer_narrow.LIBRARIES
+    function, operands = (peer_narrow.build if is_narrow else build)(problem)
+    (function if is_narrow else compiled(function))(*operands)
     del operands
     torch.cuda.empty_cache()
 

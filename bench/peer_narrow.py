@@ -1,5 +1,6 @@
 """The specialists' forms of the products in src/workloads/narrow.rs."""
 
+import json
 from itertools import accumulate
 from typing import Any
 
@@ -21,15 +22,19 @@ LIBRARIES = {
 FASTEST: dict[tuple[int, ...], int] = {}
 
 
-def ones(p: Problem, *shape: int) -> Any:
-    return torch.ones(shape, device=p.device)
+def rounded(x: Any, axes: tuple[int, ...]) -> tuple[Any, Any]:
+    """In FP8, with a scale for all along these axes. A card's power, and so its clock, depends on the data."""
+    scales = x.abs().amax(axes, keepdim=True).float() / torch.finfo(FP8).max
+    return (x / scales).to(FP8), scales
 
 
 def in_blocks(p: Problem, a: Any, b: Any) -> list[Any]:
     """Both in FP8, with scales in the layout that DeepGEMM would otherwise make in each call."""
     (m, k), n = a.shape, b.shape[-2]
-    of_a = ones(p, k // BLOCK, -(-m // 4) * 4).t()[:m]
-    return [(a.to(FP8), of_a), (b.to(FP8), ones(p, *b.shape[:-2], -(-n // BLOCK), k // BLOCK))]
+    a8, of_a = rounded(a.view(m, -1, BLOCK), (2,))
+    b8, of_b = rounded(b.view(-1, BLOCK, k // BLOCK, BLOCK), (1, 3))
+    by_columns = torch.empty(k // BLOCK, -(-m // 4) * 4, device=p.device).t()[:m].copy_(of_a[..., 0])
+    return [(a8.view(m, k), by_columns), (b8.view(b.shape), of_b.view(*b.shape[:-2], n // BLOCK, -1))]
 
 
 def seconds(call: Call) -> float:
@@ -72,16 +77,19 @@ def build(p: Problem) -> Call:
     a, b, dtype = p.normal(m, k), p.normal(n, k), DTYPES[p.dtype]
     if p.op == "matmul_int4":
         from humming.layer import HummingLayer
+        from humming.tune import get_heuristics_config
 
         config = {"dtype": "int4", "group_size": BLOCK}
         layer = HummingLayer(shape_n=n, shape_k=k, weight_config=config, torch_dtype=dtype).to(p.device)
         layer.load_from_unquantized(b)
         layer.transform()
-        return lambda layer, a: layer(a), [layer, a]
+        # Left to itself, it compiles the kernels of every m.
+        tuning = json.dumps([row for row in get_heuristics_config(layer.humming_config) if row[0] < m <= row[1]])
+        return lambda layer, a: layer(a, tuning_config=tuning), [layer, a]
     if p.op == "matmul_fp8":
         import deep_gemm
 
         operands = [*in_blocks(p, a, b), p.normal(m, n)]
         return lambda *operands: deep_gemm.fp8_gemm_nt(*operands, compiled_dims="nk"), operands
-    scales = [ones(p, m, 1), ones(p, 1, n)] if p.op.endswith("rowwise") else [ones(p), ones(p)]
-    return lambda *operands: torch._scaled_mm(*operands, out_dtype=dtype), [a.to(FP8), b.to(FP8).t(), *scales]
+    (a8, of_a), (b8, of_b) = (rounded(x, (1,) if p.op.endswith("rowwise") else (0, 1)) for x in (a, b))
+    return lambda *operands: torch._scaled_mm(*operands, out_dtype=dtype), [a8, b8.t(), of_a, of_b.view(1, -1)]

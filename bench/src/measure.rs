@@ -88,7 +88,8 @@ impl Bench {
         let device = ours.ask(&warm(&|_| false))?;
         let (warmed, peer_name) = thread::scope(|scope| {
             let warmed = scope.spawn(|| ours.ask::<String>(&warm(&|case| case.method != Method::FirstCall)));
-            let to_compile = warm(&|case| case.peers.min(options.peers) == Peers::All);
+            let to_compile =
+                warm(&|case| case.peers.min(options.peers) == Peers::All || case.problem.is_narrow());
             let peer_name = (options.peers > Peers::None).then(|| peer.ask::<String>(&to_compile));
             (warmed.join().expect("asking does not panic"), peer_name.transpose())
         });
@@ -135,8 +136,9 @@ impl Bench {
 
     fn time_graphs(&mut self, case: &Case, found: &mut Measurement) {
         let Effort { calls, replays, .. } = self.effort;
-        let copies =
-            if case.method == Method::Bandwidth { copies(found.footprint.bytes_read, calls) } else { 1 };
+        // Narrow weights would stay in L2, as those of a model never do.
+        let rotates = case.method == Method::Bandwidth || case.problem.is_narrow();
+        let copies = if rotates { copies(found.footprint.bytes_read, calls) } else { 1 };
         let mut samples = BTreeMap::new();
         for (contender, problem) in self.contenders(case) {
             let captured = self.worker(contender).ask::<Option<String>>(&Request::Capture {

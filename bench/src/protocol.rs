@@ -15,6 +15,11 @@ pub struct Problem {
 }
 
 impl Problem {
+    /// Whether it multiplies by FP8 or int4 weights, or by those of experts.
+    pub fn is_narrow(&self) -> bool {
+        ["grouped", "matmul_fp8", "matmul_int4"].iter().any(|kind| self.op.starts_with(kind))
+    }
+
     /// The floating-point operations of a matmul or of attention. As is usual, causal attention counts half, and the
     /// backward pass five products.
     pub fn operations(&self) -> f64 {

@@ -52,19 +52,20 @@ fn workload<Operands: 'static>(
     Ok(Box::new(Joined(operands, call, check)))
 }
 
-pub fn build(data: &mut Data, Problem { op, dtype, shape }: &Problem) -> Result<Workload> {
+pub fn build(data: &mut Data, problem @ Problem { op, dtype, shape }: &Problem) -> Result<Workload> {
     match dtype.as_str() {
         "bf16" if op.starts_with("adamw") => training::adamw::<bf16>(data, shape, op == "adamw_rounding"),
         "f32" if op.starts_with("adamw") => training::adamw::<f32>(data, shape, op == "adamw_rounding"),
-        "f16" => build_typed::<f16>(data, op, shape),
-        "bf16" => build_typed::<bf16>(data, op, shape),
-        "f32" => build_typed::<f32>(data, op, shape),
-        "f64" => build_typed::<f64>(data, op, shape),
+        "f16" => build_typed::<f16>(data, problem),
+        "bf16" => build_typed::<bf16>(data, problem),
+        "f32" => build_typed::<f32>(data, problem),
+        "f64" => build_typed::<f64>(data, problem),
         _ => bail!("there is no type {dtype}"),
     }
 }
 
-fn build_typed<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Result<Workload> {
+fn build_typed<T: Float>(data: &mut Data, problem: &Problem) -> Result<Workload> {
+    let (op, shape) = (problem.op.as_str(), problem.shape.as_slice());
     if let Some(op) = row_ops::table::all::<T>().into_iter().find(|known| known.name == op) {
         return row_ops::build(data, op, shape);
     }
@@ -107,9 +108,7 @@ fn build_typed<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Result<W
         "cache_write" => serving::cache_write::<T>(data, shape),
         "matmul_nt_gated" => matmul::gated::<T>(data, shape),
         "quantize_fp8" => narrow::quantize::<T>(data, shape),
-        _ if ["grouped", "matmul_fp8", "matmul_int4"].iter().any(|kind| op.starts_with(kind)) => {
-            narrow::product::<T>(data, op, shape)
-        }
+        _ if problem.is_narrow() => narrow::product::<T>(data, op, shape),
         _ if op.starts_with("paged") || op.starts_with("packed") => serving::attention::<T>(data, op, shape),
         _ if op.starts_with("sample") => serving::sample::<T>(data, op, shape),
         _ if op.starts_with("cross_entropy") => training::cross_entropy::<T>(data, op, shape),
