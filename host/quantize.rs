@@ -3,12 +3,16 @@
 use crate::{Activation, DType, Float, Fp8Tensor, Fp8ViewMut, Result, Scaling, Stream, View};
 use warpsmith_blocks::activation;
 use warpsmith_blocks::divisor::Divisor;
-use warpsmith_blocks::octets::Octets;
+use warpsmith_blocks::octets::{OCTET, Octets};
 use warpsmith_kernels::quantize::{Args, QUANTIZE, SHARED_BYTES, THREADS};
 use warpsmith_runtime::kit::{Call, Operand, RawView};
 use warpsmith_simt::Geometry;
 
 const OP: &str = "quantize_fp8";
+const TURNS: usize = 4;
+/// The threads of a block that has a part of a row.
+const PART_THREADS: u32 = 128;
+const MOST_PARTS: usize = u16::MAX as usize;
 
 /// `x` in FP8. See [`QuantizeFp8`].
 ///
@@ -121,8 +125,24 @@ impl<'a> QuantizeFp8<'a> {
                 call.fill(0u32, &scratch)?;
                 largest = scratch.octets();
             }
+            // Many rows get several turns of a few threads, which pays for a block's start. A few rows get one turn.
+            let (x_octets, is_few) =
+                (call.octets_to_read(&x)?, x.len() / width < call.multiprocessors() as usize);
+            let stands_alone = columns.is_some() && !matches!(self.step, Some(Step::Norm { .. }));
+            let turns = if is_few { 1 } else { TURNS };
+            let threads = Octets { width: width.div_ceil(turns), ..x_octets }.threads(if stands_alone {
+                PART_THREADS
+            } else {
+                THREADS
+            });
+            let turn = OCTET * threads as usize;
+            let part = if stands_alone {
+                (turns * turn).max(width.div_ceil(MOST_PARTS).next_multiple_of(turn))
+            } else {
+                width
+            };
             let args = Args {
-                x: call.octets_to_read(&x)?,
+                x: x_octets,
                 second: second.map_or(Ok(Octets::ABSENT), |second| call.octets_to_read(&second))?,
                 is_wide: second.is_some_and(|second| second.dtype != x.dtype),
                 eps,
@@ -133,10 +153,12 @@ impl<'a> QuantizeFp8<'a> {
                 rows: Divisor::new(rows),
                 rows_a_scale: Divisor::new(rows_a_scale),
                 by_blocks: columns.is_some(),
+                part,
             };
             let kernel = QUANTIZE.get(x.dtype.on_device(), matches!(self.step, Some(Step::Gate { .. })));
-            let geometry = Geometry::new(call.blocks(x.len() / width)?, args.x.threads(THREADS))
-                .with_shared_bytes(SHARED_BYTES);
+            let geometry =
+                Geometry::new((call.blocks(x.len() / width)?, width.div_ceil(part) as u32), threads)
+                    .with_shared_bytes(SHARED_BYTES);
             let measuring = (rows_a_scale > 1).then_some(Args { values: Octets::ABSENT, ..args });
             // SAFETY: the operands have these shapes and strides. Each block writes its own row, and one of them each scale.
             measuring

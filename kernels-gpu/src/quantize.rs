@@ -1,6 +1,6 @@
 //! Rows to FP8, each part divided by a scale that takes its largest magnitude to the largest e4m3.
 //!
-//! A block has a row, which it reads again from the cache for each of its passes. Where rows share a scale, one launch
+//! A block has a row or a part of one, which it reads again from the cache for each of its passes. Where rows share a scale, one launch
 //! measures them and a second rounds them.
 
 use warpsmith_blocks::activation::Activation;
@@ -14,6 +14,7 @@ use warpsmith_blocks::real::Real;
 use warpsmith_blocks::rms;
 use warpsmith_simt::atomic::Ordering;
 use warpsmith_simt::compact::{Each, from_fn};
+use warpsmith_simt::float::neg_f32;
 use warpsmith_simt::float8::E4m3;
 use warpsmith_simt::{Arch, Bounds, thread, warp};
 
@@ -48,6 +49,8 @@ pub struct Args {
     pub rows_a_scale: Divisor,
     /// Whether each [`BLOCK`] of a row has its own.
     pub by_blocks: bool,
+    /// The columns that a block rounds: all, or whole turns of its threads.
+    pub part: usize,
 }
 
 /// A NaN is left out, so it spoils only itself.
@@ -55,10 +58,28 @@ fn larger(so_far: f32, value: f32) -> f32 {
     if Real::abs(value) > so_far { Real::abs(value) } else { so_far }
 }
 
+/// Each of the `values` over `scale`, rounded to nearest.
+fn divided(values: [f32; OCTET], scale: f32) -> [f32; OCTET] {
+    // Between these there is no infinity, and no remainder that matters underflows.
+    if !(1e-24..1e30).contains(&scale) {
+        return values.each(|value| value / scale);
+    }
+    let reciprocal = 1.0 / scale;
+    values.each(|value| {
+        let estimate = value * reciprocal;
+        neg_f32(estimate.fma(scale, neg_f32(value))).fma(reciprocal, estimate)
+    })
+}
+
 fn quantize<T: Float<Real = f32>, const GATED: bool>(args: &Args) {
     block::make_way();
     let ((matrix, row), width) = (args.rows.div_rem(thread::block_idx_x() as usize), args.x.width);
     let given = |column| args.x.load::<T>([matrix, row, column]);
+    // Only one of its loads at a time would be under way.
+    let part = thread::block_idx_y() as usize * args.part
+        ..((thread::block_idx_y() as usize + 1) * args.part).min(width);
+    args.x.prefetch::<T>([matrix, row], part.clone());
+    args.second.prefetch::<T>(if GATED { [matrix, row] } else { [0; 2] }, part.clone());
     let mut turn = 0;
     let norm = (!GATED && !args.second.start.is_null()).then(|| {
         rms::factors(args.eps, |scale: f32| {
@@ -105,7 +126,8 @@ fn quantize<T: Float<Real = f32>, const GATED: bool>(args: &Args) {
         }
         scale_of(0, largest, true, thread::thread_idx_x() == 0)
     });
-    for_own(if is_measuring && !args.by_blocks { 0 } else { width }, |column| {
+    for_own(if is_measuring && !args.by_blocks { 0 } else { part.len() }, |column| {
+        let column = part.start + column;
         let values = load(column);
         let scale = of_row.unwrap_or_else(|| {
             let with_lane = |largest, bit: u32| larger(largest, warp::shuffle_xor(largest, 1 << bit));
@@ -114,7 +136,7 @@ fn quantize<T: Float<Real = f32>, const GATED: bool>(args: &Args) {
             scale_of(column / BLOCK as usize, largest, column < width, column.is_multiple_of(BLOCK as usize))
         });
         if !is_measuring {
-            args.values.store::<E4m3>([matrix, row, column], values.each(|value| value / scale));
+            args.values.store::<E4m3>([matrix, row, column], divided(values, scale));
         }
     });
 }

@@ -2,11 +2,14 @@
 
 use crate::element::Float;
 use crate::output::{load_pack, store_pack};
+use core::ops::Range;
 use warpsmith_simt::compact::from_fn;
 use warpsmith_simt::{Global, Plain, thread};
 
 /// The elements that a thread takes together.
 pub const OCTET: usize = 8;
+/// What each thread prefetches.
+const PREFETCHED_BYTES: usize = 64;
 
 /// A batch of matrices.
 #[derive(Clone, Copy)]
@@ -51,6 +54,13 @@ impl Octets {
                 T::widen(from_fn(|i| next().load_if(i < left, T::ZEROED)))
             }
         }
+    }
+
+    /// Has the block bring these `columns` of a `row` of a matrix into L2, if they are present and packed.
+    pub fn prefetch<T: Plain>(&self, [matrix, row]: [usize; 2], columns: Range<usize>) {
+        let column = columns.start + thread::thread_idx_x() as usize * (PREFETCHED_BYTES / size_of::<T>());
+        self.at::<T>([matrix, row, column])
+            .prefetch_if(self.is_packed & (column < columns.end.min(self.width)));
     }
 
     /// Rounds `values` into what the row has of that octet.
