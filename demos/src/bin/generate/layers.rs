@@ -129,8 +129,9 @@ impl<T: Float> Linear<T> {
 }
 
 pub struct FeedForward<T> {
-    /// Up, gate and down.
-    pub weights: [Weight<T>; 3],
+    /// Up and gate: in FP8 as one weight, if their blocks line up.
+    pub widening: Vec<Weight<T>>,
+    pub down: Weight<T>,
     pub activation: Activation,
     /// If the weights are those of experts: how they are chosen, and the weight that gives their logits.
     pub routing: Option<(Router, Tensor<T>)>,
@@ -146,7 +147,7 @@ impl<T: Float> FeedForward<T> {
         x: &mut Tensor<T>,
         apart: Option<&mut Tensor<T>>,
     ) -> Result<()> {
-        let ([up, _, down], op) = (&self.weights, Matmul::new().batch_invariant(is_invariant));
+        let (up, down, op) = (&self.widening[0], &self.down, Matmul::new().batch_invariant(is_invariant));
         let Some((router, chooser)) = &self.routing else {
             let gated = GatedMatmul::new(self.activation).batch_invariant(is_invariant);
             let hidden = self.hidden(stream, Product::Whole(op), gated, &up.normed_rows(stream, norm, x)?)?;
@@ -177,18 +178,24 @@ impl<T: Float> FeedForward<T> {
         gated: GatedMatmul,
         rows: &Rows<T>,
     ) -> Result<Rows<T>> {
-        match (rows, &self.weights) {
-            (Rows::Plain(x), [Weight::Plain(up), Weight::Plain(gate), _]) => {
+        match (rows, &self.widening[..]) {
+            (Rows::Plain(x), [Weight::Plain(up), Weight::Plain(gate)]) => {
                 gated.forward(stream, x, up.t(), gate.t()).map(Rows::Plain)
             }
-            (Rows::Plain(x), [Weight::Quantized(up), Weight::Quantized(gate), _]) => {
+            (Rows::Plain(x), [Weight::Quantized(up), Weight::Quantized(gate)]) => {
                 gated.forward_quantized(stream, x, up, gate).map(Rows::Plain)
             }
-            (_, [up, gate, _]) => {
-                let (values, gates) =
-                    (up.multiply(stream, product, rows)?, gate.multiply(stream, product, rows)?);
-                QuantizeFp8::gated(self.activation, &gates)
-                    .forward(stream, &values, Scaling::RowBlocks)
+            (_, weights) => {
+                let results = weights
+                    .iter()
+                    .map(|weight| weight.multiply(stream, product, rows))
+                    .collect::<Result<Vec<_>>>()?;
+                let (values, gates) = match &results[..] {
+                    [values, gates] => (values.view(), gates.view()),
+                    _ => results[0].view().split_at(1, results[0].shape()[1] / 2)?,
+                };
+                QuantizeFp8::gated(self.activation, gates)
+                    .forward(stream, values, Scaling::RowBlocks)
                     .map(Rows::Fp8)
             }
         }

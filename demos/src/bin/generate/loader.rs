@@ -89,13 +89,19 @@ impl Loader<'_, '_> {
                     .collect(),
                 None => vec![(format!("{prefix}.{name}_proj"), outputs)],
             });
-        self.storage(&[&up[..], &gate, &down].concat())?;
-        let weights = [
-            self.weight(&up, hidden, count)?,
-            self.weight(&gate, hidden, count)?,
-            self.weight(&down, inner, count)?,
-        ];
-        Ok(FeedForward { weights, activation: self.config.activation()?, routing })
+        let is_fp8 = match self.storage(&[&up[..], &gate, &down].concat())? {
+            Some(storage) => matches!(storage, Quantization::BlockFp8),
+            None => matches!(self.rounding, Some(Rounding::Fp8)),
+        };
+        let widening =
+            match is_fp8 && self.stream.device().multiplies_fp8() && inner.is_multiple_of(Scaling::BLOCK) {
+                true => vec![up.into_iter().zip(gate).flat_map(<[_; 2]>::from).collect()],
+                false => vec![up, gate],
+            };
+        let widening =
+            widening.iter().map(|layers| self.weight(layers, hidden, count)).collect::<Result<_>>()?;
+        let down = self.weight(&down, inner, count)?;
+        Ok(FeedForward { widening, down, activation: self.config.activation()?, routing })
     }
 
     /// How all these `layers` are stored. A quantised folder may leave some in 16 bits.
