@@ -6,7 +6,7 @@ use super::groups::Grouping;
 use std::ops::Range;
 use warpsmith_blocks::element::Type;
 use warpsmith_blocks::gemm::hopper::Shape;
-use warpsmith_blocks::gemm::{Tiling, portable, skinny};
+use warpsmith_blocks::gemm::{Tiling, portable, scaled, skinny};
 use warpsmith_blocks::tile::{PATCH_ROWS, depth};
 use warpsmith_simt::Capabilities;
 
@@ -122,7 +122,7 @@ impl Task {
     pub fn choose(&self) -> Choice {
         let (time, choice) = self.fastest();
         let has_waves = choice.tiling.count() > self.room(choice.tile);
-        let may_be_cut = has_waves && self.is_divisible() && self.element != Type::E4m3;
+        let may_be_cut = has_waves && self.is_divisible();
         Choice { parts: if may_be_cut { self.whole_waves_and_rest(time) } else { None }, ..choice }
     }
 
@@ -157,6 +157,7 @@ impl Task {
             .filter(|(tile, _)| tile.size()[0] >= 128)
             .flat_map(|(tile, _)| [0, 1].map(|side| in_whole_waves(tile, side)))
             .filter(|parts| (1..parts.len).contains(&parts.first))
+            .filter(|parts| self.element != Type::E4m3 || parts.first.is_multiple_of(scaled::BLOCK as usize))
             .map(|parts| (parts.ranges().map(|part| time_of(parts.side, part.len())), parts))
             .map(|([first, rest], parts)| (first + rest + LAUNCH_TIME, parts))
             .min_by(|a, b| a.0.total_cmp(&b.0))

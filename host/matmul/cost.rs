@@ -4,6 +4,7 @@
 
 use super::choice::{Choice, Finish, Task, Tile};
 use super::factor::Alignment;
+use super::groups::Grouping;
 use warpsmith_blocks::gemm::{hopper, portable, skinny};
 use warpsmith_blocks::tile::{PATCH_ROWS, depth};
 use warpsmith_kernels::matmul::scaled;
@@ -20,14 +21,16 @@ pub const HOPPER_STEPS: [(hopper::Shape, u32, f64); 8] = [
     (hopper::Shape::TINY, 1, 245.0),
 ];
 
-/// The same for FP8, whose steps are twice as deep. These are estimates from its instructions, and not fitted.
-pub const FP8_STEPS: [(hopper::Shape, u32, f64); 6] = [
-    (hopper::Shape::WIDE, 2, 1120.0),
-    (hopper::Shape::WIDE, 1, 1130.0),
-    (hopper::Shape::COOPERATIVE_SQUARE, 2, 610.0),
-    (hopper::Shape::COOPERATIVE_SQUARE, 1, 600.0),
-    (hopper::Shape::SMALL, 1, 480.0),
-    (hopper::Shape::TINY, 1, 330.0),
+/// The same for FP8, whose steps are twice as deep.
+pub const FP8_STEPS: [(hopper::Shape, u32, f64); 8] = [
+    (hopper::Shape::WIDE, 2, 1040.0),
+    (hopper::Shape::WIDE, 1, 1060.0),
+    (hopper::Shape::MEDIUM, 2, 850.0),
+    (hopper::Shape::MEDIUM, 1, 855.0),
+    (hopper::Shape::COOPERATIVE_SQUARE, 2, 535.0),
+    (hopper::Shape::COOPERATIVE_SQUARE, 1, 540.0),
+    (hopper::Shape::SMALL, 1, 385.0),
+    (hopper::Shape::TINY, 1, 255.0),
 ];
 
 /// The portable tiles for each size of element, with the time of a step.
@@ -88,7 +91,7 @@ const SHORT_LINE_TIME: f64 = 0.08;
 /// How much more a line costs if it starts in the middle of a sector.
 const MISALIGNED: f64 = 2.1;
 const CACHE_RATE: f64 = 50.0;
-const MEMORY_RATE: f64 = 14.0;
+pub const MEMORY_RATE: f64 = 14.0;
 
 pub const LAUNCH_TIME: f64 = 2600.0;
 const FOLD_RATE: f64 = 10.0;
@@ -97,6 +100,11 @@ const FOLD_TIME_A_SPLIT: f64 = 65.0;
 /// The time of the launch that folds so many `splits`, where each of the `multiprocessors` gets its share of their `bytes`.
 pub fn fold_time(splits: usize, bytes: f64, multiprocessors: usize) -> f64 {
     LAUNCH_TIME + bytes / (FOLD_RATE * multiprocessors as f64) + FOLD_TIME_A_SPLIT * splits as f64
+}
+
+/// The time of things that overlap, though not fully.
+pub fn overlapped<const N: usize>(times: [f64; N]) -> f64 {
+    times.iter().map(|time| time.powi(4)).sum::<f64>().sqrt().sqrt()
 }
 
 impl Task {
@@ -108,7 +116,7 @@ impl Task {
         let is_misaligned = |i: usize| self.alignment[i] == Alignment::Pack && !choice.copies[i];
         let weights = [0, 1].map(|i| if is_misaligned(i) { MISALIGNED } else { 1.0 });
         // Each tile across reads all of `A`, and each one down all of `B`.
-        let lines = [m * tiling.tiles[1] as f64, n * tiling.tiles[0] as f64];
+        let lines = [m * tiling.tiles[1] as f64, n * self.tiles_down(choice)];
 
         let finish = FINISH_TIMES[if tiling.splits() > 1 { Finish::Packed } else { self.finish } as usize];
         let computing = match choice.tile {
@@ -147,9 +155,7 @@ impl Task {
         let is_skinny = matches!(choice.tile, Tile::Skinny(_));
         let from_memory =
             moving((m + n) * k * size, if is_skinny { SKINNY_MEMORY_RATE } else { MEMORY_RATE });
-        // The three overlap, though not fully.
-        let product = [computing, from_cache, from_memory];
-        let mut time = product.iter().map(|time| time.powi(4)).sum::<f64>().sqrt().sqrt();
+        let mut time = overlapped([computing, from_cache, from_memory]);
 
         if is_skinny {
             time -= HEAD_START;
@@ -164,14 +170,27 @@ impl Task {
         time
     }
 
+    /// Groups of rows are uneven, so for them it is an average over some sizes.
+    fn tiles_down(&self, Choice { tile, tiling, .. }: &Choice) -> f64 {
+        const QUARTERS: [usize; 5] = [2, 3, 4, 5, 6];
+        match self.grouping {
+            Some(Grouping::Rows) => {
+                let tiles = QUARTERS.map(|quarters| (self.m * quarters).div_ceil(4 * tile.size()[0]));
+                tiles.iter().sum::<usize>() as f64 / tiles.len() as f64
+            }
+            _ => tiling.tiles[0] as f64,
+        }
+    }
+
     fn on_hopper(
         &self,
-        Choice { tile, tiling, .. }: &Choice,
+        choice @ Choice { tile, tiling, .. }: &Choice,
         shape: hopper::Shape,
         step: f64,
         finish: f64,
     ) -> f64 {
-        let waves = tiling.count().div_ceil(self.room(*tile)) as f64;
+        let pieces = (tiling.count() / tiling.tiles[0]) as f64 * self.tiles_down(choice);
+        let waves = (pieces / self.room(*tile) as f64).ceil();
         let (product, finish) =
             (tiling.steps_a_split as f64 * step, f64::from(shape.rows * shape.columns) * finish);
         let finish = finish + if self.finish == Finish::Unpacked { UNPACKED_START } else { 0.0 };

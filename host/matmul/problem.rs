@@ -143,6 +143,7 @@ impl Problem<'_> {
         let mut vectors =
             self.inputs.iter_mut().flatten().filter(|(kind, _)| side == 1 && *kind == Kind::Columns);
         vectors.try_for_each(|(_, vector)| slice(vector, 0))?;
+        self.scales.iter_mut().for_each(|scales| scales[side] = scales[side].skip(part.start as u32));
         Ok(self)
     }
 

@@ -11,9 +11,9 @@ const MOST_PORTABLE_BLOCKS: usize = 4;
 /// The same with TMA. With one, the blocks that start early would crowd some multiprocessors and leave out others.
 const TMA_BLOCKS: usize = 2;
 const FEWEST_TMA_STAGES: u32 = 3;
-/// Some multiprocessors get their data sooner than others. So a product of several waves has blocks of about so much k,
+/// Some multiprocessors get their data sooner than others. So a product of several waves has blocks of about so many bytes of k,
 /// which go wherever there is room.
-const SHORT_SHARE: usize = 8192;
+const SHORT_SHARE: usize = 16384;
 const FEWEST_WAVES: usize = 3;
 
 impl Task {
@@ -49,8 +49,10 @@ impl Task {
     /// The tiles that each block with TMA has, and those blocks.
     pub fn skinny_tma_blocks(&self) -> [usize; 2] {
         let tiles = self.n.div_ceil(COLUMNS as usize);
-        let (even, short) =
-            (tiles.div_ceil(TMA_BLOCKS * self.multiprocessors), (SHORT_SHARE / self.k).max(1));
+        let (even, short) = (
+            tiles.div_ceil(TMA_BLOCKS * self.multiprocessors),
+            (SHORT_SHARE / self.element.size() / self.k).max(1),
+        );
         let share = if even >= FEWEST_WAVES * short { short } else { even };
         [share, tiles.div_ceil(share)]
     }

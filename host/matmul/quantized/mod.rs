@@ -1,5 +1,6 @@
 //! Weights of 4 and 8 bits, and their products with 16-bit rows.
 
+mod choice;
 mod import;
 mod launch;
 mod pack;
@@ -13,7 +14,7 @@ use super::shapes::WeightShape;
 use super::{Matmul, OP};
 use crate::{Device, Float, Result, Stream, Tensor, View, ViewMut};
 use std::marker::PhantomData;
-use warpsmith_blocks::gemm::quantized::{CELL_DEPTH, CELL_LINES, Cells, Format};
+use warpsmith_blocks::gemm::quantized::{CELL_DEPTH, CELL_LINES, Cells, Format, PANEL_CELLS};
 use warpsmith_runtime::kit::{Call, Dims, Operand, allocating};
 
 /// A weight of `[n, k]` or, for experts, `[groups, n, k]`, in 4 or 8 bits. It is multiplied by rows of `T`, f16 or bf16.
@@ -80,8 +81,9 @@ fn cells(operand: &Operand, shape: &[usize], format: Format) -> Cells {
 
 /// The cells of each matrix, down and along.
 fn cell_counts(shape: &[usize]) -> [usize; 2] {
-    [(2, CELL_LINES), (1, CELL_DEPTH)]
-        .map(|(from_end, side)| shape[shape.len() - from_end].div_ceil(side as usize))
+    let [down, along] = [(2, CELL_LINES), (1, CELL_DEPTH)]
+        .map(|(from_end, side)| shape[shape.len() - from_end].div_ceil(side as usize));
+    [down.next_multiple_of(PANEL_CELLS as usize), along]
 }
 
 impl Matmul<'_> {

@@ -105,7 +105,7 @@ fn pack<T: Factor + Float<Real = f32>>(args: &PackArgs) {
         _ => format.code.middle(),
     };
     format.store::<T>(
-        args.cells.start.offset(index * format.bytes() as usize),
+        args.cells.start.offset(args.cells.offset(matrix, first_line / CELL_LINES, first_k / CELL_DEPTH)),
         |line, k| inside(line, k).map_or_else(|| nothing(line), code),
         |line, k| inside(line, k).map_or((0.0, 0), group),
     );

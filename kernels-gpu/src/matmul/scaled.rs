@@ -20,7 +20,7 @@ kernels! {
     /// On Hopper, for aligned 16-bit results with no addend.
     DIRECT = "matmul_fp8_direct": Family<HopperArgs, Shape> {
         types: [f16, bf16],
-        variants: [wide = Shape::WIDE, square = Shape::COOPERATIVE_SQUARE, small = Shape::SMALL, tiny = Shape::TINY],
+        variants: [wide = Shape::WIDE, medium = Shape::MEDIUM, square = Shape::COOPERATIVE_SQUARE, small = Shape::SMALL, tiny = Shape::TINY],
         bounds: specialized::BOUNDS,
         body: |args| scaled::hopper::<T, Direct<Linear<false>>>(args, VARIANT),
     }
@@ -28,7 +28,7 @@ kernels! {
     /// On Hopper, for any others.
     STAGED = "matmul_fp8_hopper": Family<HopperArgs, Shape> {
         types: [f16, bf16],
-        variants: [wide = Shape::WIDE, square = Shape::COOPERATIVE_SQUARE, small = Shape::SMALL, tiny = Shape::TINY],
+        variants: [wide = Shape::WIDE, medium = Shape::MEDIUM, square = Shape::COOPERATIVE_SQUARE, small = Shape::SMALL, tiny = Shape::TINY],
         bounds: specialized::BOUNDS,
         body: |args| scaled::hopper::<T, Staged<Linear<true>>>(args, VARIANT),
     }
@@ -36,7 +36,7 @@ kernels! {
     /// On Hopper, for groups of rows.
     GROUPED = "matmul_fp8_grouped": Family<HopperArgs<Grouped>, Shape> {
         types: [f16, bf16],
-        variants: [wide = Shape::WIDE, square = Shape::COOPERATIVE_SQUARE, small = Shape::SMALL],
+        variants: [wide = Shape::WIDE, medium = Shape::MEDIUM, square = Shape::COOPERATIVE_SQUARE, small = Shape::SMALL],
         bounds: specialized::BOUNDS,
         body: |args| scaled::hopper::<T, Bare<true>>(args, VARIANT),
     }

@@ -66,8 +66,20 @@ pub fn mul_pairs<T: Factor>(a: u32, b: u32) -> u32 {
     fma_pairs::<T>(a, b, 0x8000_8000)
 }
 
-/// On the CPU it rounds twice, which changes no plain sum or product.
-fn fma_pairs<T: Factor>(a: u32, b: u32, c: u32) -> u32 {
+/// The first or the `second` half of a `pair`, in both halves. An instruction on pairs takes that at no cost.
+pub fn twice(pair: u32, second: bool) -> u32 {
+    forms! {
+        ptx: match second {
+            false => compute!("{{ .reg .b16 l, h; mov.b32 {{l, h}}, {1}; mov.b32 {0}, {{l, l}}; }}", reg32, reg32 pair),
+            true => compute!("{{ .reg .b16 l, h; mov.b32 {{l, h}}, {1}; mov.b32 {0}, {{h, h}}; }}", reg32, reg32 pair),
+        },
+        cpu: (if second { pair >> 16 } else { pair & 0xffff }) * 0x1_0001,
+    }
+}
+
+/// `a * b + c` for pairs of a 16-bit type. The CPU rounds to f32 first, which changes no plain sum or product, and no
+/// exact result.
+pub fn fma_pairs<T: Factor>(a: u32, b: u32, c: u32) -> u32 {
     const { assert!(size_of::<T>() == 2) };
     forms! {
         ptx: match T::FORMAT {

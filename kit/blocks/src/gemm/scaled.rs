@@ -9,7 +9,7 @@ use super::{Epilogue, Origin, Schedule, Tiled, Work, portable};
 use crate::element::Float;
 use crate::real::Real;
 use crate::tile::warpgroup::start_product;
-use crate::tile::{PATCH_COLUMNS, PATCH_ROWS, Patch, ROW_BYTES, Tile, TileCopy};
+use crate::tile::{PATCH_COLUMNS, PATCH_ROWS, Patch, ROW_BYTES, Ring, Stage, Tile, TileCopy};
 use core::ops::Range;
 use warpsmith_simt::compact::{Each, from_fn};
 use warpsmith_simt::float8::E4m3;
@@ -40,6 +40,12 @@ pub struct Scales {
 }
 
 impl Scales {
+    /// Those of the factor without its first `lines`, which are whole blocks.
+    pub fn skip(self, lines: u32) -> Self {
+        let start = self.at(Origin { batch: [0; 2], line: 0 }, lines, 0);
+        Self { start, last_line: self.last_line - lines, ..self }
+    }
+
     /// The scale at a `step` of the line that is so many `further` on than `origin`.
     pub(super) fn at(&self, origin: Origin, further: u32, step: u32) -> Global<f32> {
         let line = (origin.line as u32 + further).min(self.last_line);
@@ -94,63 +100,130 @@ pub fn hopper<T, E: Ending<T>>(args: &HopperArgs<impl Schedule>, shape: hopper::
     hopper::product_by::<E4m3, T, E, _>(args, shape, &args.b.1);
 }
 
-/// While one warpgroup scales a product, the tensor cores work on the other's.
-impl MainLoop for [Scales; 2] {
-    fn run<R>(
-        &self,
-        Part { shape, sums, ring, work, first_line, top }: Part,
-        meanwhile: impl FnOnce() -> R,
-    ) -> R {
-        let ([of_a, of_b], [a_origin, b_origin], lane) = (self, work.origins, warp::lane_id_x());
-        // A product is one block wide, which leaves registers for the sums of two.
-        let across = sums.len().min((BLOCK / PATCH_COLUMNS) as usize);
-        let blocks = sums.len() / across;
-        let mut rows = [0, 8].each(|down| of_a.at(a_origin, top + lane / 4 + down, work.first_step));
-        let mut columns = [0, BLOCK].each(|left| of_b.at(b_origin, left, work.first_step));
-        let mut load_next = |exists: bool| {
-            let of_rows = rows.each(|scale| scale.load_if(exists, 1.0));
-            let of_blocks: [_; 2] =
-                from_fn(|i| if i < blocks { columns[i].load_if(exists & !of_b.by_lines, 1.0) } else { 1.0 });
-            rows = rows.each(|scale| scale.offset(of_a.strides[2]));
-            columns = columns.each(|scale| scale.offset(of_b.strides[2]));
-            (of_rows, of_blocks)
-        };
+/// A lane's place among the scales. It needs those of two rows and of up to two blocks, as do the others of its quad, so
+/// each loads one of the four, two steps ahead.
+struct Factors {
+    next: [f32; 2],
+    at: Global<f32>,
+    stride: usize,
+    steps_left: i32,
+}
 
-        let (mut next, mut product) = (load_next(true), [[0.0; _]; 2]);
-        sums.fill([0.0; _]);
-        for step in 0..work.steps {
-            let factors = next.1.each(|of_block| next.0.each(|of_row| of_row * of_block));
-            let stage = ring.wait();
-            let tile = |line: u32| Tile::<E4m3, false>::new(stage.buffer().offset(line * ROW_BYTES).cast());
-            for block in 0..blocks {
-                let product: &mut [Patch<f32>] = &mut product[..across];
-                wgmma::pin(product.as_flattened_mut());
-                start_product(
-                    product,
-                    across,
-                    tile(first_line),
-                    tile(shape.rows + block as u32 * BLOCK),
-                    false,
-                );
-                if block == 0 {
-                    next = load_next(step + 1 < work.steps);
-                }
-                wgmma::finish(product.as_flattened_mut());
-                if block + 1 == blocks {
-                    ring.release(stage);
-                }
-                let sums = sums[block * across..][..across].as_flattened_mut();
-                for (i, &term) in product.as_flattened().iter().enumerate() {
-                    sums[i] = term.fma(factors[block][i / 2 % 2], sums[i]);
-                }
-                // Otherwise this could wait until the next product has started, which would then need registers of its own.
-                wgmma::pin(sums);
-            }
+const SCALES_A_SECTOR: i32 = 8;
+
+impl Factors {
+    fn new([of_a, of_b]: &[Scales; 2], work: &Work, top: u32) -> Self {
+        let lane = warp::lane_id_x();
+        let (is_of_a, second) = (lane % 4 < 2, lane % 2);
+        let row = of_a.at(work.origins[0], top + lane / 4 + 8 * second, work.first_step);
+        let block = of_b.at(work.origins[1], BLOCK * second, work.first_step);
+        let (at, stride) = if is_of_a { (row, of_a.strides[2]) } else { (block, of_b.strides[2]) };
+        let steps_left = if is_of_a || !of_b.by_lines { work.steps as i32 } else { 0 };
+        let mut factors = Self { next: [1.0; 2], at, stride, steps_left };
+        (0..2).for_each(|_| factors.load());
+        // Two steps hide a load from L2, but not one from memory.
+        let mut step = SCALES_A_SECTOR;
+        while step < steps_left * i32::from(stride == 1) {
+            at.offset(step as usize).prefetch_if(true);
+            step += SCALES_A_SECTOR;
         }
-        if of_b.by_lines {
-            scale_columns(sums, of_b, b_origin);
+        factors
+    }
+
+    fn load(&mut self) {
+        self.next = [self.next[1], self.at.load_if(self.steps_left > 0, 1.0)];
+        (self.at, self.steps_left) = (self.at.offset(self.stride), self.steps_left - 1);
+    }
+
+    /// Those of the next step, for each block and row.
+    fn take(&mut self) -> [[f32; 2]; 2] {
+        let quad = warp::lane_id_x() / 4 * 4;
+        let all: [_; 4] = from_fn(|i| warp::shuffle(self.next[0], quad + i as u32));
+        self.load();
+        [2, 3].each(|block| [0, 1].each(|row| all[row] * all[block]))
+    }
+}
+
+/// The patches of a block.
+const ACROSS: usize = (BLOCK / PATCH_COLUMNS) as usize;
+
+impl MainLoop for [Scales; 2] {
+    fn run<R>(&self, mut part: Part, meanwhile: impl FnOnce() -> R) -> R {
+        let factors = Factors::new(self, part.work, part.top);
+        part.sums.fill([0.0; _]);
+        if part.sums.len() > ACROSS {
+            one_at_a_time(&mut part, factors)
+        } else {
+            in_pairs(&mut part, factors)
+        }
+        if self[1].by_lines {
+            scale_columns(part.sums, &self[1], part.work.origins[1]);
         }
         meanwhile()
+    }
+}
+
+fn tile(stage: Stage, line: u32) -> Tile<E4m3, false> {
+    Tile::new(stage.buffer().offset(line * ROW_BYTES).cast())
+}
+
+fn add_scaled(sums: &mut [Patch<f32>], product: &mut [Patch<f32>], of_patch: impl Fn(usize) -> [f32; 2]) {
+    wgmma::pin(product.as_flattened_mut());
+    for (patch, (sums, terms)) in sums.iter_mut().zip(&*product).enumerate() {
+        *sums = from_fn(|i| terms[i].fma(of_patch(patch)[i / 2 % 2], sums[i]));
+    }
+    // Otherwise this could wait until the next product has started, which would then need registers of its own.
+    wgmma::pin(sums.as_flattened_mut());
+}
+
+/// For tiles of two blocks, or of one and a half. There are registers for one product, of two patches or all three, and the
+/// tensor cores have the other warpgroup's while that is scaled. Taking turns is slower, and so is `A` in registers.
+fn one_at_a_time(Part { shape, sums, ring, work, first_line, .. }: &mut Part, mut factors: Factors) {
+    let across = if sums.len() == 2 * ACROSS { ACROSS } else { sums.len() };
+    let (mut product, count) = ([[0.0; _]; ACROSS + 1], sums.len() / across);
+    let starts_within = count == 1 && !work.origins[1].line.is_multiple_of(BLOCK as usize);
+    for _ in 0..work.steps {
+        // After the wait, ptxas would put off their load.
+        let ([first, second], stage) = (factors.take(), ring.wait());
+        let of_patches = [first, if starts_within { second } else { first }, second, second];
+        for index in 0..count {
+            let (product, b) = (&mut product[..across], tile(stage, shape.rows + index as u32 * BLOCK));
+            start_product(product, across, tile(stage, *first_line), b, false);
+            wgmma::wait::<0>();
+            if index + 1 == count {
+                ring.release(stage);
+            }
+            add_scaled(&mut sums[index * across..][..across], product, |patch| {
+                of_patches[index * across + patch]
+            });
+        }
+    }
+}
+
+/// For tiles within a block. There are registers for two products, so the first is scaled during the second.
+fn in_pairs(Part { shape, sums, ring, work, first_line, .. }: &mut Part, mut factors: Factors) {
+    let (across, [mut first, mut second]) = (sums.len(), [[[0.0; _]; ACROSS]; 2]);
+    let mut start = |ring: &mut Ring, product: &mut [Patch<f32>]| {
+        let ([of_rows, _], stage) = (factors.take(), ring.wait());
+        start_product(product, across, tile(stage, *first_line), tile(stage, shape.rows), false);
+        (stage, of_rows)
+    };
+    let mut add = |ring: &Ring, product: &mut [Patch<f32>], (stage, of_rows)| {
+        ring.release(stage);
+        add_scaled(sums, product, |_| of_rows);
+    };
+    let (first, second) = (&mut first[..across], &mut second[..across]);
+    for _ in 0..work.steps / 2 {
+        let started = [start(ring, first), start(ring, second)];
+        wgmma::wait::<1>();
+        add(ring, first, started[0]);
+        wgmma::wait::<0>();
+        add(ring, second, started[1]);
+    }
+    if work.steps % 2 == 1 {
+        let started = start(ring, first);
+        wgmma::wait::<0>();
+        add(ring, first, started);
     }
 }
 

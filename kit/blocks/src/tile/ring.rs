@@ -107,6 +107,11 @@ impl Ring {
         self.filled(self.index).wait(self.parity);
     }
 
+    /// Takes the stage that [`look_ahead`](Self::look_ahead) has waited for.
+    pub fn take(&mut self) -> Stage {
+        self.advance()
+    }
+
     /// Passes over `count` stages that other warps read.
     pub fn skip(&mut self, count: u32) {
         let (laps, index) = ((self.index + count) / self.count, (self.index + count) % self.count);

@@ -1,6 +1,7 @@
 //! How a quantised weight lies in memory. This is not stable: a weight is packed each time that it is loaded.
 //!
-//! A cell has 16 lines by 128 of k, and the cells of those lines follow one another. It holds, in this order:
+//! A cell has 16 lines by 128 of k. Eight, one below the other, make a panel, and the panels of those lines follow one
+//! another. A cell holds, in this order:
 //!
 //! | part | in pieces of | where lane `4 g + t` has |
 //! |---|---|---|
@@ -11,8 +12,8 @@
 use crate::element::Float;
 use crate::tile::e4m3;
 use warpsmith_simt::compact::{Each, from_fn};
-use warpsmith_simt::float::{add_pairs, mul_pairs};
-use warpsmith_simt::integer::{and_xor, permute};
+use warpsmith_simt::float::{add_pairs, fma_pairs, mul_pairs, twice};
+use warpsmith_simt::integer::and_xor;
 use warpsmith_simt::mma::{self, Factor};
 use warpsmith_simt::{Global, Plain, warp};
 
@@ -20,6 +21,8 @@ use warpsmith_simt::{Global, Plain, warp};
 pub const CELL_LINES: u32 = 16;
 /// Its elements of k.
 pub const CELL_DEPTH: u32 = 128;
+/// The cells of a panel.
+pub const PANEL_CELLS: u32 = 8;
 /// The least group.
 const QUARTER: u32 = CELL_DEPTH / 4;
 /// What a warp moves with one access.
@@ -52,31 +55,55 @@ impl Code {
         CELL_LINES * CELL_DEPTH * self.bits() / 8 / PIECE_BYTES
     }
 
-    /// What takes a [widened](Self::widen) integer to its distance from `zero`.
-    fn cancelling<T: Factor>(self, zero: u32) -> f32 {
-        let bias = match (T::FORMAT, self) {
-            (mma::Format::F16, _) => 1024.0,
-            (_, Self::Int4) => 128.0,
-            _ => -128.0,
-        };
-        -bias - zero as f32
+    /// What [`centred`](Self::centred) falls short by, in the first or the second `line` of a lane.
+    fn shortfall<T: Factor>(self, line: u32) -> f32 {
+        // A `match` would become a table.
+        let of_int4 =
+            if (self == Self::Int4) & (T::FORMAT == mma::Format::Bf16) & (line == 1) { 4.0 } else { 1.0 };
+        of_int4 * if self == Self::E4m3 { e4m3::SHORTFALL } else { 1.0 }
     }
 
-    /// The pair with this `index` in a `word` of codes, exactly but for a bias, or for [`e4m3::SHORTFALL`].
+    /// What that adds to cancel a `zero` point.
+    fn cancelling<T: Factor>(self, line: u32, zero: u32) -> f32 {
+        let bias = match (self, T::FORMAT, line) {
+            (Self::Int4, mma::Format::F16, 1) => 64.0,
+            (_, mma::Format::F16, _) => 1024.0,
+            (Self::Int4, _, 0) => 128.0,
+            (Self::Int4, ..) => 0.0,
+            _ => -128.0,
+        };
+        (-bias - zero as f32) / self.shortfall::<T>(line)
+    }
+
+    /// The pair with this `index` in a `word` of codes, less its zero point: exactly, but for the shortfall.
     ///
-    /// An integer becomes the last bits of a number whose last place is 1. Those of 8 bits have their first flipped.
-    fn widen<T: Factor>(self, word: u32, index: u32) -> u32 {
-        let low = word >> (self.bits() * index);
-        match (self, T::FORMAT) {
-            (Self::Int4, mma::Format::F16) => and_xor(low, 0x000f_000f, 0x6400_6400),
-            (Self::Int4, _) => and_xor(low, 0x000f_000f, 0x4300_4300),
-            (Self::Int8, mma::Format::F16) => and_xor(low, 0x00ff_00ff, 0x6480_6480),
+    /// An integer is masked into a number in which its last place is 1. Those of 8 bits have their first flipped.
+    fn centred<T: Factor>(self, word: u32, index: u32, cancelling: u32) -> u32 {
+        const TWO_TO_THE_127: u32 = 0x7f00_7f00;
+        let low = word >> (self.bits() * index / 8 * 8);
+        let biased = match (self, T::FORMAT, index % 2) {
+            (Self::Int4, mma::Format::F16, 0) => and_xor(low, 0x000f_000f, 0x6400_6400),
+            (Self::Int4, mma::Format::F16, _) => and_xor(low, 0x00f0_00f0, 0x5400_5400),
+            (Self::Int4, _, 0) => and_xor(low, 0x000f_000f, 0x4300_4300),
+            // It reaches into the exponent, but the subnormal numbers and the first normal ones are evenly spaced.
+            (Self::Int4, ..) => return fma_pairs::<T>(low & 0x00f0_00f0, TWO_TO_THE_127, cancelling),
+            (Self::Int8, mma::Format::F16, _) => and_xor(low, 0x00ff_00ff, 0x6480_6480),
             // There is room for seven bits, and the eighth chooses between -128 and -256.
-            (Self::Int8, _) => {
+            (Self::Int8, ..) => {
                 add_pairs::<T>(and_xor(low, 0x007f_007f, 0x4300_4300), and_xor(low, 0x0080_0080, 0xc300_c300))
             }
-            (Self::E4m3, _) => e4m3::widen::<T>(word, index == 1),
-        }
+            (Self::E4m3, ..) => return e4m3::widen::<T>(word, index == 1),
+        };
+        add_pairs::<T>(biased, cancelling)
+    }
+
+    /// What cancels the usual zero point in a lane's two lines. Unlike a conversion, this folds to a constant.
+    fn cancelling_middle<T: Factor>(self) -> u32 {
+        let [first, second] = [0, 1].each(|line| {
+            let bits = self.cancelling::<T>(line, self.middle()).to_bits();
+            if T::FORMAT == mma::Format::F16 { bits >> 16 & 0xc000 | bits >> 13 & 0x3fff } else { bits >> 16 }
+        });
+        first | second << 16
     }
 }
 
@@ -116,7 +143,7 @@ impl Format {
         pack: impl Fn(u32) -> [u32; 4],
         word: impl Fn(u32) -> u32,
     ) -> Half {
-        let (pieces, usual) = (self.code.pieces() / 2, self.code.cancelling::<T>(self.code.middle()));
+        let (pieces, usual) = (self.code.pieces() / 2, self.code.cancelling_middle::<T>());
         let piece = |index: u32| pack((half * pieces + index) * PIECE_BYTES + warp::lane_id_x() * 16);
         let places = [0, 1].each(|quarter| self.places((2 * half + quarter) << self.groups_log2 >> 2));
         let has_zeros = self.has_zeros && self.code != Code::E4m3;
@@ -124,8 +151,7 @@ impl Format {
             code: self.code,
             words: [piece(0), if pieces > 1 { piece(1) } else { [0; 4] }].cast(),
             scales: places.each(|[scales, _]| word(scales)),
-            zeros: places
-                .each(|[_, zeros]| if has_zeros { word(zeros) } else { T::round([usual; 2]).cast() }),
+            zeros: from_fn(|quarter| if has_zeros { word(places[quarter][1]) } else { usual }),
         }
     }
 
@@ -153,13 +179,14 @@ impl Format {
         if lane % 4 < 1 << self.groups_log2 {
             let groups =
                 [0, 1].each(|line| group(first_line + line, lane % 4 * (CELL_DEPTH >> self.groups_log2)));
-            let factor = if self.code == Code::E4m3 { e4m3::SHORTFALL } else { 1.0 };
-            let scales =
-                [0, 1].each(|line| if nans >> line & 1 == 1 { f32::NAN } else { groups[line].0 * factor });
+            let scales = [0, 1].each(|line| match nans >> line & 1 {
+                0 => groups[line as usize].0 * self.code.shortfall::<T>(line),
+                _ => f32::NAN,
+            });
+            let zeros = [0, 1].each(|line| self.code.cancelling::<T>(line, groups[line as usize].1));
             let [of_scales, of_zeros] = self.places(lane % 4).each(|byte| cell.offset(byte as usize).cast());
             of_scales.store(T::round(scales));
-            of_zeros
-                .store_if(self.has_zeros, T::round(groups.each(|(_, zero)| self.code.cancelling::<T>(zero))));
+            of_zeros.store_if(self.has_zeros, T::round(zeros));
         }
     }
 }
@@ -178,16 +205,9 @@ impl Half {
     pub fn unpack<T: Factor>(&self, slice: usize) -> [u32; 4] {
         let quarter = slice * 16 / QUARTER as usize;
         from_fn(|i| {
-            let of_line = |word: u32| permute(word, 0, if i % 2 == 0 { 0x1010 } else { 0x3232 });
-            let widened = match self.code {
-                Code::Int4 => self.code.widen::<T>(self.words[slice], i as u32),
-                _ => self.code.widen::<T>(self.words[2 * slice + i / 2], i as u32 % 2),
-            };
-            let centred = match self.code {
-                Code::E4m3 => widened,
-                _ => add_pairs::<T>(widened, of_line(self.zeros[quarter])),
-            };
-            mul_pairs::<T>(centred, of_line(self.scales[quarter]))
+            let [scale, zero] = [self.scales, self.zeros].each(|words| twice(words[quarter], i % 2 == 1));
+            let (word, index) = if self.code == Code::Int4 { (slice, i) } else { (2 * slice + i / 2, i % 2) };
+            mul_pairs::<T>(self.code.centred::<T>(self.words[word], index as u32, zero), scale)
         })
     }
 }
@@ -200,7 +220,7 @@ pub struct Cells {
     pub start: Global<u8>,
     /// What each holds.
     pub format: Format,
-    /// The cells of a matrix, along its lines.
+    /// The cells of a matrix, along its lines: whole panels.
     pub down: u32,
     /// And along k.
     pub along: u32,
@@ -214,9 +234,10 @@ impl Cells {
         Self { format: Format { code, ..self.format }, ..self }
     }
 
-    /// The bytes ahead of the cell with these indices in a `matrix`. The last lines stand in for those past them.
+    /// The bytes ahead of the cell with these indices in a `matrix`.
     pub fn offset(&self, matrix: u32, down: u32, along: u32) -> usize {
-        let row = matrix as usize * self.down as usize + down.min(self.down - 1) as usize;
-        (row * self.along as usize + along as usize) * self.format.bytes() as usize
+        let top = matrix as usize * self.down as usize + (down / PANEL_CELLS * PANEL_CELLS) as usize;
+        let in_lines = along * PANEL_CELLS + down % PANEL_CELLS;
+        (top * self.along as usize + in_lines as usize) * self.format.bytes() as usize
     }
 }

@@ -1,21 +1,21 @@
 //! On Hopper, in a [warp-specialized block](crate::tile::specialized). Each consumer warp has a cell in each step, and all
-//! of the tile's rows. A stage has two tiles of `A`, one after the other along k, and then the cells.
+//! of the tile's rows. A stage has two tiles of `A`, one after the other along k, and then a panel.
 
-use super::{CELL_DEPTH, CELL_LINES, Cells, Code, Format};
+use super::{CELL_DEPTH, CELL_LINES, Cells, Code, Format, PANEL_CELLS};
 use crate::element::Float;
 use crate::gemm::epilogue::Scale;
 use crate::gemm::epilogue::staged::{Run, finish_groups};
 use crate::gemm::groups::MaybeGrouped;
 use crate::gemm::{Epilogue, Work, epilogue, hopper};
 use crate::tile::specialized::{Block, CONSUMER_WARPS};
-use crate::tile::{ROW_BYTES, Ring, Stages, Tile, with_nth};
+use crate::tile::{ROW_BYTES, Ring, Stage, Stages, Tile, with_nth};
 use warpsmith_simt::compact::from_fn;
 use warpsmith_simt::mma::Factor;
 use warpsmith_simt::tma::{self, TensorMap};
 use warpsmith_simt::{thread, warp, wgmma};
 
 /// The columns of a tile.
-pub const COLUMNS: u32 = CONSUMER_WARPS * CELL_LINES;
+pub const COLUMNS: u32 = PANEL_CELLS * CELL_LINES;
 
 /// A kernel's code, and the rows of its tiles: 32, 64, 128 or, for 4 bits, 256.
 pub type Variant = (Code, u32);
@@ -41,7 +41,7 @@ pub fn product<T: Factor + Float<Real = f32>, E: Epilogue, const N: usize>(args:
     let (maps, rows) = (tma::in_arguments(&args.maps), 2 * N as u32);
     let (b, tile_bytes) = (args.b.of(code), rows * ROW_BYTES);
     let stages = Stages {
-        bytes: 2 * tile_bytes + CONSUMER_WARPS * Format::largest(code).bytes(),
+        bytes: 2 * tile_bytes + PANEL_CELLS * Format::largest(code).bytes(),
         most: Ring::MOST_STAGES,
         producers: 2,
         readers: CONSUMER_WARPS,
@@ -78,16 +78,12 @@ fn load_cells(b: &Cells, first_byte: u32, ring: &mut Ring, work: &Work) {
     if !b.is_ready {
         thread::wait_for_previous_kernel();
     }
-    let (down, bytes) = (work.corner[1] as u32 / CELL_LINES, b.format.bytes());
-    let mut first = b.start.offset(b.offset(work.origins[1].batch[1], down, work.first_step));
+    let (down, bytes) = (work.corner[1] as u32 / CELL_LINES, PANEL_CELLS * b.format.bytes());
+    let mut panel = b.start.offset(b.offset(work.origins[1].batch[1], down, work.first_step));
     for _ in 0..work.steps {
-        let ((stage, filled), mut from) = (ring.fill_part(CONSUMER_WARPS * bytes), first);
-        // Unrolled, its addresses would not fit in a producer's registers.
-        for cell in 0..thread::opaque(CONSUMER_WARPS) {
-            tma::load_bytes(from, stage.offset(first_byte + cell * bytes), bytes, filled);
-            from = from.offset(if down + cell + 1 < b.down { b.along as usize * bytes as usize } else { 0 });
-        }
-        first = first.offset(bytes as usize);
+        let (stage, filled) = ring.fill_part(bytes);
+        tma::load_bytes(panel, stage.offset(first_byte), bytes, filled);
+        panel = panel.offset(bytes as usize);
     }
 }
 
@@ -99,15 +95,26 @@ fn multiply<T: Factor + Float<Real = f32>, const N: usize>(
     cell: u32,
     steps: u32,
 ) {
-    let mut last = ring.upcoming();
-    for step in 0..steps {
-        let stage = ring.wait();
+    let load = |stage: Stage, index: u32| {
         let at = |byte: u32| stage.buffer().offset(cell + byte);
+        format.load::<T>(index, |byte| at(byte).cast().load(), |byte| at(byte).cast().load())
+    };
+    let mut last = ring.upcoming();
+    ring.look_ahead();
+    let mut half = load(last, 0);
+    for step in 0..steps {
+        let stage = ring.take();
         for index in 0..2 {
-            let half = format.load::<T>(index, |byte| at(byte).cast().load(), |byte| at(byte).cast().load());
             let a = Tile::<T, false>::new(stage.buffer().cast()).skip(index * 2 * N as u32);
             let mut weights: [_; 4] = from_fn(|slice| half.unpack::<T>(slice));
             wgmma::pin(weights.as_flattened_mut());
+            // A warp stalls while it issues products from registers, and these loads are done by then.
+            if index == 0 {
+                half = load(stage, 1);
+            } else if step + 1 < steps {
+                ring.look_ahead();
+                half = load(ring.upcoming(), 0);
+            }
             wgmma::begin();
             for (slice, &weights) in (0..).zip(&weights) {
                 let accumulate = step > 0 || index > 0 || slice > 0;

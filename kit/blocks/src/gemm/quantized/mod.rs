@@ -14,4 +14,4 @@ pub mod hopper;
 mod loader;
 pub mod skinny;
 
-pub use cells::{CELL_DEPTH, CELL_LINES, Cells, Code, Format};
+pub use cells::{CELL_DEPTH, CELL_LINES, Cells, Code, Format, PANEL_CELLS};

@@ -1,10 +1,11 @@
 //! For a few rows, whose time is that of reading the weight once.
 //!
 //! Each of a block's eight warps has one cell in each step. They divide k among as many of them as it takes to give every
-//! multiprocessor some blocks, and the tile's columns among the rest. A stage has their cells, and then the rows of `A`.
+//! multiprocessor some blocks, and the tile's columns among the rest. Unpacking leaves few instructions to spare, so a warp
+//! has stages of its own, and meets the others only where they all load a window of `A`. Mostly that is all of it.
 
 use super::cells::PIECE_BYTES;
-use super::{CELL_DEPTH, CELL_LINES, Cells, Code, Format};
+use super::{CELL_DEPTH, CELL_LINES, Cells, Code, Format, PANEL_CELLS};
 use crate::block::in_turns;
 use crate::element::{Float, PACK_BYTES};
 use crate::gemm::epilogue::staged::{Run, Scale, finish_groups};
@@ -15,18 +16,31 @@ use warpsmith_simt::mma::{self, Factor};
 use warpsmith_simt::warp::{self, WARP_SIZE};
 use warpsmith_simt::{Arch, Bounds, Global, Shared, async_copy, thread};
 
-const WARPS: u32 = 8;
+const WARPS: u32 = PANEL_CELLS;
 /// Those of a block.
 pub const THREADS: u32 = WARPS * WARP_SIZE;
-/// The numbers of stages that a block can have.
-pub const STAGES: [u32; 4] = [2, 3, 5, 9];
 const PACK: u32 = PACK_BYTES as u32;
 /// The packs of a row of `A` that go with a cell.
 const PACKS_A_CELL: u32 = 2 * CELL_DEPTH / PACK;
 
 /// The launch bounds, for tiles of so many `rows`.
 pub const fn bounds(rows: u32) -> Bounds {
-    Bounds { waits_itself: true, ..Bounds::new(Arch::Sm80, THREADS, if rows > 16 { 2 } else { 3 }) }
+    Bounds {
+        waits_itself: true,
+        ..Bounds::new(
+            Arch::Sm80,
+            THREADS,
+            match rows {
+                ..=8 => 4,
+                9..=16 => 3,
+                _ => 2,
+            },
+        )
+    }
+}
+
+const fn stages(code: Code) -> u32 {
+    if code.bits() == 4 { 6 } else { 4 }
 }
 
 /// How a block divides its work, and its shared memory.
@@ -37,8 +51,8 @@ pub struct Division {
     pub slices_log2: u32,
     /// The most rows that a tile has.
     pub rows: u32,
-    /// One of [`STAGES`].
-    pub stages: u32,
+    /// The log2 of the steps in a window.
+    pub window_log2: u32,
     /// Whether half of the warps have [gates](mod@gated). The epilogue then only scales, by 1.
     pub is_gated: bool,
 }
@@ -54,19 +68,19 @@ impl Division {
         (cells + (1 << self.slices_log2) - 1) >> self.slices_log2
     }
 
-    /// Shared memory for a block with `steps`. It serves the sums afterwards.
-    pub fn shared_bytes(self, format: Format, steps: u32) -> u32 {
+    /// Shared memory for a block: each warp's stages, and then the window. It serves the sums afterwards.
+    pub fn shared_bytes(self, b: &Cells) -> u32 {
         let sums = WARPS * self.rows * CELL_LINES * size_of::<f32>() as u32;
-        sums.max(self.stages.min(steps) * self.stage_bytes(format))
+        sums.max(WARPS * self.bytes_a_warp(b) + self.rows * self.row_pitch(b))
+    }
+
+    fn bytes_a_warp(self, b: &Cells) -> u32 {
+        stages(b.format.code).min(self.steps(b.along)) * b.format.bytes()
     }
 
     /// One pack more puts eight rows in different banks.
-    fn row_pitch(self) -> u32 {
-        ((PACKS_A_CELL << self.slices_log2) + 1) * PACK
-    }
-
-    fn stage_bytes(self, format: Format) -> u32 {
-        (WARPS * format.bytes() + self.rows * self.row_pitch()).next_multiple_of(async_copy::LINE_BYTES)
+    fn row_pitch(self, b: &Cells) -> u32 {
+        (PACKS_A_CELL * b.along.min(1 << self.window_log2 << self.slices_log2) + 1) * PACK
     }
 }
 
@@ -78,7 +92,7 @@ pub struct Args {
     pub a: Dense,
     /// The weight.
     pub b: Cells,
-    /// If it is gated, the first cell of the gate, which is otherwise like the weight.
+    /// If it is gated, the first cell of the gate, which is like the weight.
     pub gate: Global<u8>,
     /// The length of the sums.
     pub k: u32,
@@ -103,78 +117,82 @@ pub fn product<T: Factor + Float<Real = f32>, E: Epilogue, const R: usize>(args:
     }
     let work = args.schedule.work(thread::block_idx_x(), [8 * R as u32, division.columns()]);
     let rows = (work.rows_end.min(args.epilogue.size[0]) - work.corner[0]).min(8 * R) as u32;
-    let (warp, lane, slices) =
-        (thread::thread_idx_x() / WARP_SIZE, warp::lane_id_x(), 1 << division.slices_log2);
-    let (part, slice, parts) =
-        (warp >> division.slices_log2, warp & (slices - 1), division.columns() / CELL_LINES);
-    let (steps, cell_bytes) = (division.steps(b.along), b.format.bytes());
-    let stage_at = |stage: u32| Shared::<u8>::base().offset(stage * division.stage_bytes(b.format));
+    // After a shuffle, ptxas keeps the stages' addresses in uniform registers.
+    let (warp, lane) = (warp::shuffle(thread::thread_idx_x() / WARP_SIZE, 0), warp::lane_id_x());
+    let (part, slice) = (warp >> division.slices_log2, warp & ((1 << division.slices_log2) - 1));
+    let (parts, steps) = (division.columns() / CELL_LINES, division.steps(b.along.saturating_sub(slice)));
+    let (ring, cell_bytes) =
+        (Shared::<u8>::base().offset(warp * division.bytes_a_warp(&b)), b.format.bytes());
 
     let down = work.origins[1].line as u32 / CELL_LINES + (part & (parts - 1));
     let own = b.offset(work.origins[1].batch[1], down, slice) + (lane * PACK) as usize;
-    let cells = (if part < parts { b.start } else { args.gate }).offset(own).settled();
-    let copy_cell = |step: u32, stage: u32| {
-        let from = cells.offset(step as usize * (cell_bytes * slices) as usize);
-        let (to, exists) =
-            (stage_at(stage).offset(warp * cell_bytes + lane * PACK), step * slices + slice < b.along);
+    let (mut from, mut left) =
+        ((if part < parts { b.start } else { args.gate }).offset(own).settled(), steps as i32);
+    let mut copy_next = |stage: Shared<u8>| {
         for piece in 0..code.pieces() + 1 {
             let (byte, is_whole) = (piece * PIECE_BYTES, piece < code.pieces());
-            let is_needed = exists & (is_whole || byte + lane * PACK < cell_bytes);
-            async_copy::copy_if(is_needed, to.offset(byte).cast(), from.offset(byte as usize).cast(), PACK);
+            let is_needed = (left > 0) & (is_whole || byte + lane * PACK < cell_bytes);
+            async_copy::copy_if(
+                is_needed,
+                stage.offset(byte + lane * PACK).cast(),
+                from.offset(byte as usize).cast(),
+                PACK,
+            );
         }
-    };
-    let copy_rows = |step: u32, stage: u32| {
-        let to = stage_at(stage).offset(WARPS * cell_bytes);
-        copy_rows::<T>(args, work.corner[0], if step < steps { rows } else { 0 }, step, to);
         async_copy::commit();
+        (from, left) = (from.offset(((PANEL_CELLS * cell_bytes) << division.slices_log2) as usize), left - 1);
     };
+    (0..stages(code) - 1).for_each(|stage| copy_next(ring.offset(stage * cell_bytes)));
     if starts_early {
-        (0..division.stages - 1).for_each(|step| copy_cell(thread::opaque(step), step));
         thread::wait_for_previous_kernel();
     }
-    for step in 0..division.stages - 1 {
-        if !starts_early {
-            copy_cell(thread::opaque(step), step);
-        }
-        copy_rows(step, step);
-    }
 
-    let (mut sums, mut stage, mut spent) = ([[0.0; 4]; R], 0, division.stages - 1);
-    for step in 0..steps {
-        // A `match` would be a jump through a table in each step.
-        async_copy::wait::<7>();
-        (division.stages <= 5).then(async_copy::wait::<3>);
-        (division.stages <= 3).then(async_copy::wait::<1>);
-        (division.stages <= 2).then(async_copy::wait::<0>);
+    let (window, pitch) =
+        (Shared::<u8>::base().offset(WARPS * division.bytes_a_warp(&b)), division.row_pitch(&b));
+    let (mut sums, mut stage, last) = ([[0.0; 4]; R], 0, (stages(code) - 1) * cell_bytes);
+    let (mut step, mut spent, mut window_start) = (0, last, 0);
+    while window_start < division.steps(b.along) {
         thread::sync_threads();
-        copy_cell(step + division.stages - 1, spent);
-        copy_rows(step + division.stages - 1, spent);
-        if step * slices + slice < b.along {
-            let a = stage_at(stage).offset(WARPS * cell_bytes + (slice * PACKS_A_CELL + lane / 8) * PACK);
+        load_window::<T>(args, work.corner[0], rows, window_start, window, pitch);
+        thread::sync_threads();
+        window_start += 1 << division.window_log2;
+        let mut a = window.offset(slice * PACKS_A_CELL * PACK);
+        while step < steps.min(window_start) {
+            if code.bits() == 4 {
+                async_copy::wait::<{ stages(Code::Int4) - 2 }>()
+            } else {
+                async_copy::wait::<{ stages(Code::Int8) - 2 }>()
+            }
+            warp::sync_warp();
+            copy_next(ring.offset(spent));
             // The last row stands in for those that are missing.
-            let row =
-                |octet: usize| a.offset((8 * octet as u32 + lane % 8).min(rows - 1) * division.row_pitch());
-            add_cell::<T, R>(&mut sums, b.format, stage_at(stage).offset(warp * cell_bytes), row);
+            let row = |octet: usize| {
+                a.offset((8 * octet as u32 + lane % 8).min(rows - 1) * pitch + lane / 8 * PACK)
+            };
+            add_cell::<T, R>(&mut sums, b.format, ring.offset(stage), row);
+            (step, a) = (step + 1, a.offset((PACKS_A_CELL * PACK) << division.slices_log2));
+            (stage, spent) = (if stage == last { 0 } else { stage + cell_bytes }, stage);
         }
-        (stage, spent) = (if stage + 1 == division.stages { 0 } else { stage + 1 }, stage);
     }
     finish::<T, E, R>(args, &work, rows, sums);
 }
 
-/// Starts copying a `step` of so many `rows` of `A`, from the `top` one on.
-fn copy_rows<T: Factor>(args: &Args, top: usize, rows: u32, step: u32, to: Shared<u8>) {
-    let (division, stride) = (args.division, args.a.strides[2]);
-    let packs_log2 = PACKS_A_CELL.ilog2() + division.slices_log2;
-    let (mut row, pack) =
-        (thread::thread_idx_x() >> packs_log2, thread::thread_idx_x() & ((1 << packs_log2) - 1));
-    let k = ((step << packs_log2) + pack) * (PACK / 2);
-    let valid_bytes = 2 * args.k.saturating_sub(k).min(PACK / 2);
-    while row < rows {
-        let from = args.a.start.cast::<T>().offset((top + row as usize) * stride + k as usize);
-        let to = to.offset(row * division.row_pitch() + pack * PACK);
-        async_copy::copy::<[u32; 4]>(to.cast(), from.cast(), valid_bytes);
-        row += THREADS >> packs_log2;
-    }
+/// Loads this thread's share of the window that starts at a `step`, for so many `rows` of `A` from the `top` one on.
+fn load_window<T: Factor>(args: &Args, top: usize, rows: u32, step: u32, window: Shared<u8>, pitch: u32) {
+    let Division { slices_log2, window_log2, .. } = args.division;
+    let (first, stride) = (step << slices_log2, args.a.strides[2]);
+    in_turns(0..PACKS_A_CELL * (args.b.along - first).min(1 << slices_log2 << window_log2), |pack| {
+        let k = first * CELL_DEPTH + pack * (PACK / 2);
+        let valid_bytes = 2 * args.k.saturating_sub(k).min(PACK / 2);
+        let (mut to, mut from) =
+            (window.offset(pack * PACK), args.a.start.cast::<T>().offset(top * stride + k as usize));
+        for _ in 0..rows {
+            async_copy::copy::<[u32; 4]>(to.cast(), from.cast(), valid_bytes);
+            (to, from) = (to.offset(pitch), from.offset(stride));
+        }
+    });
+    async_copy::commit();
+    async_copy::wait::<0>();
 }
 
 /// Adds the product of a `cell` and each octet of `A`, of which this lane names a `row` as `ldmatrix` takes it.

@@ -89,12 +89,13 @@ pub fn product<T: Factor + Float<Real = f32>, E: Epilogue, const R: usize>(args:
 pub fn scaled_product<T: Float<Real = f32>, E: Epilogue, const R: usize>(args: &ScaledArgs, shape: Shape) {
     product_by::<T, E, R>(&args.product, shape, |ring, rows, left| {
         let (mut sums, [of_a, of_b], lane) = (Sums::new(shape), &args.scales, warp::lane_id_x());
+        let (first, own) = (Origin { batch: [0; 2], line: 0 }, thread::thread_idx_x());
+        of_b.at(first, left, own).prefetch_if(own < args.slices);
         thread::wait_for_previous_kernel();
         for step in 0..args.product.steps {
             // A slice past k has only zeros.
             let slice = (step * WARPS + sums.warp).min(args.slices - 1);
-            let load =
-                |scales: &Scales, line| scales.at(Origin { batch: [0; 2], line: 0 }, line, slice).load();
+            let load = |scales: &Scales, line| scales.at(first, line, slice).load();
             let of_columns = [0, 8].each(|half| load(of_b, left + lane / 4 + half));
             let of_rows: [_; R] =
                 from_fn(|octet| [0, 1].each(|i| load(of_a, 8 * octet as u32 + lane % 4 * 2 + i)));
