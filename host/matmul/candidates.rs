@@ -1,6 +1,7 @@
 //! The tiles that have a kernel for a task, on its device.
 
 use super::choice::{Finish, Kernels, Task, Tile};
+use super::conv::conv_family;
 use super::cost::{FP8_STEPS, HOPPER_STEPS, PORTABLE_STEPS, RAGGED_STEPS, SKINNY_STEPS};
 use super::factor::Alignment;
 use super::groups::Grouping;
@@ -8,7 +9,7 @@ use warpsmith_blocks::element::Type;
 use warpsmith_blocks::gemm::{hopper, portable, skinny};
 use warpsmith_blocks::kernel::Family;
 use warpsmith_blocks::tile::specialized;
-use warpsmith_kernels::matmul::{gated, grouped, scaled};
+use warpsmith_kernels::matmul::{conv, gated, grouped, scaled};
 
 /// Below it, no coordinate of a tile is too large for TMA.
 pub const TMA_LIMIT: usize = (1 << 31) - 512;
@@ -23,7 +24,9 @@ impl Task {
             && is_below(TMA_LIMIT);
         let steps = if self.element == Type::E4m3 { &FP8_STEPS[..] } else { &HOPPER_STEPS };
         let hopper = steps.iter().filter(move |&&(shape, cluster, _)| {
-            let may_pair = self.m > shape.rows as usize && self.grouping.is_none();
+            let may_pair = self.m > shape.rows as usize
+                && self.grouping.is_none()
+                && self.kernels != Kernels::ConvGradient;
             suits_hopper
                 && self.has_hopper(shape)
                 && cluster <= self.device.cluster_blocks
@@ -67,13 +70,24 @@ impl Task {
             .filter(|&(tile, _)| sums_in_order(tile) || !self.is_invariant)
     }
 
+    /// Whether `tile` has a kernel that leaves the sums of a split.
+    pub fn has_bare_sums(&self, tile: Tile) -> bool {
+        match (tile, self.kernels) {
+            (Tile::Skinny(_), _) => false,
+            (Tile::Hopper(shape, _), Kernels::Conv { .. }) => conv::STAGED.variants().any(|&it| it == shape),
+            _ => true,
+        }
+    }
+
     fn has_hopper(&self, shape: hopper::Shape) -> bool {
         fn has<Args>(family: &Family<Args, hopper::Shape>, shape: hopper::Shape) -> bool {
             family.variants().any(|&it| it == shape)
         }
         match (self.grouping, self.kernels) {
             (None, Kernels::Gated) => has(&gated::HOPPER, shape),
-            (None, _) => true,
+            (None, Kernels::Conv { adds }) => has(conv_family(self.finish.is_direct(), adds), shape),
+            (None, Kernels::ConvGradient) => has(&conv::HOPPER_GRADIENT, shape),
+            (None, _) => shape != hopper::Shape::TALL,
             (Some(Grouping::Rows), _) if self.element == Type::E4m3 => has(&scaled::GROUPED, shape),
             (Some(Grouping::Rows), Kernels::Gated) => has(&grouped::HOPPER_GATED, shape),
             (Some(Grouping::Rows), _) => has(&grouped::HOPPER, shape),
@@ -90,6 +104,9 @@ impl Task {
         }
         match (self.grouping, self.kernels) {
             (None, Kernels::Gated) => has(&gated::PORTABLE, shape),
+            (None, Kernels::Conv { .. } | Kernels::ConvGradient) => {
+                conv::PORTABLE.variants().any(|&it| it == shape)
+            }
             (None, _) => true,
             (Some(Grouping::Rows), Kernels::Gated) => has(&grouped::PORTABLE_GATED, shape),
             (Some(Grouping::Rows), _) => has(&grouped::PORTABLE, shape),

@@ -37,6 +37,12 @@ pub enum Finish {
     Unpacked,
 }
 
+impl Finish {
+    pub fn is_direct(self) -> bool {
+        !matches!(self, Self::Packed | Self::Activated | Self::Unpacked)
+    }
+}
+
 /// Which tiles an epilogue has kernels for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kernels {
@@ -45,6 +51,12 @@ pub enum Kernels {
     Usual,
     /// Those of a gated product, whose `n` counts the gates too.
     Gated,
+    /// Those of a convolution, with an addend or without.
+    Conv {
+        adds: bool,
+    },
+    /// Those of its weight's gradient.
+    ConvGradient,
 }
 
 /// All that the choice depends on. Pairs give `A`, then `B`.
@@ -173,10 +185,8 @@ impl Task {
             let fills =
                 [self.room(tile), self.multiprocessors, self.room(tile) / 2].map(|room| room / whole.count());
             let few = (2..=4).filter(|splits| splits * whole.count() <= 4 * self.room(tile));
-            let may_split = whole.steps > 1
-                && !self.is_invariant
-                && self.is_divisible()
-                && !matches!(tile, Tile::Skinny(_));
+            let may_split =
+                whole.steps > 1 && !self.is_invariant && self.is_divisible() && self.has_bare_sums(tile);
             for splits in (1..2).chain(fills.into_iter().chain(few).filter(|&splits| splits > 1 && may_split))
             {
                 for copies in self

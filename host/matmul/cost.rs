@@ -10,7 +10,7 @@ use warpsmith_blocks::tile::{PATCH_ROWS, depth};
 use warpsmith_kernels::matmul::scaled;
 
 /// Hopper's tiles, with the blocks in a cluster and the time of one step along k.
-pub const HOPPER_STEPS: [(hopper::Shape, u32, f64); 8] = [
+pub const HOPPER_STEPS: [(hopper::Shape, u32, f64); 10] = [
     (hopper::Shape::WIDE, 2, 1020.0),
     (hopper::Shape::WIDE, 1, 1030.0),
     (hopper::Shape::MEDIUM, 2, 780.0),
@@ -18,6 +18,8 @@ pub const HOPPER_STEPS: [(hopper::Shape, u32, f64); 8] = [
     (hopper::Shape::SQUARE, 2, 545.0),
     (hopper::Shape::SQUARE, 1, 520.0),
     (hopper::Shape::SMALL, 1, 300.0),
+    (hopper::Shape::TALL, 2, 335.0),
+    (hopper::Shape::TALL, 1, 330.0),
     (hopper::Shape::TINY, 1, 245.0),
 ];
 

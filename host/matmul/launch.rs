@@ -26,7 +26,7 @@ pub fn run(call: &mut Call, problem: &Problem, tf32: bool) -> Result<()> {
     parts.ranges().into_iter().try_for_each(|part| run(call, &problem.slice(parts.side, part)?, tf32))
 }
 
-fn choose(task: Task) -> Result<Choice> {
+pub fn choose(task: Task) -> Result<Choice> {
     Recent::get(&CHOICES, task, || Ok(task.choose()))
 }
 
@@ -113,7 +113,7 @@ pub fn times_derivative(
     unsafe { operands.launch(call, pass, out.dtype.on_device(), args) }
 }
 
-fn describe(call: &Call, problem: &Problem, tf32: bool) -> Task {
+pub fn describe(call: &Call, problem: &Problem, tf32: bool) -> Task {
     let is_long = matches!(problem.formula, Formula::Own(_)) || problem.has_exponential();
     let kernels = match problem.formula {
         Formula::Own(_) => Kernels::Usual,

@@ -2,6 +2,7 @@
 
 mod candidates;
 mod choice;
+mod conv;
 mod cost;
 mod factor;
 mod formula;
@@ -17,6 +18,7 @@ mod shapes;
 mod skinny;
 mod tiles;
 
+pub use conv::{Conv, Conv1d, Conv2d, ConvGradients, ConvGradientsMut};
 pub use formula::matmul_map;
 pub use gated::GatedMatmul;
 pub use grouped::GroupedMatmul;

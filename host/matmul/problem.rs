@@ -32,7 +32,7 @@ pub struct Problem<'a> {
     pub b: Operand,
     pub out: Operand,
     pub saved: Option<Operand>,
-    /// All but `Columns` are broadcast to the result's shape.
+    /// All but `Columns` are broadcast to the result's shape. Those are vectors or, in a convolution, `[groups, 1, n]`.
     pub inputs: [Option<(Kind, Operand)>; INPUTS],
     pub scalars: [f64; SCALARS],
     pub activation: Activation,
@@ -169,7 +169,7 @@ impl Problem<'_> {
         let lacks_kernel = self.inputs[ADDEND].is_some() && (self.scales.is_some() || self.groups.is_some());
         !(self.is_invariant && rounds_otherwise || lacks_kernel)
             && self.rows().all(|rows| rows.dtype.size() == 2 && has_whole_packs(rows, rows.dtype.lanes()))
-            && self.inputs_of(Kind::Columns).all(|columns| has_whole_packs(columns, 2))
+            && self.inputs_of(Kind::Columns).all(|columns| columns.rank() == 1 && has_whole_packs(columns, 2))
     }
 
     pub fn has_exponential(&self) -> bool {
@@ -250,6 +250,12 @@ pub fn as_matrix(mut operand: Operand) -> Operand {
 pub fn as_batch(mut operand: Operand) -> Operand {
     let rows = operand.rank() - 2;
     merge(&mut operand.layout, &[0..0, 0..rows, rows..rows + 1, rows + 1..rows + 2]);
+    operand
+}
+
+/// An `operand` of four axes, with stride 0 along those of size 1.
+pub fn as_matrices(mut operand: Operand) -> Operand {
+    merge(&mut operand.layout, &[0..1, 1..2, 2..3, 3..4]);
     operand
 }
 

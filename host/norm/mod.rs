@@ -1,5 +1,6 @@
-//! RMSNorm, LayerNorm and GroupNorm: their builders, which share every method but those that say what a row is.
+//! The norms. The builders of RMSNorm, LayerNorm and GroupNorm share every method but those that say what a row is.
 
+mod batch;
 mod embedding;
 mod fold;
 mod problem;
@@ -7,6 +8,7 @@ mod residual;
 mod results;
 mod split;
 
+pub use batch::BatchNorm;
 pub use embedding::EmbeddingNorm;
 pub use residual::{ResidualNorm, ResidualNormOutput};
 pub use results::{NormGradients, NormGradientsMut, NormStatistics};
@@ -114,6 +116,20 @@ impl GroupNorm<'_> {
         }
         self
     }
+
+    /// Applies SiLU to the result before it is rounded. The backward pass needs the same weight and bias.
+    ///
+    /// ```
+    /// # use warpsmith::*;
+    /// let stream = Device::cpu().stream()?;
+    /// let (x, bias) = (stream.upload(&[1.0f32, 3.0], [1, 1, 2])?, stream.upload(&[1.0f32], [1])?);
+    /// let y = stream.download(&GroupNorm::new(1, 0.0).bias(&bias).silu().forward(&stream, &x)?)?;
+    /// assert!(y[0] == 0.0 && (y[1] - 1.7616).abs() < 1e-4);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn silu(self) -> Self {
+        Self(Spec { has_silu: true, ..self.0 })
+    }
 }
 
 macro_rules! norm_methods {
@@ -179,7 +195,7 @@ macro_rules! norm_methods {
                 statistics: &NormStatistics<T>,
             ) -> Result<NormGradients<T>> {
                 let (dy, x) = (dy.into(), x.into());
-                let mut gradients = NormGradients::allocate(stream, self.0.kind.backward_op(), &self.0, x.shape())?;
+                let mut gradients = NormGradients::allocate(stream, self.0.kind.backward_op(), [self.0.weight, self.0.bias], x.shape())?;
                 self.backward_into(stream, dy, x, statistics, gradients.targets())?;
                 Ok(gradients)
             }

@@ -101,6 +101,8 @@ pub struct Spec<'a> {
     pub eps: f64,
     pub weight: Option<RawView<'a>>,
     pub bias: Option<RawView<'a>>,
+    /// Only a GroupNorm can have it.
+    pub has_silu: bool,
 }
 
 /// A norm that has been checked against its input.
@@ -109,11 +111,12 @@ pub struct Problem {
     pub norm: Norm,
     pub kind: Kind,
     pub sizes: Sizes,
+    pub has_silu: bool,
 }
 
 impl Spec<'_> {
     pub fn new(kind: Kind, eps: f64) -> Self {
-        Self { kind, eps, weight: None, bias: None }
+        Self { kind, eps, weight: None, bias: None, has_silu: false }
     }
 
     pub fn check(&self, call: &mut Call, x: &Operand) -> Result<Problem> {
@@ -138,7 +141,7 @@ impl Spec<'_> {
             root_eps: Scalar::new(self.eps.sqrt()),
             centred: self.kind.is_centred(),
         };
-        Ok(Problem { shape, norm, kind: self.kind, sizes })
+        Ok(Problem { shape, norm, kind: self.kind, sizes, has_silu: self.has_silu })
     }
 
     pub fn forward(
@@ -159,7 +162,7 @@ impl Spec<'_> {
                 Kind::Group { .. } => shape.is_better_split(call, &group::FORWARD, MOST_CACHED_GROUP_BYTES),
                 _ => shape.is_better_split(call, &norm::FORWARD, MOST_CACHED_BYTES),
             };
-            if !x.is_empty() && (is_too_wide || problem.has_channels_in_packs()) {
+            if !x.is_empty() && (is_too_wide || self.has_silu || problem.has_channels_in_packs()) {
                 return Launcher::new(&problem).forward(call, &x, &y);
             }
             if let Kind::Group { .. } = self.kind {
@@ -352,6 +355,7 @@ impl Backward {
     fn by_channel(mut self, call: &mut Call) -> Result<()> {
         let (shape, launcher) = (self.problem.shape, Launcher::new(&self.problem));
         if self.dx.is_none()
+            || self.problem.has_silu
             || self.problem.has_channels_in_packs()
             || !shape.is_resident(call, &group::BACKWARD)
         {

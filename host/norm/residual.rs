@@ -130,7 +130,8 @@ impl ResidualNorm<'_> {
         statistics: &NormStatistics<T>,
     ) -> Result<NormGradients<T>> {
         let (dy, sum, op) = (dy.into(), sum.into(), self.backward_op());
-        let mut gradients = NormGradients::allocate(stream, op, &self.spec, sum.shape())?;
+        let mut gradients =
+            NormGradients::allocate(stream, op, [self.spec.weight, self.spec.bias], sum.shape())?;
         gradients.dresidual = Some(stream.allocate(op, sum.shape())?);
         self.backward_into(stream, dy, dsum.map(Input::from), sum, statistics, gradients.targets())?;
         Ok(gradients)

@@ -1,13 +1,13 @@
 //! What norms give besides their output: statistics and gradients.
 
-use super::problem::{Kind, Spec};
+use super::problem::Kind;
 use crate::{Float, Gradient, Result, Stream, Tensor};
 use std::marker::PhantomData;
 use warpsmith_runtime::kit::{RawGradient, RawView};
 
 /// What a norm's forward pass saves for activations of type `T`: one value for each row, in f32 (f64 for f64).
 ///
-/// Both have the shape of the axes that are not normalised, which for GroupNorm is `[N, groups]`.
+/// Both have the shape of the axes that are not normalised, which for GroupNorm is `[N, groups]`, and for BatchNorm `[C]`.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct NormStatistics<T: Float> {
@@ -59,16 +59,16 @@ pub struct NormGradients<T> {
 }
 
 impl<T: Float> NormGradients<T> {
-    pub(super) fn allocate(stream: &Stream, op: &'static str, spec: &Spec, x: &[usize]) -> Result<Self> {
+    pub(super) fn allocate(
+        stream: &Stream,
+        op: &'static str,
+        [weight, bias]: [Option<RawView>; 2],
+        x: &[usize],
+    ) -> Result<Self> {
         let like = |parameter: Option<RawView>| {
             parameter.map(|view| stream.allocate(op, &view.layout().shape)).transpose()
         };
-        Ok(Self {
-            dx: stream.allocate(op, x)?,
-            dresidual: None,
-            dweight: like(spec.weight)?,
-            dbias: like(spec.bias)?,
-        })
+        Ok(Self { dx: stream.allocate(op, x)?, dresidual: None, dweight: like(weight)?, dbias: like(bias)? })
     }
 
     pub(super) fn targets(&mut self) -> NormGradientsMut<'_, T> {

@@ -29,6 +29,7 @@ pub struct Launcher {
     norm: Norm,
     /// With channels last.
     tiles: Option<columns::Tiles>,
+    has_silu: bool,
 }
 
 impl Launcher {
@@ -57,7 +58,7 @@ impl Launcher {
         let (partials, merged) = ([Global::NULL; 2], Global::NULL);
         let split =
             Split { channels, group_channels, channel_len, parts, part_len, by_channel, partials, merged };
-        Self { shape, groups, split, norm, tiles }
+        Self { shape, groups, split, norm, tiles, has_silu: problem.has_silu }
     }
 
     pub fn forward(mut self, call: &mut Call, x: &Operand, y: &Operand) -> Result<()> {
@@ -66,9 +67,14 @@ impl Launcher {
         let pass = |teams| ForwardArgs { teams, norm, x, y };
         // SAFETY: the operands have the shape's rows, and each launch writes all that the next one reads.
         unsafe {
-            self.sweep(call, (&rows::MOMENTS, &columns::MOMENTS), pass)?;
+            self.sweep(call, &rows::MOMENTS, &columns::MOMENTS, pass)?;
             self.merge(call, &merge::FORWARD, x, pass)?;
-            self.sweep(call, (&rows::FORWARD, &columns::FORWARD), pass)
+            self.sweep(
+                call,
+                if self.has_silu { &rows::FORWARD_SILU } else { &rows::FORWARD },
+                &columns::FORWARD,
+                pass,
+            )
         }
     }
 
@@ -83,12 +89,17 @@ impl Launcher {
         if dx.is_some() {
             self.make_room_to_merge(call)?;
         }
+        let [first, last] = if self.has_silu {
+            [&rows::SUMS_SILU, &rows::BACKWARD_SILU]
+        } else {
+            [&rows::SUMS, &rows::BACKWARD_BY_CHANNEL]
+        };
         // SAFETY: the operands have the shape's rows, and each launch writes all that the next one reads.
         unsafe {
-            self.sweep(call, (&rows::SUMS, &columns::SUMS), pass)?;
+            self.sweep(call, first, &columns::SUMS, pass)?;
             if dx.is_some() {
                 self.merge(call, &merge::BACKWARD, Rows::ABSENT, pass)?;
-                self.sweep(call, (&rows::BACKWARD_BY_CHANNEL, &columns::BACKWARD), pass)?;
+                self.sweep(call, last, &columns::BACKWARD, pass)?;
             }
         }
         sums.fold(call)
@@ -101,7 +112,7 @@ impl Launcher {
             self.make_room_to_merge(call)?;
             // SAFETY: the operands have the shape's rows, and the first launch writes all that the second reads.
             unsafe {
-                self.sweep(call, (&rows::SUMS, &columns::SUMS), pass)?;
+                self.sweep(call, &rows::SUMS, &columns::SUMS, pass)?;
                 self.merge(call, &merge::BACKWARD, Rows::ABSENT, pass)?;
             }
         }
@@ -147,7 +158,8 @@ impl Launcher {
     unsafe fn sweep<Pass>(
         &self,
         call: &mut Call,
-        (by_rows, by_columns): (&Family<rows::Args<Pass>, Mapping>, &Family<columns::Args<Pass>>),
+        by_rows: &Family<rows::Args<Pass>, Mapping>,
+        by_columns: &Family<columns::Args<Pass>, bool>,
         pass: impl Fn(Teams) -> Pass,
     ) -> Result<()> {
         let (split, element) = (self.split, self.shape.dtype.on_device());
@@ -160,9 +172,15 @@ impl Launcher {
         let geometry =
             Geometry::new(call.blocks(cut.items.div_ceil(1 << cut.across_log2))?, columns::THREADS);
         let args = Args { pass: pass(self.merging_teams().0), split, cut };
+        // The moments are the same with SiLU.
+        let is_fused = self.has_silu && by_columns.variants().any(|&is_fused| is_fused);
         // SAFETY: each row of each item goes to one thread, and the caller vouches for the rest.
         unsafe {
-            call.launch(by_columns.get(element, ()), geometry.with_shared_bytes(columns::SHARED_BYTES), &args)
+            call.launch(
+                by_columns.get(element, is_fused),
+                geometry.with_shared_bytes(columns::SHARED_BYTES),
+                &args,
+            )
         }
     }
 

@@ -22,6 +22,7 @@ pub mod norm;
 pub mod quantize;
 pub mod random;
 pub mod reduce;
+pub mod resample;
 pub mod rope;
 pub mod sample;
 pub mod softmax;
@@ -44,6 +45,7 @@ pub static ALL: &[&dyn warpsmith_blocks::kernel::Listed] = &[
     &matmul::dact::PASSES,
     &matmul::gated::PASSES,
     &norm::FAMILIES,
+    &norm::batch::FAMILIES,
     &norm::embedding::FAMILIES,
     &norm::fold::FAMILIES,
     &norm::group::FAMILIES,
@@ -52,6 +54,7 @@ pub static ALL: &[&dyn warpsmith_blocks::kernel::Listed] = &[
     &quantize::FAMILIES,
     &random::FAMILIES,
     &reduce::FAMILIES,
+    &resample::FAMILIES,
     &rope::FAMILIES,
     &rope::cache::FAMILIES,
     &sample::FAMILIES,

@@ -2,8 +2,10 @@
 
 mod adamw;
 mod attention;
+mod batch_norm;
 mod cache_write;
 mod cast;
+mod conv;
 mod copy;
 mod cross_entropy;
 mod cumsum;
@@ -22,6 +24,7 @@ mod quantize;
 mod random;
 mod range;
 mod reduce;
+mod resample;
 mod residual_norm;
 mod rope;
 mod row_ops;
@@ -41,8 +44,10 @@ const COVERED: &[&[&str]] = &[
     attention::FAMILIES,
     attention::fp8::FAMILIES,
     attention::planned::FAMILIES,
+    batch_norm::FAMILIES,
     cache_write::FAMILIES,
     cast::FAMILIES,
+    conv::FAMILIES,
     copy::FAMILIES,
     cross_entropy::FAMILIES,
     cumsum::FAMILIES,
@@ -71,6 +76,7 @@ const COVERED: &[&[&str]] = &[
     quantize::FAMILIES,
     random::FAMILIES,
     reduce::FAMILIES,
+    resample::FAMILIES,
     residual_norm::FAMILIES,
     rope::FAMILIES,
     sample::FAMILIES,

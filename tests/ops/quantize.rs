@@ -1,6 +1,6 @@
 use crate::support::{
     Array, Coverage, Families, Placed, Placement, SCALINGS, Tolerance, any_placement, assert_refused,
-    cover_on_each_device, scale_indices, seeded, streams,
+    assert_same_bits, cover_on_each_device, scale_indices, seeded, streams,
 };
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -67,6 +67,25 @@ fn check<T: Float>(coverage: &Coverage, shape: &[usize], scaling: Scaling, step:
             |error: &f32| F8E4M3::from_f32(exact as f32 * (1.0 + error) / scales.values[index] as f32);
         assert!(errors.iter().map(nearest).any(|want| want == got), "{context}: {exact} became {got:?}");
     }
+}
+
+#[test]
+fn each_value_is_its_number_over_its_scale_in_rows_that_blocks_share() -> Result<()> {
+    for (stream, shape) in
+        streams().iter().flat_map(|stream| [[2, 2100], [140, 4200]].map(|shape| (stream, shape)))
+    {
+        // Sixteenths of the largest have ties, and the other rows reach both ends of the range.
+        let magnitude = |index: usize| [1.0, 1e-30, 1e33, 1e-21][index / shape[1] % 4];
+        let numbers = Array::random::<f32>(&shape, 1).values.into_iter().enumerate();
+        let x = Vec::from_iter(numbers.map(|(index, x)| ((16.0 * x).round() * magnitude(index)) as f32));
+        let y = quantize_fp8(stream, &stream.upload(&x, shape)?, Scaling::RowBlocks)?;
+        let scales = stream.download(&y.scales)?;
+        let want = scale_indices(&shape, Scaling::RowBlocks)
+            .zip(&x)
+            .map(|(index, x)| F8E4M3::from_f32(x / scales[index]));
+        assert_same_bits(&stream.download(&y.values)?, &Vec::from_iter(want), "the values");
+    }
+    Ok(())
 }
 
 #[test]

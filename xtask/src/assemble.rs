@@ -18,6 +18,10 @@ const ALLOWED: &[(&[&str], &str)] = &[
         &["attention_planned_", "_head64"],
         "three blocks keep enough keys in flight, and have 168 registers each",
     ),
+    (
+        &["conv_gradient_", "_square"],
+        "the sums and the factors leave few registers for finding each row's pixel",
+    ),
     (&["group_norm_"], "each pack, or each element of an odd channel, finds and loads a weight of its own"),
     (&["norm_", "_f64_"], "each value takes two registers"),
     (&["norm_backward_"], "column sums fill the registers"),

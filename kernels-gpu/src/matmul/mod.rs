@@ -1,6 +1,7 @@
 //! Products of batches of matrices: the kit's [skeleton](warpsmith_blocks::gemm), with the epilogues of a linear layer
 //! and of its backward pass.
 
+pub mod conv;
 pub mod dact;
 pub mod gated;
 pub mod grouped;
@@ -30,6 +31,7 @@ pub static FAMILIES: &[&dyn Listed] = &[
     &SKINNY,
     &HOPPER_SKINNY,
     &FOLD,
+    &conv::FAMILIES,
     &dact::FAMILIES,
     &gated::FAMILIES,
     &grouped::FAMILIES,

@@ -1,6 +1,7 @@
 //! RMSNorm and LayerNorm, which differ only in whether rows are centred, and the steps that other norms
 //! share with them.
 
+pub mod batch;
 pub mod embedding;
 pub mod fold;
 pub mod group;

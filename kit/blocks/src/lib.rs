@@ -23,6 +23,7 @@ pub mod element;
 pub mod formula;
 pub mod gemm;
 pub mod ids;
+pub mod image;
 pub mod kernel;
 pub mod nest;
 pub mod octets;

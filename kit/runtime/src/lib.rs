@@ -28,6 +28,7 @@ mod scaled;
 mod stream;
 mod tensor;
 mod transfer;
+mod window;
 
 pub use activation::Activation;
 pub use copy::{copy, copy_into, fill};
@@ -46,6 +47,7 @@ pub use plan::Plan;
 pub use scaled::{Fp8Tensor, Fp8View, Fp8ViewMut, Scaling};
 pub use stream::Stream;
 pub use tensor::{Accumulate, Gradient, InPlace, Input, MAX_RANK, Tensor, View, ViewMut};
+pub use window::Window;
 
 /// For kernel authors. The built-in ops use nothing else.
 ///
@@ -62,6 +64,7 @@ pub mod kit {
     pub use crate::scaled::Fp8Operand;
     pub use crate::tensor::{Dims, Layout, RawGradient, RawView, broadcast_shapes};
     pub use crate::transfer::allocating;
+    pub use crate::window::Slide;
     pub use {warpsmith_blocks as blocks, warpsmith_simt as simt};
 }
 

@@ -22,6 +22,24 @@ pub struct TensorLayout {
     pub strides: [u64; 3],
     /// The tile's elements along the three inner axes.
     pub tile: [u32; 3],
+    /// With these, its axes are channels, columns, rows and images, and the map is for [`load_windows`](TensorMap::load_windows).
+    pub windows: Option<Windows>,
+}
+
+/// Where the windows of a convolution start in an image. Each pair is across, and then down.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Windows {
+    /// The first, from the first pixel.
+    pub first: [i8; 2],
+    /// The last, from the last pixel.
+    pub last: [i8; 2],
+    /// From each to the next: up to [`MOST_STRIDE`](Self::MOST_STRIDE).
+    pub strides: [u32; 2],
+}
+
+impl Windows {
+    /// The most that the hardware steps.
+    pub const MOST_STRIDE: u32 = 8;
 }
 
 impl TensorLayout {
@@ -86,7 +104,7 @@ impl TensorMap {
     ///
     /// # Panics
     ///
-    /// If `cuTensorMapEncodeTiled` would refuse the layout.
+    /// If the driver would refuse the layout.
     #[cfg(not(target_arch = "nvptx64"))]
     pub fn modelled(layout: &TensorLayout) -> Self {
         cpu::tma::encode(layout)
@@ -119,6 +137,22 @@ impl TensorMap {
                 in(reg32) barrier,
             ),
             cpu: cpu::tma::load(self, at, to, barrier, 1 << cpu::place().rank),
+        }
+    }
+
+    /// Starts loading a tile that has a row for each window, from the one that starts `at` some pixel on, through rows and
+    /// images. A row has the pixel that is so far from its window's start: at most 255 across and down.
+    pub fn load_windows<T: Plain>(&self, at: [i32; 4], offset: [u16; 2], to: Shared<T>, barrier: Mbarrier) {
+        let (to, barrier) = (to.address(), barrier.address());
+        forms! {
+            ptx: asm!(
+                "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes",
+                "[{}], [{}, {{{}, {}, {}, {}}}], [{}], {{{}, {}}};",
+                in(reg32) to, in(reg64) self,
+                in(reg32) at[0], in(reg32) at[1], in(reg32) at[2], in(reg32) at[3],
+                in(reg32) barrier, in(reg16) offset[0], in(reg16) offset[1], options(nostack),
+            ),
+            cpu: cpu::tma::load_windows(self, at, offset, to, barrier),
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod narrow;
 mod table;
+mod vision;
 
 use crate::support::{family_of, is_quick, is_unpooled, streams};
 use rand::SeedableRng;

@@ -1,6 +1,6 @@
 //! A call of every public op, on inputs that any number of streams can share.
 
-use super::narrow;
+use super::{narrow, vision};
 use crate::row_ops;
 use crate::support::{Array, bits};
 use warpsmith::*;
@@ -304,6 +304,8 @@ fn table<T: Float>(stream: &Stream, shape: [usize; 2]) -> Vec<Call> {
         narrow::experts(s, x, 8);
         narrow::experts(s, x, 7);
         narrow::fp8_cache(s, x, &inputs.ids);
+        vision::conv(s, x, 1, false); vision::conv(s, x, 1, true); vision::conv(s, x, 2, false); vision::conv(s, x, 16, true);
+        vision::pools(s, inputs.images()); vision::batch_norm(s, x, dy); vision::group_norm_silu(s, inputs.images());
 
         sum(s, x, None);
         sum(s, x, 0);

@@ -192,7 +192,7 @@ impl Layer {
     }
 
     /// Those that it would launch on dense operands.
-    fn kernels<T: Float>(&self, stream: &Stream) -> Vec<&'static str> {
+    pub fn kernels<T: Float>(&self, stream: &Stream) -> Vec<&'static str> {
         let [m, n, k] = self.size;
         let plan = stream.plan(|| {
             let by_k = matches!(self.weight, Weight::Plain { by_k: true });

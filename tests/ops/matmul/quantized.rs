@@ -50,7 +50,14 @@ fn every_kernel_matches_the_reference() {
 fn a_few_rows_in_any_division_of_the_work() {
     on_every_device(|coverage| {
         let wide = 256 * coverage.stream.device().multiprocessors() as usize;
-        for size in [[1, 40, 4200], [8, 40, 700], [20, 24, 1400], [2, wide / 4, 300], [3, wide + 8, 1400]] {
+        for size in [
+            [1, 40, 4200],
+            [8, 40, 700],
+            [20, 24, 1400],
+            [2, wide / 4, 300],
+            [3, wide + 8, 1400],
+            [7, 24, 9000],
+        ] {
             for ending in [Ending::Plain, Ending::Gated] {
                 Layer { ending, ..Layer::new(size, INT4) }.check::<bf16>(coverage);
             }

@@ -28,6 +28,29 @@ fn every_kernel_matches_the_reference() {
 }
 
 #[test]
+fn a_last_wave_that_is_cut_off_keeps_its_scales() {
+    on_every_device(|coverage| {
+        let device = coverage.stream.device();
+        // The executor has too few multiprocessors for Hopper's tiles to gain.
+        if !device.is_gpu() && *device != device.portable() {
+            return;
+        }
+        let lengths = [1, 2, 3, 4].map(|half_waves| half_waves * device.multiprocessors() as usize * 64 + 40);
+        let sizes = [1024, 2048, 4096].map(|k| [128, 256, 512].map(|n| lengths.map(|m| [m, n, k])));
+        let layers = sizes.into_iter().flatten().flatten().map(|size| Layer::new(size, Weight::Fp8([RowBlocks, Blocks])));
+        let is_cut = |layer: &Layer| {
+            layer
+                .kernels::<bf16>(coverage.stream)
+                .iter()
+                .filter(|name| name.starts_with("matmul_fp8"))
+                .count()
+                > 1
+        };
+        { layers }.find(is_cut).expect("some size is cut").check::<bf16>(coverage);
+    });
+}
+
+#[test]
 fn each_factor_may_have_any_scaling() {
     on_every_device(|coverage| {
         for (of_a, of_b) in SCALINGS.into_iter().flat_map(|of_a| SCALINGS.map(|of_b| (of_a, of_b))) {

@@ -16,6 +16,9 @@ pub const FAMILIES: &[&str] = &[
     "split_norm_backward_merge",
     "split_norm_backward",
     "split_group_norm_backward",
+    "split_group_norm_silu",
+    "split_group_norm_silu_sums",
+    "split_group_norm_silu_backward",
     "channels_last_moments",
     "channels_last_norm",
     "channels_last_sums",
@@ -80,9 +83,42 @@ fn check_channels_last<T: Float>(
     dbias.read(stream).assert_close(&reference.dbias(&dy), fine(scale), &context);
 }
 
+/// Both passes of a GroupNorm with SiLU on `[N, C, L]`, with its channels second and then last.
+fn check_silu<T: Float>(coverage: &Coverage, groups: usize, shape: [usize; 3]) {
+    let (stream, context) =
+        (coverage.stream, format!("{} {} {shape:?} with SiLU", coverage.stream.device(), T::DTYPE));
+    let ([x, dy], [weight, bias]) = (
+        [1, 2].map(|seed| Array::random::<T>(&shape, seed)),
+        [3, 4].map(|seed| Array::random::<T>(&shape[1..2], seed)),
+    );
+    let (reference, sigmoid) =
+        (Reference::new(Kind::Group { groups }, &x), |y: f64| 1.0 / (1.0 + (-y).exp()));
+    let plain = reference.y(Some(&weight), Some(&bias));
+    let inner = dy.zip(&plain, |dy, y| dy * sigmoid(y) * (1.0 + y * (1.0 - sigmoid(y))));
+    let upload = |array: &Array| stream.upload(&array.elements::<T>(), &array.shape).unwrap();
+    let (parameters, second) = ([&weight, &bias].map(upload), Array::clone as fn(&Array) -> Array);
+    let norm = GroupNorm::new(groups, EPS).weight(&parameters[0]).bias(&parameters[1]).silu();
+    for (norm, arranged) in [(norm, second), (norm.channels_last(), channels_last)] {
+        let [x, dy] = [&x, &dy].map(|array| upload(&arranged(array)));
+        let (y, statistics) = coverage.run(|| norm.forward_saving(stream, &x));
+        let gradients = coverage.run(|| norm.backward(stream, &dy, &x, &statistics));
+        let results = [
+            (y, arranged(&plain.map(|y| y * sigmoid(y))), 1.0),
+            (gradients.dx, arranged(&reference.dx(&inner, Some(&weight))), 2.0),
+            (gradients.dweight.unwrap(), reference.dweight(&inner), ((shape[0] * shape[2]) as f64).sqrt()),
+            (gradients.dbias.unwrap(), reference.dbias(&inner), ((shape[0] * shape[2]) as f64).sqrt()),
+        ];
+        for (found, want, scale) in results {
+            Array::download(stream, &found).assert_close(&want, Tolerance::of::<T>(scale), &context);
+        }
+    }
+}
+
 #[test]
 fn every_kernel_matches_the_reference() {
     fn check<T: Float>(coverage: &Coverage) {
+        check_silu::<T>(coverage, 2, [2, 8, 72]);
+        check_silu::<T>(coverage, 3, [3, 6, 5]);
         check_channels_last::<T>(coverage, 4, [2, 24, 700], Placement::Dense);
         if has_no_clusters(&coverage.stream) {
             for (kind, width) in [(LAYER, SPLIT_FROM), (RMS, SPLIT_FROM + 7)] {

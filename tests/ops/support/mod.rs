@@ -49,6 +49,22 @@ pub fn any_placement() -> impl Strategy<Value = Placement> {
     prop_oneof![select(&Placement::ALL[..]), arbitrary]
 }
 
+/// The second axis varies fastest, and the first slowest.
+pub const CHANNELS_LAST: Placement =
+    Placement::Arbitrary { keys: [4, 0, 3, 2, 1, 1, 1, 1], gaps: [0; 8], shift: 0 };
+
+/// A layout of images, which mostly has its channels last.
+pub fn any_image_placement() -> impl Strategy<Value = Placement> {
+    let padded =
+        Placement::Arbitrary { keys: [4, 0, 3, 2, 1, 1, 1, 1], gaps: [0, 8, 0, 0, 0, 0, 0, 0], shift: 8 };
+    prop_oneof![Just(CHANNELS_LAST), Just(padded), any_placement()]
+}
+
+/// A gradient that is overwritten, or that the pass `adds` to.
+pub fn target<T: warpsmith::Element>(gradient: &mut Placed<T>, adds: bool) -> warpsmith::Gradient<'_, T> {
+    if adds { warpsmith::Accumulate(gradient.view_mut()).into() } else { gradient.view_mut().into() }
+}
+
 /// A property test that tries the same `cases` in every run.
 pub fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }

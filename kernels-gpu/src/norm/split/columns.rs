@@ -1,7 +1,7 @@
 //! The passes over a tensor whose channels are columns, in whole packs. A thread goes down one pack of columns, and
 //! shares a part with others of its block.
 
-use super::Split;
+use super::{Split, activated, before_activation};
 use crate::norm::{BackwardArgs, ForwardArgs, standardised_value};
 use warpsmith_blocks::chunk::Chunk;
 use warpsmith_blocks::divisor::Divisor;
@@ -181,7 +181,7 @@ fn moments<T: Float, const V: usize>(args: &Args<ForwardArgs>) {
     });
 }
 
-fn forward<T: Float, const V: usize>(args: &Args<ForwardArgs>) {
+fn forward<T: Float, const V: usize, const FUSED: bool>(args: &Args<ForwardArgs>) {
     let (worker, split) = (Worker::<V>::of_second_pass(args), &args.split);
     let steps = worker.by_channel(|channel, group| {
         let [scale, shift, factor] = split.merged::<T::Real, _>(group);
@@ -190,37 +190,48 @@ fn forward<T: Float, const V: usize>(args: &Args<ForwardArgs>) {
     worker.for_each_row::<T, 1>([args.pass.x], |row, [x]| {
         let y = from_fn(|lane| {
             let [scale, shift, factor, bias] = steps[lane];
-            x[lane].fma(scale, -shift).fma(factor, bias)
+            activated::<T, FUSED>(x[lane].fma(scale, -shift).fma(factor, bias))
         });
         worker.at(args.pass.y.0, row).store(T::round(y));
     });
 }
 
-fn sums<T: Float, const V: usize>(args: &Args<BackwardArgs>) {
+fn sums<T: Float, const V: usize, const FUSED: bool>(args: &Args<BackwardArgs>) {
     let (worker, BackwardArgs { norm, x, dy, .. }) = (Worker::<V>::of_first_pass(args), &args.pass);
     let statistics = worker.by_channel(|_, group| norm.saved::<T::Real>(group));
+    let affine =
+        worker.by_channel(|channel, _| if FUSED { args.split.affine::<T>(channel) } else { Plain::ZEROED });
     let [mut along, mut total] = [[T::Real::ZERO; V]; 2];
     worker.for_each_row::<T, 2>([*x, *dy], |_, [x, dy]| {
-        along = from_fn(|lane| dy[lane].fma(standardised_value(x[lane], statistics[lane]), along[lane]));
+        let standard: [_; V] = from_fn(|lane| standardised_value(x[lane], statistics[lane]));
+        let dy: [_; V] =
+            from_fn(|lane| before_activation::<_, FUSED>(dy[lane], standard[lane], affine[lane]));
+        along = from_fn(|lane| dy[lane].fma(standard[lane], along[lane]));
         total = from_fn(|lane| total[lane] + dy[lane]);
     });
     let own = from_fn(|lane| [along[lane], total[lane]]);
     worker.store_partials(own, |members| [members.sum(|own, _| own[0]), members.sum(|own, _| own[1])]);
 }
 
-fn backward<T: Float, const V: usize>(args: &Args<BackwardArgs>) {
+fn backward<T: Float, const V: usize, const FUSED: bool>(args: &Args<BackwardArgs>) {
     let (worker, BackwardArgs { norm, x, dy, dx, .. }) = (Worker::<V>::of_second_pass(args), &args.pass);
     let steps = worker.by_channel(|channel, group| {
         (
             norm.saved::<T::Real>(group),
             args.split.merged::<T::Real, 2>(group),
-            args.split.weight::<T>(channel),
+            [
+                args.split.weight::<T>(channel),
+                if FUSED { args.split.bias::<T>(channel) } else { T::Real::ZERO },
+            ],
         )
     });
     worker.for_each_row::<T, 2>([*x, *dy], |row, [x, dy]| {
         let mut gradient: [_; V] = from_fn(|lane| {
-            let (statistics @ [_, rstd], [along, shift], weight) = steps[lane];
-            standardised_value(x[lane], statistics).fma(-along, dy[lane].fma(weight, -shift)) * rstd
+            let (statistics @ [_, rstd], [along, shift], affine) = steps[lane];
+            let standard = standardised_value(x[lane], statistics);
+            standard
+                .fma(-along, before_activation::<_, FUSED>(dy[lane], standard, affine).fma(affine[0], -shift))
+                * rstd
         });
         let at = worker.at::<T>(dx.rows, row);
         if dx.accumulate {
@@ -234,35 +245,35 @@ fn backward<T: Float, const V: usize>(args: &Args<BackwardArgs>) {
 kernels! {
     #![list(FAMILIES)]
 
-    /// Each part's mean, and the sum of its squared distances from that.
-    MOMENTS = "channels_last_moments": Family<Args<ForwardArgs>, ()> {
+    /// Each part's mean, and the sum of its squared distances from that. In all these, a variant says whether it has SiLU.
+    MOMENTS = "channels_last_moments": Family<Args<ForwardArgs>, bool> {
         types: [f16, bf16, f32, f64],
-        variants: [packed = ()],
+        variants: [packed = false],
         bounds: Bounds { blocks_per_sm: 3, ..BOUNDS },
         body: moments::<T, { T::TYPE.lanes() }>,
     }
 
     /// `y`.
-    FORWARD = "channels_last_norm": Family<Args<ForwardArgs>, ()> {
+    FORWARD = "channels_last_norm": Family<Args<ForwardArgs>, bool> {
         types: [f16, bf16, f32, f64],
-        variants: [packed = ()],
+        variants: [packed = false, silu = true],
         bounds: Bounds { blocks_per_sm: 3, ..BOUNDS },
-        body: forward::<T, { T::TYPE.lanes() }>,
+        body: forward::<T, { T::TYPE.lanes() }, VARIANT>,
     }
 
     /// Each part's sums of `dy * standard` and of `dy`.
-    SUMS = "channels_last_sums": Family<Args<BackwardArgs>, ()> {
+    SUMS = "channels_last_sums": Family<Args<BackwardArgs>, bool> {
         types: [f16, bf16, f32, f64],
-        variants: [packed = ()],
+        variants: [packed = false, silu = true],
         bounds: BOUNDS,
-        body: sums::<T, { T::TYPE.lanes() }>,
+        body: sums::<T, { T::TYPE.lanes() }, VARIANT>,
     }
 
     /// `dx`.
-    BACKWARD = "channels_last_norm_backward": Family<Args<BackwardArgs>, ()> {
+    BACKWARD = "channels_last_norm_backward": Family<Args<BackwardArgs>, bool> {
         types: [f16, bf16, f32, f64],
-        variants: [packed = ()],
+        variants: [packed = false, silu = true],
         bounds: BOUNDS,
-        body: backward::<T, { T::TYPE.lanes() }>,
+        body: backward::<T, { T::TYPE.lanes() }, VARIANT>,
     }
 }

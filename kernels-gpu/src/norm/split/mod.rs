@@ -13,6 +13,7 @@ pub mod columns;
 pub mod merge;
 pub mod rows;
 
+use warpsmith_blocks::activation::{Activation, silu_derivative};
 use warpsmith_blocks::divisor::Divisor;
 use warpsmith_blocks::element::Float;
 use warpsmith_blocks::kernel::Listed;
@@ -47,6 +48,16 @@ pub struct Split {
     pub partials: [Global<u8>; 2],
     /// What the last launch needs of each group.
     pub merged: Global<u8>,
+}
+
+/// `y`, or its SiLU in a kernel that is `FUSED` with that.
+fn activated<T: Float, const FUSED: bool>(y: T::Real) -> T::Real {
+    if FUSED { Activation::Silu.apply([y], size_of::<T>() == 2)[0] } else { y }
+}
+
+/// The gradient of the norm's own result, which is worked out again in such a kernel.
+fn before_activation<R: Real, const FUSED: bool>(dy: R, standard: R, [weight, bias]: [R; 2]) -> R {
+    if FUSED { dy * silu_derivative(standard.fma(weight, bias)) } else { dy }
 }
 
 /// The arguments of a launch.
@@ -91,6 +102,10 @@ impl Split {
 
     fn weight<T: Float>(&self, channel: usize) -> T::Real {
         self.by_channel[0].get::<T>(channel, true, T::Real::ONE)
+    }
+
+    fn affine<T: Float>(&self, channel: usize) -> [T::Real; 2] {
+        [self.weight::<T>(channel), self.bias::<T>(channel)]
     }
 
     fn bias<T: Float>(&self, channel: usize) -> T::Real {

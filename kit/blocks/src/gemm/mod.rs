@@ -7,10 +7,11 @@
 //! | [`Epilogue`] | what becomes of the sums | [`hopper::Direct`] or [`hopper::Staged`] of it | itself |
 //!
 //! [`gated`] is such a choice, and [`skinny`] a kernel of its own for a few rows, with the same schedules and epilogues.
-//! [`scaled`] multiplies FP8, and [`quantized`] unpacks a weight of 4 or 8 bits.
+//! [`scaled`] multiplies FP8, and [`quantized`] unpacks a weight of 4 or 8 bits. [`conv`] has the loaders of a convolution.
 //! With split-K the kernels leave partial sums, and [`fold`] adds those and runs the epilogue.
 //! [`matmul_formulas!`](crate::matmul_formulas) declares all kernels of an epilogue that is only a formula.
 
+pub mod conv;
 pub mod epilogue;
 pub mod fold;
 pub mod gated;

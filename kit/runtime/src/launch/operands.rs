@@ -4,6 +4,7 @@ use crate::DType;
 use crate::call::Operand;
 use crate::tensor::Layout;
 use warpsmith_blocks::gemm::epilogue::Matrix;
+use warpsmith_blocks::image::Images;
 use warpsmith_blocks::output::Output;
 use warpsmith_blocks::row::{Form, Parameter};
 use warpsmith_blocks::tile::ROW_BYTES;
@@ -18,6 +19,20 @@ impl Operand {
         let mut strides = [0; 4];
         strides[4 - self.rank()..].copy_from_slice(&self.layout.strides);
         Matrix { start: self.pointer(), strides, wide: self.dtype != factors }
+    }
+
+    /// As images, whose four axes are in the order `[N, H, W, C]`.
+    #[inline]
+    pub fn images(&self) -> Images {
+        Images { start: self.pointer(), strides: std::array::from_fn(|axis| self.layout.strides[axis]) }
+    }
+
+    /// Whether its last axis consists of aligned groups of so many neighbours, which is a power of two.
+    pub fn has_whole_packs(&self, pack: usize) -> bool {
+        let mut axes = self.layout.axes().rev();
+        matches!(axes.next(), Some((size, 1)) if size.is_multiple_of(pack))
+            && axes.all(|(size, stride)| size == 1 || stride.is_multiple_of(pack))
+            && self.address().is_multiple_of((pack * self.dtype.size()) as u64)
     }
 
     /// Floats whose type the kernel learns at run time, from the first on.
@@ -57,6 +72,7 @@ impl Operand {
             sizes: [shape[3], outer[0].0, outer[1].0, outer[2].0].map(|size| size as u64),
             strides: outer.map(|(_, stride)| (stride * size) as u64),
             tile: [ROW_BYTES / size as u32, rows, 1],
+            windows: None,
         }
     }
 

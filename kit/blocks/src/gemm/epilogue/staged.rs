@@ -129,7 +129,7 @@ impl<T: Float, Sums: Fn(usize) -> [T::Real; W], const W: usize, const G: usize, 
         let groups = match self.kinds[index] {
             Kind::Rows => input.get::<T, W, G>(run),
             Kind::Columns if input.is_present() => {
-                [input.get::<T, W, 1>(Run { first: [0, 0, 0, run.first[3]], ..run })[0]; G]
+                [input.get::<T, W, 1>(Run { first: [0, run.first[1], 0, run.first[3]], ..run })[0]; G]
             }
             Kind::Columns => [[-T::Real::ZERO; W]; G],
             Kind::PerRow => input.load::<T::Real, 1, G>(run).each(|[value]| [value; W]),

@@ -27,6 +27,8 @@ impl Shape {
     pub const COOPERATIVE_SQUARE: Self = Self { is_ping_pong: false, ..Self::SQUARE };
     /// For results with too few squares to go round.
     pub const SMALL: Self = Self { rows: 64, columns: 128, slots: 2, is_ping_pong: true };
+    /// For many rows of few columns.
+    pub const TALL: Self = Self { rows: 128, columns: 64, slots: 2, is_ping_pong: true };
     /// For the smallest results.
     pub const TINY: Self = Self { rows: 64, columns: 64, slots: 2, is_ping_pong: true };
 

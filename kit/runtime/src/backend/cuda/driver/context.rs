@@ -164,6 +164,33 @@ impl Context {
             L2_PROMOTION_128_BYTES
         };
         let mut map = Aligned(TensorMap([0; 16]));
+        if let Some(windows) = layout.windows {
+            let ([first, last], steps) = (
+                [windows.first, windows.last].map(|corner| corner.map(i32::from)),
+                [1, windows.strides[0], windows.strides[1], 1],
+            );
+            // SAFETY: the arrays have the lengths that rank 4 asks for, and the map is aligned.
+            let status = unsafe {
+                (self.driver.cuTensorMapEncodeIm2col)(
+                    (&raw mut map).cast(),
+                    element,
+                    4,
+                    layout.address,
+                    layout.sizes.as_ptr(),
+                    layout.strides.as_ptr(),
+                    first.as_ptr(),
+                    last.as_ptr(),
+                    tile[0],
+                    tile[1],
+                    steps.as_ptr(),
+                    NO_INTERLEAVE,
+                    SWIZZLE_128_BYTES,
+                    promotion,
+                    FILL_ZEROS,
+                )
+            };
+            return self.driver.check("cuTensorMapEncodeIm2col", status).map(|()| map.0);
+        }
         // SAFETY: the arrays have the lengths that rank 4 asks for, and the map is aligned.
         let status = unsafe {
             (self.driver.cuTensorMapEncodeTiled)(

@@ -112,6 +112,9 @@ table! {
     cuLaunchKernelEx(*const LaunchConfig, Handle, *mut *const (), *mut c_void) = c"cuLaunchKernelEx" in 12000;
     cuTensorMapEncodeTiled(*mut c_void, u32, u32, u64, *const u64, *const u64, *const u32, *const u32, u32, u32, u32, u32)
         = c"cuTensorMapEncodeTiled" in 12000;
+    cuTensorMapEncodeIm2col(
+        *mut c_void, u32, u32, u64, *const u64, *const u64, *const c_int, *const c_int, u32, u32, *const u32, u32, u32, u32, u32
+    ) = c"cuTensorMapEncodeIm2col" in 12000;
 
     cuMemGetInfo_v2(*mut usize, *mut usize);
     cuMemAllocAsync(*mut u64, usize, Handle);

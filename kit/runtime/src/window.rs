@@ -1,16 +1,14 @@
-//! The sliding window of a convolution.
+//! The sliding window of a convolution or a pool.
 
-use warpsmith_blocks::divisor::Divisor;
-use warpsmith_kernels::im2col::Span;
-use warpsmith_runtime::{Error, Result};
+use crate::{Error, Result};
 
 /// Below it, no arithmetic on coordinates overflows.
 const MAX_PADDED: usize = 1 << 56;
 
-/// The window that [`im2col`](crate::im2col) slides over an image. Each pair is height, then width.
+/// The window that `im2col` or a pool slides over an image. Each pair is height, then width.
 ///
 /// ```
-/// # use warpsmith::*;
+/// # use warpsmith_runtime::*;
 /// let window = Window::new([3, 3]).stride([2, 2]).padding([1, 1]);
 /// assert_eq!(window.output_size([56, 28])?, [28, 14]);
 /// # Ok::<(), Error>(())
@@ -51,40 +49,75 @@ impl Window {
     ///
     /// If the image is empty, the kernel, stride or dilation has a 0, or the window is larger than the padded image.
     pub fn output_size(&self, size: [usize; 2]) -> Result<[usize; 2]> {
-        Ok(self.spans("output_size", size)?.map(|span| span.windows.get()))
+        Ok(Slide::of("output_size", *self, size)?.map(|slide| slide.windows))
     }
+}
 
-    pub(super) fn spans(&self, op: &'static str, size: [usize; 2]) -> Result<[Span; 2]> {
-        let named =
-            [("kernel", self.kernel), ("stride", self.stride), ("dilation", self.dilation), ("image", size)];
+/// A [`Window`] along one axis of an image.
+#[derive(Clone, Copy, Debug)]
+pub struct Slide {
+    /// Pixels.
+    pub size: usize,
+    /// Taps in a window.
+    pub kernel: usize,
+    /// Pixels from one window to the next.
+    pub stride: usize,
+    /// Zeros at either end.
+    pub padding: usize,
+    /// Pixels from one tap to the next.
+    pub dilation: usize,
+    /// The number of windows.
+    pub windows: usize,
+}
+
+impl Slide {
+    /// Down and across an image of `size`. The errors are those of [`Window::output_size`], for `op`.
+    pub fn of(op: &'static str, window: Window, size: [usize; 2]) -> Result<[Self; 2]> {
+        let named = [
+            ("kernel", window.kernel),
+            ("stride", window.stride),
+            ("dilation", window.dilation),
+            ("image", size),
+        ];
         if let Some((name, pair)) = named.into_iter().find(|(_, pair)| pair.contains(&0)) {
             return Err(Error::invalid(op, name, "sizes of at least 1", format!("{pair:?}")));
         }
-        let padded = [0, 1].map(|axis| self.padding[axis].saturating_mul(2).saturating_add(size[axis]));
+        let padded = [0, 1].map(|axis| window.padding[axis].saturating_mul(2).saturating_add(size[axis]));
         if padded.iter().any(|&padded| padded > MAX_PADDED) {
-            let found = format!("{size:?} with padding {:?}", self.padding);
+            let found = format!("{size:?} with padding {:?}", window.padding);
             return Err(Error::invalid(op, "image", "at most 2^56 pixels a side", found));
         }
-        let reach =
-            [0, 1].map(|axis| (self.kernel[axis] - 1).saturating_mul(self.dilation[axis]).saturating_add(1));
+        let reach = [0, 1]
+            .map(|axis| (window.kernel[axis] - 1).saturating_mul(window.dilation[axis]).saturating_add(1));
         if reach[0] > padded[0] || reach[1] > padded[1] {
             let expected = format!("one within the padded image's {padded:?}");
             return Err(Error::invalid(op, "window", expected, format!("one that spans {reach:?}")));
         }
         Ok([0, 1].map(|axis| {
             // A step that is too long to be taken can be any such step.
-            let [stride, dilation] = [self.stride, self.dilation].map(|step| step[axis].min(padded[axis]));
-            let common = greatest_common_divisor(stride, dilation);
-            Span {
-                size: Divisor::new(size[axis]),
-                kernel: Divisor::new(self.kernel[axis]),
-                stride: Divisor::new(stride),
-                windows: Divisor::new((padded[axis] - reach[axis]) / stride + 1),
-                padding: self.padding[axis],
+            let [stride, dilation] =
+                [window.stride, window.dilation].map(|step| step[axis].min(padded[axis]));
+            let (size, kernel, padding) = (size[axis], window.kernel[axis], window.padding[axis]);
+            Self {
+                size,
+                kernel,
+                stride,
+                padding,
                 dilation,
-                period: [stride / common, dilation / common],
+                windows: (padded[axis] - reach[axis]) / stride + 1,
             }
         }))
+    }
+
+    /// The pixels from a window's first tap to its last.
+    pub fn reach(&self) -> usize {
+        (self.kernel - 1) * self.dilation + 1
+    }
+
+    /// From one tap that reads a pixel to the next that does: how many taps on, and how many windows back.
+    pub fn period(&self) -> [usize; 2] {
+        let common = greatest_common_divisor(self.stride, self.dilation);
+        [self.stride / common, self.dilation / common]
     }
 }
 

@@ -1,16 +1,12 @@
 //! Unfolding images into columns, so that a convolution is a matmul, and folding them back.
 
-mod window;
-
-pub use window::Window;
-
-use crate::{Element, Error, Float, Gradient, Result, Stream, Tensor, View, ViewMut};
+use crate::{Element, Error, Float, Gradient, Result, Stream, Tensor, View, ViewMut, Window};
 use warpsmith_blocks::divisor::Divisor;
 use warpsmith_blocks::walk::Width;
 use warpsmith_kernels::im2col::{
     Ahead, Args, FOLD, Planes, Span, THREADS, UNFOLD, planes_a_thread, windows_a_thread,
 };
-use warpsmith_runtime::kit::{Call, Dims, Layout, Operand, RawGradient, RawView, allocating};
+use warpsmith_runtime::kit::{Call, Dims, Layout, Operand, RawGradient, RawView, Slide, allocating};
 use warpsmith_simt::Geometry;
 
 /// Threads for each multiprocessor that keep it busy for some waves.
@@ -162,7 +158,12 @@ impl Unfolding {
         let &[batch, channels, height, width] = images else {
             return Err(Error::invalid(op, name, "shape [N, C, H, W]", Dims::from(images)));
         };
-        let spans = window.spans(op, [height, width])?;
+        let spans =
+            Slide::of(op, window, [height, width])?.map(|slide @ Slide { padding, dilation, .. }| {
+                let [size, kernel, stride, windows] =
+                    [slide.size, slide.kernel, slide.stride, slide.windows].map(Divisor::new);
+                Span { size, kernel, stride, windows, padding, dilation, period: slide.period() }
+            });
         let ([kh, kw], [down, across]) =
             (spans.map(|span| span.kernel.get()), spans.map(|span| span.windows.get()));
         // Refuses sizes whose product is too large.
