@@ -311,6 +311,20 @@ mod tests {
     }
 
     #[test]
+    fn fp8_is_cut_only_between_blocks_of_scales() {
+        let sizes =
+            (1..24).flat_map(|m| (1..24).flat_map(move |n| [1024, 4096].map(|k| [m * 264, n * 200, k])));
+        let cuts =
+            Vec::from_iter(sizes.filter_map(|size| {
+                Some((size, h100_task(Type::E4m3, size, Finish::Direct).choose().parts?))
+            }));
+        assert!(
+            !cuts.is_empty() && cuts.iter().all(|(_, parts)| parts.first % scaled::BLOCK as usize == 0),
+            "{cuts:?}"
+        );
+    }
+
+    #[test]
     fn large_products_take_the_largest_tile_whole() {
         for size in [2048, 4096, 8192] {
             assert_eq!(on_h100(Type::Bf16, [size; 3], Finish::Direct), (Tile::Hopper(Shape::WIDE, 2), 1));

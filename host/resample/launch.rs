@@ -7,13 +7,17 @@ use warpsmith_blocks::kernel::Family;
 use warpsmith_blocks::walk::Width;
 use warpsmith_kernels::resample::axis::{Axis, Rule};
 use warpsmith_kernels::resample::{
-    Args, BROAD, DEEP, MAX, MAX_BACKWARD, MAX_TAPS, MAXIMUM, SLIM, SUM, SUM_BACKWARD, Share, THREADS,
+    Args, BROAD, DEEP, MAX, MAX_BACKWARD, MAX_TAPS, MAXIMUM, MIDDLING, SLIM, SUM, SUM_BACKWARD, Share,
+    THREADS, planes,
 };
 use warpsmith_runtime::kit::{Call, Operand};
 use warpsmith_simt::Geometry;
 
 /// From so many taps on, an average goes across and then down, which has more threads.
 const MANY_TAPS: u64 = 256;
+
+const MOST_BAND_ROWS: usize = 16;
+const MOST_BANDS: usize = u16::MAX as usize;
 
 type Kernels = Family<Args, (Width, Share)>;
 
@@ -41,7 +45,8 @@ fn scratch(
 pub fn weighted_sum(call: &mut Call, axes: [Axis; 2], x: &Operand, y: &Operand) -> Result<()> {
     let taps =
         axes.map(|axis| if matches!(axis.rule, Rule::Window | Rule::Adaptive) { axis.kernel } else { 1 });
-    let share = |taps: u32| if taps as usize > 2 * BROAD.1 { DEEP } else { BROAD };
+    let share =
+        |taps: u32| [BROAD, MIDDLING].into_iter().find(|share| taps as usize <= share.1).unwrap_or(DEEP);
     if taps.contains(&1) || u64::from(taps[0]) * u64::from(taps[1]) < MANY_TAPS {
         return launch(call, (&SUM, share(taps[1])), axes, [x, y], None);
     }
@@ -53,7 +58,13 @@ pub fn weighted_sum(call: &mut Call, axes: [Axis; 2], x: &Operand, y: &Operand) 
 }
 
 pub fn weighted_sum_backward(call: &mut Call, axes: [Axis; 2], dy: &Operand, dx: &Operand) -> Result<()> {
-    launch(call, (&SUM_BACKWARD, BROAD), axes, [dy, dx], None)
+    launch(
+        call,
+        (&SUM_BACKWARD, if axes[1].usual_readers() as usize > BROAD.1 { MIDDLING } else { BROAD }),
+        axes,
+        [dy, dx],
+        None,
+    )
 }
 
 pub fn maximum(call: &mut Call, axes: [Axis; 2], x: &Operand, y: &Operand) -> Result<()> {
@@ -68,7 +79,14 @@ pub fn maximum_backward(call: &mut Call, axes: [Axis; 2], [dy, x, dx]: [&Operand
     launch(call, (&MAX_BACKWARD, SLIM), axes, [dy, dx], Some(&taps))
 }
 
-/// With a thread for each place of `to`, in each of its shares.
+/// Into how many bands to cut so many `rows`, where each takes so many `blocks` and the device has `room` for so many at a time.
+fn bands(rows: usize, blocks: usize, room: usize) -> usize {
+    // Finding its columns costs a thread about as much as one more row.
+    let time = |&band: &usize| (rows.div_ceil(band) * blocks).div_ceil(room) * (band + 1);
+    rows.div_ceil((1..=MOST_BAND_ROWS).min_by_key(time).unwrap_or(1)).min(MOST_BANDS)
+}
+
+/// With a thread for each column of `to`, in each of its shares and each band of rows.
 fn launch(
     call: &mut Call,
     (family, share): (&Kernels, Share),
@@ -76,10 +94,13 @@ fn launch(
     [from, to]: [&Operand; 2],
     taps: Option<&Operand>,
 ) -> Result<()> {
-    let (element, shape, planes) = (from.dtype.on_device(), to.shape(), share.0);
+    let (element, shape) = (from.dtype.on_device(), to.shape());
+    if to.is_empty() {
+        return Ok(());
+    }
     let is_packed = [from, to].into_iter().chain(taps).all(|images| images.has_whole_packs(element.lanes()));
     let (width, is_planar) = (if is_packed { Width::Packed } else { Width::Single }, is_planar(to));
-    let (mut images, mut packs) = (shape[0], shape[3] / width.lanes(element));
+    let (mut images, mut packs, planes) = (shape[0], shape[3] / width.lanes(element), planes((width, share)));
     // Planes in several images leave neighbouring threads neighbouring channels.
     let next_plane = if images.is_multiple_of(planes) || images > 2 * planes || packs == 1 {
         images = images.div_ceil(planes);
@@ -88,6 +109,10 @@ fn launch(
         packs = packs.div_ceil(planes);
         [0, (packs * width.lanes(element)) as u32]
     };
+    let sweep = Sweep::new(if is_planar { [shape[2], packs] } else { [packs, shape[2]] }, images);
+    let (kernel, blocks) = (family.get(element, (width, share)), sweep.count().div_ceil(THREADS as usize));
+    let bands =
+        bands(shape[1], blocks, (kernel.entry().bounds.blocks_per_sm * call.multiprocessors()) as usize);
     let args = Args {
         from: from.images(),
         to: to.images(),
@@ -95,15 +120,13 @@ fn launch(
         taps: taps.unwrap_or(from).images(),
         has_many_taps: taps.is_some_and(|taps| taps.dtype == DType::U32),
         axes,
-        sweep: Sweep::new(
-            if is_planar { [shape[2], shape[1], packs] } else { [packs, shape[2], shape[1]] },
-            images,
-        ),
+        sweep,
+        band: shape[1].div_ceil(bands) as u32,
         is_planar,
         planes: [shape[0] as u32, shape[3] as u32],
         next_plane,
     };
-    let geometry = Geometry::new(call.blocks(args.sweep.count().div_ceil(THREADS as usize))?, THREADS);
+    let geometry = Geometry::new((call.blocks(blocks)?, bands as u32, 1), THREADS);
     // SAFETY: the axes keep to the operands' sizes, and each element of `to` is one thread's.
-    unsafe { call.launch(family.get(element, (width, share)), geometry, &args) }
+    unsafe { call.launch(kernel, geometry, &args) }
 }

@@ -188,6 +188,7 @@ fn every_kernel_matches_the_reference_with_the_same_bits_in_each_layout() {
             Kind::Adaptive([4, 3]),
             Kind::Nearest([23, 40]),
             Kind::Bilinear([36, 13], false),
+            Kind::Bilinear([5, 90], true),
         ];
         for kind in kinds {
             let [last, dense] = [CHANNELS_LAST, Placement::Dense]

@@ -2,6 +2,7 @@
 
 use warpsmith_blocks::divisor::{Divisor, ShortDivisor};
 use warpsmith_blocks::real::Real;
+use warpsmith_simt::compact::Each;
 
 /// `(index * factor + offset) / divisor`, or 0 where that would be less.
 #[derive(Clone, Copy)]
@@ -68,18 +69,22 @@ pub struct Axis {
     pub counts_padding: bool,
 }
 
-/// The pixels of one output.
+/// The pixels of one output, or the outputs that may read one pixel.
 #[derive(Clone, Copy)]
 pub(super) struct Reach<R> {
     pub first: u32,
     pub count: u32,
     /// That of the first, and that of any other.
-    weights: [R; 2],
+    pub weights: [R; 2],
     /// What their weighted sum is divided by.
     pub divisor: R,
 }
 
 impl<R: Real> Reach<R> {
+    pub fn even(first: u32, count: u32, divisor: u32) -> Self {
+        Self { first, count, weights: [R::ONE; 2], divisor: R::of(divisor.into()) }
+    }
+
     pub fn weight(&self, tap: u32) -> R {
         if tap == 0 { self.weights[0] } else { self.weights[1] }
     }
@@ -87,12 +92,7 @@ impl<R: Real> Reach<R> {
 
 impl Axis {
     pub(super) fn reach<R: Real>(&self, output: u32) -> Reach<R> {
-        let even = |first, count: u32, divisor: u32| Reach {
-            first,
-            count,
-            weights: [R::ONE; 2],
-            divisor: R::of(divisor.into()),
-        };
+        let even = Reach::even;
         match self.rule {
             Rule::Window => {
                 // In the padded image.
@@ -125,8 +125,8 @@ impl Axis {
         ((output as f32 * self.scale) as u32).min(self.pixels - 1)
     }
 
-    /// The first output that may read `pixel`, and how many may.
-    pub(super) fn readers(&self, pixel: u32) -> (u32, u32) {
+    /// The outputs that may read `pixel`.
+    pub(super) fn readers<R: Real>(&self, pixel: u32) -> Reach<R> {
         let bound = |side: usize| {
             let mut output = self.readers[side].at(pixel).0.min(self.outputs);
             if self.rule == Rule::Nearest {
@@ -142,13 +142,28 @@ impl Axis {
             output
         };
         let first = bound(0);
-        (first, bound(1).saturating_sub(first))
+        Reach::even(first, bound(1).saturating_sub(first), 1)
     }
 
-    /// Which of the taps of `output` reads `pixel`, if one does, and the share that it has in the result.
-    pub(super) fn tap<R: Real>(&self, output: u32, pixel: u32) -> (Option<u32>, R) {
+    /// The [`reach`](Self::reach), with its divisor in its weights.
+    pub(super) fn shares<R: Real>(&self, output: u32) -> Reach<R> {
         let reach = self.reach::<R>(output);
+        Reach {
+            weights: reach.weights.each(|weight| weight * reach.divisor.recip()),
+            divisor: R::ONE,
+            ..reach
+        }
+    }
+
+    /// Which of the taps of a `reach` reads `pixel`, if one does.
+    pub(super) fn tap<R>(&self, reach: &Reach<R>, pixel: u32) -> Option<u32> {
         let (tap, between) = self.dilation.div_rem(pixel.wrapping_sub(reach.first).min(i32::MAX as u32));
-        ((between == 0 && tap < reach.count).then_some(tap), reach.weight(tap) * reach.divisor.recip())
+        (between == 0 && tap < reach.count).then_some(tap)
+    }
+
+    /// How many outputs read a pixel in the middle.
+    pub fn usual_readers(&self) -> u32 {
+        let middle = (self.pixels / 2).saturating_sub(1)..self.pixels.min(self.pixels / 2 + 1);
+        middle.map(|pixel| self.readers::<f32>(pixel).count).max().unwrap_or(0)
     }
 }

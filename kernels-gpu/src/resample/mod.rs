@@ -1,12 +1,14 @@
 //! Pooling and upsampling. Each output is a weighted sum of a rectangle of pixels, or their maximum, and each pixel's gradient
 //! is gathered from the outputs that read it.
 //!
-//! Finding those takes more instructions than a pack's arithmetic, so a thread has the same place in several *planes*: packs
-//! of channels, in one image or in several.
+//! A thread has the same places in several *planes*: packs of channels, in one image or in several.
 
 pub mod axis;
+mod walk;
 
 use axis::Axis;
+use core::marker::PhantomData;
+use walk::{Gather, walk};
 use warpsmith_blocks::element::{Element, Float};
 use warpsmith_blocks::image::{Images, Sweep};
 use warpsmith_blocks::kernels;
@@ -14,7 +16,7 @@ use warpsmith_blocks::output::{Output, load_pack, store_pack};
 use warpsmith_blocks::real::{Real, select};
 use warpsmith_blocks::walk::Width;
 use warpsmith_simt::compact::{Each, from_fn};
-use warpsmith_simt::{Arch, Bounds, Global, Plain};
+use warpsmith_simt::{Arch, Bounds, Global, Plain, thread};
 
 /// Threads in a block.
 pub const THREADS: u32 = 128;
@@ -22,14 +24,21 @@ const BOUNDS: Bounds = Bounds::new(Arch::Sm80, THREADS, 4);
 
 /// A thread's planes, and the taps of a row that it loads together.
 pub type Share = (usize, usize);
-/// For a small rectangle.
+/// For a rectangle with short rows.
 pub const BROAD: Share = (4, 2);
-/// For one with long rows.
+/// For longer ones.
+pub const MIDDLING: Share = (2, 4);
+/// For long ones.
 pub const DEEP: Share = (1, 8);
 /// For a maximum, which keeps its place too.
 pub const MAXIMUM: Share = (2, 3);
 /// For its gradient, which loads those places beside `dy`.
 pub const SLIM: Share = (2, 2);
+
+/// Single channels leave room for more planes.
+pub const fn planes((width, (planes, _)): (Width, Share)) -> usize {
+    if matches!(width, Width::Single) && planes > 1 { 2 * planes } else { planes }
+}
 
 /// The arguments of all these kernels.
 #[derive(Clone, Copy)]
@@ -39,7 +48,7 @@ pub struct Args {
     pub from: Images,
     /// What they write. A search for the maxima writes only the `taps`.
     pub to: Images,
-    /// How they write it.
+    /// How they write it. Between two passes its type is another than the kernel's.
     pub output: Output,
     /// For each output of a maximum, which of its taps that is. They may be absent in a forward pass.
     pub taps: Images,
@@ -47,8 +56,10 @@ pub struct Args {
     pub has_many_taps: bool,
     /// Down and across.
     pub axes: [Axis; 2],
-    /// Over the packs of channels, columns, rows and images, or if it is `planar` over the columns, rows, packs and images.
-    pub sweep: Sweep<3>,
+    /// Over the packs of channels, columns and images, or if it is `planar` over the columns, packs and images.
+    pub sweep: Sweep<2>,
+    /// The rows of a thread. The grid's second axis counts such bands.
+    pub band: u32,
     /// Whether the pixels of a channel lie together.
     pub is_planar: bool,
     /// The images and the channels that there are.
@@ -58,187 +69,200 @@ pub struct Args {
 }
 
 /// A thread's `P` planes of `V` channels.
-struct Planes<'a, const V: usize, const P: usize> {
+struct Planes<'a, T, const V: usize, const P: usize> {
     args: &'a Args,
     /// The first one's image and channel.
     first: [u32; 2],
+    column: u32,
     exist: [bool; P],
+    element: PhantomData<T>,
 }
 
-impl<'a, const V: usize, const P: usize> Planes<'a, V, P> {
-    /// And its place in them.
-    fn own(args: &'a Args) -> Option<(Self, [u32; 2])> {
-        let ([a, b, c], image) = args.sweep.own()?;
-        let [pack, x, y] = if args.is_planar { [c, a, b] } else { [a, b, c] };
-        let first = [image, pack * V as u32];
-        let exist =
-            from_fn(|plane| (0..2).all(|i| first[i] + plane as u32 * args.next_plane[i] < args.planes[i]));
-        Some((Self { args, first, exist }, [y, x]))
+type Pixel<T, const V: usize, const P: usize> = [[T; V]; P];
+
+impl<'a, T: Float, const V: usize, const P: usize> Planes<'a, T, V, P> {
+    /// A thread past the end has none, but goes along with its warp.
+    fn own(args: &'a Args) -> Self {
+        let index = thread::block_idx_x() as usize * THREADS as usize + thread::thread_idx_x() as usize;
+        let ([a, b], image) = args.sweep.nth(index.min(args.sweep.count() - 1));
+        let [pack, column] = if args.is_planar { [b, a] } else { [a, b] };
+        let (first, is_inside) = ([image, pack * V as u32], index < args.sweep.count());
+        let exists = |plane| (0..2).all(|i| first[i] + plane as u32 * args.next_plane[i] < args.planes[i]);
+        Self { args, first, column, exist: from_fn(|plane| is_inside & exists(plane)), element: PhantomData }
+    }
+
+    fn gather<const TAPS: usize, const BACKWARD: bool>(&self, gather: &impl Gather<T::Real>) {
+        let Args { axes: axes @ [down, _], band, .. } = self.args;
+        let (top, height) = (thread::block_idx_y() * band, if BACKWARD { down.pixels } else { down.outputs });
+        walk::<_, _, TAPS, BACKWARD>(gather, axes, (top..height.min(top + band), self.column));
     }
 
     /// Where each has its pixel at a place in `images`.
-    fn offsets(&self, images: &Images, [y, x]: [u32; 2]) -> [usize; P] {
-        let (first, next) = (
-            images.offset([self.first[0], y, x, self.first[1]]),
-            images.offset([self.args.next_plane[0], 0, 0, self.args.next_plane[1]]),
-        );
-        from_fn(|plane| first.wrapping_add(plane * next))
-    }
-
-    fn load<T: Plain>(&self, images: &Images, place: [u32; 2], exists: bool) -> [[T; V]; P] {
-        let offsets = self.offsets(images, place);
-        from_fn(|plane| {
-            images
-                .start
-                .cast::<T>()
-                .offset(offsets[plane])
-                .cast()
-                .load_if(exists & self.exist[plane], Plain::ZEROED)
+    fn addresses<X: Plain>(&self, images: &Images, [y, x]: [u32; 2]) -> [Global<X>; P] {
+        let Self {
+            first: [image, channel], args: Args { next_plane: [next_image, next_channel], .. }, ..
+        } = *self;
+        let (mut at, next) =
+            (images.at::<X>([image, y, x, channel]), images.offset([*next_image, 0, 0, *next_channel]));
+        from_fn(|_| {
+            let this = if P > 1 { at.settled() } else { at };
+            at = this.offset(next);
+            this
         })
     }
 
-    fn store<R: Float<Real = R>>(&self, place: [u32; 2], values: [[R; V]; P]) {
-        let (output, offsets) = (self.args.output, self.offsets(&self.args.to, place));
-        (0..P)
-            .filter(|&plane| self.exist[plane])
-            .for_each(|plane| output.store(offsets[plane], values[plane]));
+    fn load<X: Plain>(&self, images: &Images, place: [u32; 2], exists: bool) -> Pixel<X, V, P> {
+        let at = self.addresses::<X>(images, place);
+        from_fn(|plane| at[plane].cast().load_if(exists & self.exist[plane], Plain::ZEROED))
     }
 
-    fn taps_at<X: Plain>(&self, offset: usize) -> Global<X> {
-        self.args.taps.start.cast().offset(offset)
-    }
-}
-
-fn add_scaled<T: Float, const V: usize, const P: usize>(
-    sums: &mut [[T::Real; V]; P],
-    pixels: [[T; V]; P],
-    weight: T::Real,
-) {
-    let pixels = pixels.each(T::widen);
-    *sums = from_fn(|plane| from_fn(|i| pixels[plane][i].fma(weight, sums[plane][i])));
-}
-
-fn weighted_sum<T: Float, const V: usize, const P: usize, const TAPS: usize>(args: &Args) {
-    let Some((planes, place)) = Planes::<V, P>::own(args) else { return };
-    let [down, across] = [0, 1].map(|axis| args.axes[axis].reach::<T::Real>(place[axis]));
-    let [row_step, step] = [0, 1].map(|axis| args.axes[axis].dilation.divisor);
-    let (mut sums, mut row, mut left) = ([[-T::Real::ZERO; V]; P], 0, 0);
-    while row < down.count {
-        let at = |tap: u32| [down.first + row * row_step, across.first.wrapping_add(tap.wrapping_mul(step))];
-        let pixels: [_; TAPS] =
-            from_fn(|i| planes.load::<T>(&args.from, at(left + i as u32), left + (i as u32) < across.count));
-        for (tap, &pixels) in (left..).zip(&pixels) {
-            if tap < across.count {
-                add_scaled(&mut sums, pixels, down.weight(row) * across.weight(tap));
-            }
+    fn store(&self, place @ [y, x]: [u32; 2], mut values: Pixel<T::Real, V, P>) {
+        let Args { to, output, next_plane, .. } = self.args;
+        if output.element != T::TYPE {
+            // Otherwise each plane keeps its offset in registers, from row to row.
+            let offset = |plane: usize| {
+                let [image, channel] =
+                    [0, 1].map(|i| thread::opaque(self.first[i]) + plane as u32 * next_plane[i]);
+                to.offset([image, y, x, channel])
+            };
+            return (0..P)
+                .filter(|&plane| self.exist[plane])
+                .for_each(|plane| output.store(offset(plane), values[plane]));
         }
-        (row, left) =
-            if left + (TAPS as u32) < across.count { (row, left + TAPS as u32) } else { (row + 1, 0) };
+        if output.accumulate {
+            let old = self.load::<T>(to, place, true).each(T::widen);
+            values = from_fn(|plane| from_fn(|i| old[plane][i] + values[plane][i]));
+        }
+        let at = self.addresses::<T>(to, place);
+        (0..P).for_each(|plane| at[plane].cast().store_if(self.exist[plane], T::round(values[plane])));
     }
-    let divisor = down.divisor * across.divisor;
-    if divisor != T::Real::ONE {
-        // The remainder makes the mean of equal numbers exact.
-        let reciprocal = divisor.recip();
-        let divided = |sum: T::Real| match (sum * reciprocal, size_of::<T>()) {
-            (estimate, 2) => estimate,
-            (estimate, _) => select(
-                sum.abs() < T::Real::INFINITY,
-                estimate.fma(-divisor, sum).fma(reciprocal, estimate),
-                estimate,
-            ),
+}
+
+/// It starts from this zero.
+struct WeightedSum<'a, T: Float, const V: usize, const P: usize>(&'a Planes<'a, T, V, P>, T::Real);
+
+impl<T: Float, const V: usize, const P: usize> Gather<T::Real> for WeightedSum<'_, T, V, P> {
+    type Pixel = Pixel<T, V, P>;
+    type Total = Pixel<T::Real, V, P>;
+
+    fn start(&self) -> Self::Total {
+        [[self.1; V]; P]
+    }
+
+    fn load(&self, place: [u32; 2], exists: bool) -> Self::Pixel {
+        self.0.load(&self.0.args.from, place, exists)
+    }
+
+    fn add(&self, sums: &mut Self::Total, pixel: Self::Pixel, _: u32, weight: T::Real) {
+        let pixel = pixel.each(T::widen);
+        *sums = from_fn(|plane| from_fn(|i| pixel[plane][i].fma(weight, sums[plane][i])));
+    }
+
+    fn finish(&self, place: [u32; 2], mut sums: Self::Total, divisor: T::Real) {
+        if divisor != T::Real::ONE {
+            // The remainder makes the mean of equal numbers exact.
+            let reciprocal = divisor.recip();
+            let divided = |sum: T::Real| match (sum * reciprocal, size_of::<T>()) {
+                (estimate, 2) => estimate,
+                (estimate, _) => select(
+                    sum.abs() < T::Real::INFINITY,
+                    estimate.fma(-divisor, sum).fma(reciprocal, estimate),
+                    estimate,
+                ),
+            };
+            sums = sums.each(|sums| sums.each(divided));
+        }
+        self.0.store(place, sums);
+    }
+}
+
+/// As in PyTorch, it is the first of equal pixels, or the last NaN. With `TAPS` it writes which that is, and not its value.
+struct Maximum<'a, T, const V: usize, const P: usize, const TAPS: bool>(&'a Planes<'a, T, V, P>);
+
+impl<T: Float, const V: usize, const P: usize, const TAPS: bool> Gather<T::Real>
+    for Maximum<'_, T, V, P, TAPS>
+{
+    type Pixel = Pixel<T, V, P>;
+    type Total = (Pixel<T::Real, V, P>, Pixel<u32, V, P>);
+
+    fn start(&self) -> Self::Total {
+        ([[-T::Real::INFINITY; V]; P], [[0; V]; P])
+    }
+
+    fn load(&self, place: [u32; 2], exists: bool) -> Self::Pixel {
+        self.0.load(&self.0.args.from, place, exists)
+    }
+
+    fn add(&self, (best, taps): &mut Self::Total, pixel: Self::Pixel, tap: u32, _: T::Real) {
+        let pixel = pixel.each(T::widen);
+        let wins = |plane: usize, i: usize| (pixel[plane][i] > best[plane][i]) | pixel[plane][i].is_nan();
+        *taps = from_fn(|plane| from_fn(|i| if wins(plane, i) { tap } else { taps[plane][i] }));
+        *best = from_fn(|plane| from_fn(|i| Real::max(best[plane][i], pixel[plane][i])));
+    }
+
+    fn finish(&self, place: [u32; 2], (best, taps): Self::Total, _: T::Real) {
+        let Self(planes @ Planes { args, exist, .. }) = *self;
+        if !TAPS {
+            planes.store(place, best);
+        } else if args.has_many_taps {
+            let at = planes.addresses::<u32>(&args.taps, place);
+            (0..P).filter(|&plane| exist[plane]).for_each(|plane| store_pack(at[plane], taps[plane]));
+        } else {
+            let at = planes.addresses::<u8>(&args.taps, place);
+            (0..P)
+                .for_each(|plane| at[plane].cast().store_if(exist[plane], taps[plane].each(|tap| tap as u8)));
+        }
+    }
+}
+
+struct MaximumBackward<'a, T, const V: usize, const P: usize>(&'a Planes<'a, T, V, P>);
+
+impl<T: Float, const V: usize, const P: usize> Gather<T::Real> for MaximumBackward<'_, T, V, P> {
+    /// `dy`, the taps unless there are many, and its place.
+    type Pixel = (Pixel<T, V, P>, Pixel<u8, V, P>, [u32; 2]);
+    type Total = Pixel<T::Real, V, P>;
+
+    fn start(&self) -> Self::Total {
+        [[T::Real::ZERO; V]; P]
+    }
+
+    fn load(&self, place: [u32; 2], exists: bool) -> Self::Pixel {
+        let Self(planes @ Planes { args, .. }) = *self;
+        (
+            planes.load(&args.from, place, exists),
+            planes.load(&args.taps, place, exists & !args.has_many_taps),
+            place,
+        )
+    }
+
+    fn add(&self, sums: &mut Self::Total, (dy, few, place): Self::Pixel, tap: u32, _: T::Real) {
+        let (Self(planes @ Planes { args, exist, .. }), dy) = (self, dy.each(T::widen));
+        let mut add = |taps: Pixel<u32, V, P>| {
+            *sums = from_fn(|plane| {
+                from_fn(|i| select(taps[plane][i] == tap, sums[plane][i] + dy[plane][i], sums[plane][i]))
+            });
         };
-        sums = sums.each(|sums| sums.each(divided));
-    }
-    planes.store(place, sums);
-}
-
-/// Shows `visit` what `load` gives for each output that reads the pixel at `place`, with that tap's index and its share.
-fn for_readers<R: Real, X: Copy, const TAPS: usize>(
-    [down, across]: &[Axis; 2],
-    [y, x]: [u32; 2],
-    load: impl Fn([u32; 2], bool) -> X,
-    mut visit: impl FnMut(X, u32, R),
-) {
-    let ((top, rows), (first, columns), mut left) = (down.readers(y), across.readers(x), 0);
-    while left < columns {
-        let taps: [_; TAPS] = from_fn(|i| {
-            let (tap, share) = across.tap::<R>(first + (left + i as u32).min(columns - 1), x);
-            (tap.filter(|_| left + (i as u32) < columns), share)
-        });
-        for row in top..top + rows {
-            let loaded: [_; TAPS] = from_fn(|i| load([row, first + left + i as u32], taps[i].0.is_some()));
-            let (Some(of_row), row_share) = down.tap::<R>(row, y) else { continue };
-            for (&loaded, &(tap, share)) in loaded.iter().zip(&taps) {
-                if let Some(tap) = tap {
-                    visit(loaded, of_row * across.kernel + tap, row_share * share)
-                }
-            }
-        }
-        left += TAPS as u32;
-    }
-}
-
-fn weighted_sum_backward<T: Float, const V: usize, const P: usize, const TAPS: usize>(args: &Args) {
-    let Some((planes, place)) = Planes::<V, P>::own(args) else { return };
-    let (mut sums, load) =
-        ([[T::Real::ZERO; V]; P], |output, exists| planes.load::<T>(&args.from, output, exists));
-    for_readers::<_, _, TAPS>(&args.axes, place, load, |dy, _, share| add_scaled(&mut sums, dy, share));
-    planes.store(place, sums);
-}
-
-/// As in PyTorch, it is the first of equal pixels, or the last NaN.
-fn maximum<T: Float, const V: usize, const P: usize, const TAPS: usize>(args: &Args, gives_taps: bool) {
-    let Some((planes, place)) = Planes::<V, P>::own(args) else { return };
-    let [down, across] = [0, 1].map(|axis| args.axes[axis].reach::<T::Real>(place[axis]));
-    let [row_step, step] = [0, 1].map(|axis| args.axes[axis].dilation.divisor);
-    let (mut best, mut taps, mut row, mut left) = ([[-T::Real::INFINITY; V]; P], [[0u32; V]; P], 0, 0);
-    while row < down.count && across.count > 0 {
-        // The last tap stands in for those past it.
-        let tap = |i: usize| (left + i as u32).min(across.count - 1);
-        let pixels: [_; TAPS] = from_fn(|i| {
-            planes.load::<T>(&args.from, [down.first + row * row_step, across.first + tap(i) * step], true)
-        });
-        for (i, pixels) in pixels.iter().enumerate() {
-            let (pixels, index) = (pixels.each(T::widen), row * args.axes[1].kernel + tap(i));
-            let wins = |plane: usize, lane: usize| {
-                (pixels[plane][lane] > best[plane][lane]) | pixels[plane][lane].is_nan()
-            };
-            taps = from_fn(|plane| from_fn(|lane| if wins(plane, lane) { index } else { taps[plane][lane] }));
-            best = from_fn(|plane| from_fn(|lane| Real::max(best[plane][lane], pixels[plane][lane])));
-        }
-        (row, left) =
-            if left + (TAPS as u32) < across.count { (row, left + TAPS as u32) } else { (row + 1, 0) };
-    }
-    if !gives_taps {
-        return planes.store(place, best);
-    }
-    for (plane, &offset) in planes.offsets(&args.taps, place).iter().enumerate() {
-        match args.has_many_taps {
-            _ if !planes.exist[plane] => {}
-            true => store_pack(planes.taps_at(offset), taps[plane]),
-            false => store_pack(planes.taps_at(offset), taps[plane].each(|tap| tap as u8)),
+        if args.has_many_taps {
+            let at = planes.addresses::<u32>(&args.taps, place);
+            add(from_fn(|plane| if exist[plane] { load_pack(at[plane]) } else { [0; V] }));
+        } else {
+            add(few.each(|taps| taps.each(u32::from)));
         }
     }
+
+    fn finish(&self, place: [u32; 2], sums: Self::Total, _: T::Real) {
+        self.0.store(place, sums);
+    }
 }
 
-fn maximum_backward<T: Float, const V: usize, const P: usize, const TAPS: usize>(args: &Args) {
-    let Some((planes, place)) = Planes::<V, P>::own(args) else { return };
-    let load = |output, exists: bool| {
-        let few = planes.load::<u8>(&args.taps, output, exists & !args.has_many_taps);
-        (planes.load::<T>(&args.from, output, exists), few, output)
+/// The body of a kernel with this `$share`, in which `$planes` are the thread's.
+macro_rules! gathering {
+    ($share:ident, $backward:literal, |$planes:ident: $T:ident| $gather:expr) => {
+        |args| {
+            let $planes = &Planes::<$T, { $share.0.lanes($T::TYPE) }, { planes($share) }>::own(args);
+            $planes.gather::<{ $share.1.1 }, $backward>(&$gather)
+        }
     };
-    let mut sums = [[T::Real::ZERO; V]; P];
-    for_readers::<T::Real, _, TAPS>(&args.axes, place, load, |(dy, few, output), tap, _| {
-        for plane in 0..P {
-            let taps = match args.has_many_taps && planes.exist[plane] {
-                true => load_pack(planes.taps_at(planes.offsets(&args.taps, output)[plane])),
-                false => few[plane].each(u32::from),
-            };
-            let dy = T::widen(dy[plane]);
-            sums[plane] = from_fn(|i| select(taps[i] == tap, sums[plane][i] + dy[i], sums[plane][i]));
-        }
-    });
-    planes.store(place, sums);
 }
 
 kernels! {
@@ -248,19 +272,23 @@ kernels! {
     SUM = "resample": Family<Args, (Width, Share)> {
         types: [f16, bf16, f32, f64],
         variants: [
-            packed = (Width::Packed, BROAD), single = (Width::Single, BROAD),
-            packed_deep = (Width::Packed, DEEP), single_deep = (Width::Single, DEEP),
+            packed = (Width::Packed, BROAD), packed_middling = (Width::Packed, MIDDLING), packed_deep = (Width::Packed, DEEP),
+            single = (Width::Single, BROAD), single_middling = (Width::Single, MIDDLING), single_deep = (Width::Single, DEEP),
         ],
-        bounds: BOUNDS,
-        body: weighted_sum::<T, { VARIANT.0.lanes(T::TYPE) }, { VARIANT.1.0 }, { VARIANT.1.1 }>,
+        bounds: Bounds { blocks_per_sm: if T::TYPE.size() < 8 { 4 } else { 3 }, ..BOUNDS },
+        // A sum of negative zeros is one.
+        body: gathering!(VARIANT, false, |own: T| WeightedSum(own, -<T as Float>::Real::ZERO)),
     }
 
     /// Its gradient.
     SUM_BACKWARD = "resample_backward": Family<Args, (Width, Share)> {
         types: [f16, bf16, f32, f64],
-        variants: [packed = (Width::Packed, BROAD), single = (Width::Single, BROAD)],
-        bounds: Bounds { blocks_per_sm: 3, ..BOUNDS },
-        body: weighted_sum_backward::<T, { VARIANT.0.lanes(T::TYPE) }, { VARIANT.1.0 }, { VARIANT.1.1 }>,
+        variants: [
+            packed = (Width::Packed, BROAD), packed_middling = (Width::Packed, MIDDLING),
+            single = (Width::Single, BROAD), single_middling = (Width::Single, MIDDLING),
+        ],
+        bounds: Bounds { blocks_per_sm: if T::TYPE.size() < 8 { 3 } else { 2 }, ..BOUNDS },
+        body: gathering!(VARIANT, true, |own: T| WeightedSum(own, Real::ZERO)),
     }
 
     /// A maximum.
@@ -268,7 +296,7 @@ kernels! {
         types: [f16, bf16, f32, f64],
         variants: [packed = (Width::Packed, MAXIMUM), single = (Width::Single, MAXIMUM)],
         bounds: BOUNDS,
-        body: |args| maximum::<T, { VARIANT.0.lanes(T::TYPE) }, { VARIANT.1.0 }, { VARIANT.1.1 }>(args, false),
+        body: gathering!(VARIANT, false, |own: T| Maximum::<_, _, _, false>(own)),
     }
 
     /// Which tap it is.
@@ -276,7 +304,7 @@ kernels! {
         types: [f16, bf16, f32, f64],
         variants: [packed = (Width::Packed, MAXIMUM), single = (Width::Single, MAXIMUM)],
         bounds: BOUNDS,
-        body: |args| maximum::<T, { VARIANT.0.lanes(T::TYPE) }, { VARIANT.1.0 }, { VARIANT.1.1 }>(args, true),
+        body: gathering!(VARIANT, false, |own: T| Maximum::<_, _, _, true>(own)),
     }
 
     /// Its gradient, given those.
@@ -284,6 +312,6 @@ kernels! {
         types: [f16, bf16, f32, f64],
         variants: [packed = (Width::Packed, SLIM), single = (Width::Single, SLIM)],
         bounds: Bounds { blocks_per_sm: 3, ..BOUNDS },
-        body: maximum_backward::<T, { VARIANT.0.lanes(T::TYPE) }, { VARIANT.1.0 }, { VARIANT.1.1 }>,
+        body: gathering!(VARIANT, true, |own: T| MaximumBackward(own)),
     }
 }

@@ -322,15 +322,16 @@ fn what_does_not_fit_is_refused() -> Result<()> {
 #[ignore = "needs a GPU"]
 fn huge_batch_gives_its_last_image_as_that_image_alone() {
     huge(|stream| {
-        // Small integers have the same sums in any order.
-        let whole = |shape: &[usize]| {
-            stream.upload(&Array::random::<f16>(shape, 1).map(f64::round).elements::<f16>(), shape).unwrap()
-        };
-        let (sample, second) = (whole(&[1, 8, 8, 64]), [0, 3, 1, 2]);
-        let x = huge_batch_ending_in(stream, &sample);
-        for (groups, stream) in
-            [(1, stream), (1, &stream.device().portable().stream().unwrap()), (64, stream)]
-        {
+        let portable = &stream.device().portable().stream().unwrap();
+        for (groups, stream) in [(1, stream), (1, portable), (64, stream)] {
+            // Small integers have the same sums in any order.
+            let whole = |shape: &[usize]| {
+                stream
+                    .upload(&Array::random::<f16>(shape, 1).map(f64::round).elements::<f16>(), shape)
+                    .unwrap()
+            };
+            let (sample, second) = (whole(&[1, 8, 8, 64]), [0, 3, 1, 2]);
+            let x = huge_batch_ending_in(stream, &sample);
             let weight = whole(&[64, 64 / groups, 3, 3]);
             let [y, want] = [&x, &sample].map(|x| {
                 let mut y = stream.empty::<f16>(x.shape()).unwrap();

@@ -4,7 +4,7 @@ use super::layer::{Ending, Layer, Weight, sizes_for_each_tile};
 use super::on_every_device;
 use crate::support::{
     Array, Coverage, Families, PlacedFp8, Placement, SCALINGS, any_placement, assert_refused, bits,
-    cover_on_each_device, seeded, streams,
+    cover_on_each_device, required_gpu, seeded, streams,
 };
 use Scaling::{Blocks, Row, RowBlocks};
 use proptest::prelude::*;
@@ -28,26 +28,19 @@ fn every_kernel_matches_the_reference() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn a_last_wave_that_is_cut_off_keeps_its_scales() {
-    on_every_device(|coverage| {
-        let device = coverage.stream.device();
-        // The executor has too few multiprocessors for Hopper's tiles to gain.
-        if !device.is_gpu() && *device != device.portable() {
-            return;
-        }
-        let lengths = [1, 2, 3, 4].map(|half_waves| half_waves * device.multiprocessors() as usize * 64 + 40);
-        let sizes = [1024, 2048, 4096].map(|k| [128, 256, 512].map(|n| lengths.map(|m| [m, n, k])));
-        let layers = sizes.into_iter().flatten().flatten().map(|size| Layer::new(size, Weight::Fp8([RowBlocks, Blocks])));
-        let is_cut = |layer: &Layer| {
-            layer
-                .kernels::<bf16>(coverage.stream)
-                .iter()
-                .filter(|name| name.starts_with("matmul_fp8"))
-                .count()
-                > 1
-        };
-        { layers }.find(is_cut).expect("some size is cut").check::<bf16>(coverage);
+    // The executor has too few multiprocessors for a cut to gain.
+    let stream = &required_gpu().stream().unwrap();
+    let is_cut = |layer: &Layer| {
+        layer.kernels::<bf16>(stream).iter().filter(|name| name.starts_with("matmul_fp8")).count() > 1
+    };
+    let layers = (4..16).flat_map(|m| {
+        (7..24).map(move |n| Layer::new([m * 264, n * 200, 4096], Weight::Fp8([RowBlocks, Blocks])))
     });
+    let cut = Vec::from_iter(layers.filter(is_cut).take(5));
+    assert!(!cut.is_empty() || !stream.device().multiplies_fp8(), "no size is cut");
+    cut.iter().step_by(4).for_each(|layer| _ = layer.check::<bf16>(&Coverage::new(stream)));
 }
 
 #[test]
