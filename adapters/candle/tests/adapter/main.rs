@@ -13,3 +13,4 @@ mod refusals;
 mod softmax;
 mod streams;
 mod support;
+mod vision;
