@@ -13,8 +13,9 @@ from typing import Any
 
 import peer_narrow
 import peer_serving
+import peer_vision
 import torch
-from peer_ops import Problem, build
+from peer_ops import Call, Problem, build
 
 # Filling this much keeps a GPU busy while the host enqueues the replays, so that they run back to back.
 BALLAST_BYTES = 1 << 30
@@ -37,12 +38,20 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, dynamic=False, fullgraph=True)
 
 
+def builder(op: str) -> tuple[Callable[[Problem], Call], tuple[str, str] | None]:
+    """What makes the op's call, and the name and the module of a library that it needs."""
+    if peer_serving.serves(op):
+        return peer_serving.build, ("FlashInfer", "flashinfer")
+    if op in peer_narrow.LIBRARIES:
+        return peer_narrow.build, peer_narrow.LIBRARIES[op]
+    return peer_vision.build if peer_vision.serves(op) else build, None
+
+
 def fill_compiler_cache(problem: Problem) -> None:
     if problem.device != "cpu":
         torch.cuda.set_device(problem.device)
-    is_narrow = problem.op in peer_narrow.LIBRARIES
-    function, operands = (peer_narrow.build if is_narrow else build)(problem)
-    (function if is_narrow else compiled(function))(*operands)
+    function, operands = builder(problem.op)[0](problem)
+    (function if problem.op in peer_narrow.LIBRARIES else compiled(function))(*operands)
     del operands
     torch.cuda.empty_cache()
 
@@ -72,11 +81,7 @@ class Peer:
 
     def capture(self, contender: str, problem: dict[str, Any], calls: int, copies: int) -> str | None:
         """Gives the name of a library that it lacks."""
-        make, library = build, None
-        if peer_serving.serves(problem["op"]):
-            make, library = peer_serving.build, ("FlashInfer", "flashinfer")
-        elif problem["op"] in peer_narrow.LIBRARIES:
-            make, library = peer_narrow.build, peer_narrow.LIBRARIES[problem["op"]]
+        make, library = builder(problem["op"])
         if library and not (self.on_gpu and importlib.util.find_spec(library[1])):
             return library[0]
         functions, operands = zip(

@@ -23,7 +23,7 @@ FASTEST: dict[tuple[int, ...], int] = {}
 
 
 def rounded(x: Any, axes: tuple[int, ...]) -> tuple[Any, Any]:
-    """In FP8, with a scale for all along these axes. A card's power, and so its clock, depends on the data."""
+    """In FP8, with a scale for all along these axes. A card's clock depends on the data."""
     scales = x.abs().amax(axes, keepdim=True).float() / torch.finfo(FP8).max
     return (x / scales).to(FP8), scales
 
@@ -84,7 +84,9 @@ def build(p: Problem) -> Call:
         layer.load_from_unquantized(b)
         layer.transform()
         # Left to itself, it compiles the kernels of every m.
-        tuning = json.dumps([row for row in get_heuristics_config(layer.humming_config) if row[0] < m <= row[1]])
+        tuning = json.dumps(
+            [row for row in get_heuristics_config(layer.humming_config) if row[0] < m <= row[1]]
+        )
         return lambda layer, a: layer(a, tuning_config=tuning), [layer, a]
     if p.op == "matmul_fp8":
         import deep_gemm
@@ -92,4 +94,9 @@ def build(p: Problem) -> Call:
         operands = [*in_blocks(p, a, b), p.normal(m, n)]
         return lambda *operands: deep_gemm.fp8_gemm_nt(*operands, compiled_dims="nk"), operands
     (a8, of_a), (b8, of_b) = (rounded(x, (1,) if p.op.endswith("rowwise") else (0, 1)) for x in (a, b))
-    return lambda *operands: torch._scaled_mm(*operands, out_dtype=dtype), [a8, b8.t(), of_a, of_b.view(1, -1)]
+    return lambda *operands: torch._scaled_mm(*operands, out_dtype=dtype), [
+        a8,
+        b8.t(),
+        of_a,
+        of_b.view(1, -1),
+    ]

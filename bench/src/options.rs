@@ -13,7 +13,7 @@ Fails if a case fails or gives a wrong result. A missed target is only reported.
 
   --random COUNT      Runs so many cases of random shapes instead, and lists the worst. A FILTER may also be a family:
                         matmul-aligned, matmul-unaligned, matmul-f32, matmul-fused, matmul-portable,
-                        fp8-blocks, fp8-scaled, int4-weights, expert-groups,
+                        fp8-blocks, fp8-scaled, int4-weights, expert-groups, conv-forward, conv-gradients,
                         attention-hopper, attention-portable, rows-forward, rows-backward, rows-wide, data-movement
   --seed SEED         Which random shapes (default: 0)
   --list              Prints the names of the cases, such as layer_norm/bf16/32768x4096

@@ -1,6 +1,7 @@
 //! What the workers are asked, and what they answer: one line of JSON each way. A worker answers only once
 //! the GPU is idle, so that no two of them use it at once.
 
+use crate::workloads::conv::Layer;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
@@ -10,7 +11,8 @@ pub struct Problem {
     pub op: String,
     pub dtype: String,
     /// That of the main input. For matmul, `[m, n, k]` or `[batch, m, n, k]`, or in groups `[groups, m, n, k]`; for ops on a table,
-    /// `[tokens, rows, width]`; for `col2im`, that of the images; for attention, that of the keys.
+    /// `[tokens, rows, width]`; for `col2im`, that of the images; for attention, that of the keys. A convolution
+    /// adds its outputs (unless it is depthwise), its window and its stride.
     pub shape: Vec<usize>,
 }
 
@@ -20,12 +22,15 @@ impl Problem {
         ["grouped", "matmul_fp8", "matmul_int4"].iter().any(|kind| self.op.starts_with(kind))
     }
 
-    /// The floating-point operations of a matmul or of attention. As is usual, causal attention counts half, and the
+    /// The floating-point operations of a matmul, a convolution or attention. As is usual, causal attention counts half, and the
     /// backward pass five products.
     pub fn operations(&self) -> f64 {
         let product = 2.0 * self.shape.iter().product::<usize>() as f64;
         if self.op.starts_with("matmul") {
             return product;
+        }
+        if let Ok(layer) = Layer::new(&self.shape) {
+            return 2.0 * layer.multiplications() as f64;
         }
         if self.op.starts_with("grouped") {
             return product / self.shape[0] as f64;

@@ -4,6 +4,7 @@ use crate::cases::{Case, Method, ROW_BYTES, ROW_OPS, problem};
 use crate::options::Peers;
 use crate::protocol::Problem;
 use crate::targets::{self, Baseline, Target};
+use crate::workloads::conv::Layer;
 use anyhow::{Result, ensure};
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
@@ -35,7 +36,7 @@ const fn family(
     Family { name, target, draw }
 }
 
-pub const FAMILIES: [Family; 15] = [
+pub const FAMILIES: [Family; 17] = [
     family("matmul-aligned", targets::ANY_ALIGNED_MATMUL, |dice| matmul(dice, true, "")),
     family("matmul-unaligned", targets::ANY_UNALIGNED_MATMUL, |dice| matmul(dice, false, "")),
     family("matmul-f32", targets::ANY_SINGLE_MATMUL, single_matmul),
@@ -48,6 +49,11 @@ pub const FAMILIES: [Family; 15] = [
     }),
     family("int4-weights", targets::ANY_INT4, |dice| narrow(dice, "matmul_int4", 2048)),
     family("expert-groups", targets::ANY_GROUPED, grouped),
+    family("conv-forward", targets::ANY_CONV, |dice| conv(dice, "conv")),
+    family("conv-gradients", targets::ANY_CONV_BACKWARD, |dice| {
+        let op = dice.one_of(&["conv_dx", "conv_dweight"]);
+        conv(dice, op)
+    }),
     family("attention-hopper", targets::ANY_ATTENTION, |dice| attention(dice, "")),
     family("attention-portable", targets::ANY_PORTABLE_ATTENTION, |dice| attention(dice, "_sm80")),
     family("rows-forward", targets::ANY_ROWS, |dice| rows(dice, 8..=131_072, "")),
@@ -198,6 +204,20 @@ fn grouped(dice: &mut Dice) -> Option<Problem> {
     let shape @ [_, m, n, k] =
         [experts, dice.size(512..=32768), dice.multiple(128, 512..=16384), dice.multiple(128, 512..=8192)];
     (m * n * k <= MOST_WORK && experts * n * k <= 4 * ELEMENTS).then(|| problem(op, "bf16", &shape))
+}
+
+fn conv(dice: &mut Dice, op: &str) -> Option<Problem> {
+    let [channels, outputs] = [(); 2].map(|()| {
+        let step = dice.one_of(&[64, 64, 32, 8]);
+        dice.multiple(step, 16..=2048).next_multiple_of(8)
+    });
+    let (images, height) = (dice.multiple(1, 1..=256), dice.multiple(1, 7..=256));
+    let width = dice.one_of(&[height, height, height * 4 / 3]);
+    let shape =
+        [images, channels, height, width, outputs, dice.one_of(&[1, 3, 3, 3, 5]), dice.one_of(&[1, 1, 1, 2])];
+    let layer = Layer::new(&shape).ok()?;
+    (layer.multiplications() <= MOST_WORK && layer.most_elements() <= 2 * ELEMENTS)
+        .then(|| problem(op, "bf16", &shape))
 }
 
 fn attention(dice: &mut Dice, suffix: &str) -> Option<Problem> {

@@ -7,7 +7,7 @@ use serde::Serialize;
 pub enum Baseline {
     /// The bandwidth of a 256 MiB device copy.
     Copy,
-    /// The faster of PyTorch eager and compiled, which for matmul is cuBLAS, and for attention cuDNN. The
+    /// The faster of PyTorch eager and compiled, which for matmul is cuBLAS, and for attention and convolution cuDNN. The
     /// portable attention kernels have FlashAttention-2, which has only their instructions. Pages, packed
     /// sequences and sampling have FlashInfer, blocks of FP8 DeepGEMM, and int4 Humming.
     Peer,
@@ -72,6 +72,10 @@ targets! {
     INT4_ROW: "Int4, one row", 0.75, Copy;
     GROUPED: "Grouped products, bf16 and FP8", 0.88, Peer, mean 1.02;
     FP8_CACHE: "Decoding from an FP8 cache", 1.7, Plain;
+    CONV: "Convolution", 0.75, Peer, mean 1.0;
+    CONV_BACKWARD: "Its gradients", 0.60, Peer, mean 0.90;
+    WINDOWS: "Depthwise convolution, pooling, upsampling", 0.80, Copy;
+    BATCH_NORM: "BatchNorm in training, both passes", 1.1, Peer;
     HOST_TIME: "Host time of a small call", 1.0 / 1.5, Launch;
     SMALL: "Small problems in a graph", 1.0, Peer;
     FIRST_CALL: "First call, driver's cache empty", 1.0, OneSecond;
@@ -86,6 +90,8 @@ targets! {
     ANY_SCALED_FP8: "Matmul, FP8 with tensor or row scales", 0.85, Peer, mean 1.0;
     ANY_INT4: "Matmul, int4", 0.88, Peer, mean 1.05;
     ANY_GROUPED: "Matmul, in groups", 0.88, Peer, mean 1.02;
+    ANY_CONV: "Convolution, any layer", 0.75, Peer, mean 1.0;
+    ANY_CONV_BACKWARD: "Convolution's gradients, any layer", 0.60, Peer, mean 0.90;
     ANY_ATTENTION: "Attention, both passes", 0.92, Peer, mean 1.08;
     ANY_PORTABLE_ATTENTION: "Attention, portable kernels", 0.90, Peer, mean 1.0;
     ANY_ROWS: "Norms and softmax, widths 8 to 131072", 0.80, Copy, mean 0.96;

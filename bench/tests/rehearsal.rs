@@ -35,8 +35,8 @@ fn every_case_runs_and_passes_its_check() {
 
 #[test]
 fn random_cases_pass_their_checks_and_the_worst_are_listed() {
-    let (names, printed) = rehearse("random.json", &["--random", "165", "--seed", "5"]);
-    let listed = bench(&["--random", "165", "--seed", "5", "--list"]).stdout;
+    let (names, printed) = rehearse("random.json", &["--random", "187", "--seed", "5"]);
+    let listed = bench(&["--random", "187", "--seed", "5", "--list"]).stdout;
     assert_eq!(names[1..], text(&listed).lines().collect::<Vec<_>>());
     let (_, worst) = printed.split_once("The worst of each family:\n").unwrap();
     // With no peer, five families have ratios.

@@ -1,5 +1,7 @@
 //! What is measured, and which targets each case is held to.
 
+mod vision;
+
 use crate::options::Peers;
 use crate::protocol::Problem;
 use crate::targets::{self, Baseline, Target};
@@ -211,6 +213,7 @@ pub fn all() -> Vec<Case> {
     cases.add_attention();
     cases.add_serving();
     cases.add_narrow();
+    cases.add_vision();
     // The sweep is long, and a run that is cut short should have seen every op.
     cases.add_widths();
     cases.add_first_calls();

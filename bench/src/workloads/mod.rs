@@ -1,15 +1,18 @@
 //! For each op: its operands, the call that is timed, and the reference that checks it.
 
 mod attention;
+pub mod conv;
 mod dropout;
 mod elementwise;
 mod embedding;
 mod im2col;
+mod layout;
 mod matmul;
 mod movement;
 mod narrow;
 mod norm;
 mod reduce;
+mod resample;
 pub mod row_ops;
 mod serving;
 mod softmax;
@@ -19,6 +22,7 @@ use crate::check::Checker;
 use crate::data::Data;
 use crate::protocol::Problem;
 use anyhow::{Result, bail};
+use layout::{CHANNELS_FIRST, Layout};
 use norm::{Kind, fused};
 use warpsmith::{Float, Stream, bf16, f16};
 
@@ -69,6 +73,9 @@ fn build_typed<T: Float>(data: &mut Data, problem: &Problem) -> Result<Workload>
     if let Some(op) = row_ops::table::all::<T>().into_iter().find(|known| known.name == op) {
         return row_ops::build(data, op, shape);
     }
+    if let Some(workload) = resample::build::<T>(data, op, shape) {
+        return workload;
+    }
     match op {
         "copy" => movement::copy::<T>(data, shape),
         "transpose" => movement::transpose::<T>(data, shape),
@@ -110,6 +117,8 @@ fn build_typed<T: Float>(data: &mut Data, problem: &Problem) -> Result<Workload>
         "quantize_fp8" => narrow::quantize::<T>(data, shape),
         _ if problem.is_narrow() => narrow::product::<T>(data, op, shape),
         _ if op.starts_with("paged") || op.starts_with("packed") => serving::attention::<T>(data, op, shape),
+        _ if op.contains("conv") => conv::build::<T>(data, op, shape),
+        _ if op.starts_with("batch_norm") => norm::batch::build::<T>(data, op, shape),
         _ if op.starts_with("sample") => serving::sample::<T>(data, op, shape),
         _ if op.starts_with("cross_entropy") => training::cross_entropy::<T>(data, op, shape),
         _ if op.starts_with("rope") => training::rope::<T>(data, op, shape),

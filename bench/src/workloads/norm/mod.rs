@@ -2,18 +2,18 @@
 //!
 //! The reference takes each as a GroupNorm of `[N, C, ...]`: the other two have one group and no further axes.
 
+pub mod batch;
 pub mod fused;
 
-use super::{Workload, workload};
+use super::{Layout, Workload, workload};
 use crate::check::{Checker, Tolerance, dot, samples, zip_with};
 use crate::data::{Data, bytes};
 use anyhow::Result;
 use std::ops::Range;
-use warpsmith::{Float, GroupNorm, LayerNorm, NormGradientsMut, NormStatistics, RmsNorm, Tensor, View};
+use warpsmith::{Float, GroupNorm, LayerNorm, NormGradientsMut, NormStatistics, RmsNorm, Tensor};
 
 const EPS: f64 = 1e-5;
 const GROUPS: usize = 32;
-const CHANNELS_FIRST: [usize; 4] = [0, 3, 1, 2];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -29,16 +29,8 @@ impl Kind {
         matches!(self, Self::Group | Self::GroupNhwc)
     }
 
-    fn stored(self, shape: &[usize]) -> Vec<usize> {
-        if self == Self::GroupNhwc { [0, 2, 3, 1].map(|axis| shape[axis]).into() } else { shape.into() }
-    }
-
-    fn view<T: Float>(self, stored: &Tensor<T>) -> View<'_, T> {
-        if self == Self::GroupNhwc {
-            stored.permute(CHANNELS_FIRST).expect("images have four axes")
-        } else {
-            stored.view()
-        }
+    fn layout(self) -> Layout {
+        if self == Self::GroupNhwc { Layout::ChannelsLast } else { Layout::Dense }
     }
 }
 
@@ -95,7 +87,7 @@ impl<T: Float> Norm<T> {
         stored: &Tensor<T>,
         [sample, group]: [usize; 2],
     ) -> Result<Vec<f64>> {
-        checker.read(self.kind.view(stored).select(0, sample)?.slice(0, self.channels(group))?)
+        checker.read(self.kind.layout().view(stored).select(0, sample)?.slice(0, self.channels(group))?)
     }
 
     fn expect_group(
@@ -187,7 +179,8 @@ impl<T: Float> Parameters<T> {
             .mean
             .as_ref()
             .map_or(Ok(vec![0.0; rstd.len()]), |mean| checker.read(mean.view()))?;
-        let (channels, [dy, x]) = (samples(norm.weight.len()), [dy, x].map(|stored| norm.kind.view(stored)));
+        let (channels, [dy, x]) =
+            (samples(norm.weight.len()), [dy, x].map(|stored| norm.kind.layout().view(stored)));
         let (mut dweight, mut dbias) = (Vec::new(), Vec::new());
         for &channel in &channels {
             let (dy, x) = (checker.read(dy.select(1, channel)?)?, checker.read(x.select(1, channel)?)?);
@@ -210,7 +203,7 @@ impl<T: Float> Parameters<T> {
 }
 
 pub fn forward<T: Float>(data: &mut Data, shape: &[usize], kind: Kind) -> Result<Workload> {
-    let stored = &kind.stored(shape);
+    let stored = &kind.layout().stored(shape);
     workload(
         (Norm::<T>::new(data, shape, kind)?, data.input::<T>(stored)?, data.output::<T>(stored)?),
         move |stream, (norm, x, y)| with_builder!(norm, |builder| builder.forward_into(stream, &*x, y)),
@@ -224,7 +217,7 @@ pub fn forward<T: Float>(data: &mut Data, shape: &[usize], kind: Kind) -> Result
 }
 
 pub fn backward<T: Float>(data: &mut Data, shape: &[usize], kind: Kind) -> Result<Workload> {
-    let stored = &kind.stored(shape);
+    let stored = &kind.layout().stored(shape);
     let (norm, x) = (Norm::<T>::new(data, shape, kind)?, data.input::<T>(stored)?);
     workload(
         (Parameters::new(data, &norm, &x)?, norm, data.input::<T>(stored)?, x, data.output::<T>(stored)?),
