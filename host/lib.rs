@@ -128,3 +128,7 @@ mod quantization_page {}
 #[cfg(doctest)]
 #[doc = include_str!("../docs/experts.md")]
 mod experts_page {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/vision.md")]
+mod vision_page {}

@@ -1,8 +1,17 @@
-//! The option `--device`.
+//! The options `--device` and `--dtype`.
 
 use crate::note;
 use anyhow::{Result, bail};
 use warpsmith::Device;
+
+/// The type of a model's weights and activations.
+#[derive(Clone, Copy, clap::ValueEnum)]
+#[allow(missing_docs, reason = "clap would print each as help")]
+pub enum Precision {
+    F32,
+    F16,
+    Bf16,
+}
 
 /// Where a program runs its kernels.
 #[derive(clap::Args)]

@@ -9,7 +9,7 @@ mod tensor_file;
 #[cfg(feature = "hub")]
 pub mod tokenizer_files;
 
-pub use device::DeviceOption;
+pub use device::{DeviceOption, Precision};
 pub use tensor_file::{HostTensor, TensorFile};
 
 use std::fmt::Display;

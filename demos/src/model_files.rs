@@ -1,12 +1,13 @@
 //! The files of a model in the layout of `transformers`.
 
 use crate::note;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 use std::borrow::Cow;
 use std::path::Path;
 use std::{fs, io};
+use warpsmith::Activation;
 
 /// Its architecture and sizes.
 pub const CONFIG: &str = "config.json";
@@ -85,6 +86,19 @@ pub fn read_quantized_config(folder: &Path, model_types: &[&str]) -> Result<Valu
         "{ADAPTER}: adapters are not implemented: merge it into the weights"
     );
     Ok(config)
+}
+
+/// What a config's `hidden_act` names.
+pub fn activation(name: &str) -> Result<Activation> {
+    Ok(match name {
+        "gelu" => Activation::Gelu,
+        "gelu_new" | "gelu_pytorch_tanh" => Activation::GeluTanh,
+        "relu" => Activation::Relu,
+        "silu" | "swish" => Activation::Silu,
+        other => {
+            bail!("the hidden_act `{other}` is not implemented: expected gelu, gelu_new, relu or silu")
+        }
+    })
 }
 
 /// Names the tensors of the weights file that the config has no place for. `transformers` skips them too.

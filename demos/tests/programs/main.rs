@@ -1,5 +1,7 @@
 //! Runs the programs as a user does, on files that the tests write.
 
+#[cfg(feature = "classify")]
+mod classify;
 mod demo;
 #[cfg(feature = "embed")]
 mod embed;

@@ -180,6 +180,46 @@ fn each_family_gives_its_outputs_and_gradients() {
 }
 
 #[test]
+fn the_ops_on_images_give_their_outputs_and_gradients() {
+    let row = |op, args, values: &[f32]| Case::new(op, args).input("x", values, &[1, 1, 1, values.len()]);
+    let ones = |case: Case, len| case.input("dy", &vec![1.0; len], &[1, 1, 1, len]);
+    let geometry = json!({"stride": [1, 2], "padding": [0, 1], "output_padding": [0, 1], "dilation": [1, 1], "groups": 1});
+    let conv = ones(row("conv_transpose2d", geometry, &[1.0, 2.0]), 4).input(
+        "weight",
+        &[1.0, 2.0, 3.0],
+        &[1, 1, 1, 3],
+    );
+    let norm = row("batch_norm", json!({"training": true, "momentum": 0.5, "eps": 0}), &[1.0, 3.0]);
+    let norm = ones(norm, 2).input("bias", &[5.0], &[1]).input("running_mean", &[0.0], &[1]).input(
+        "running_var",
+        &[1.0],
+        &[1],
+    );
+    let window = json!({"kernel": [1, 2], "stride": [1, 2], "padding": [0, 1]});
+    let [largest, mean] =
+        ["max_pool2d", "avg_pool2d"].map(|op| ones(row(op, window.clone(), &[-2.0, -6.0, -4.0]), 2));
+    let wider = ones(row("upsample2d", json!({"size": [1, 4], "mode": "bilinear"}), &[0.0, 4.0]), 4);
+
+    for [conv, norm, largest, mean, wider] in results([conv, norm, largest, mean, wider]) {
+        for (result, name, expected) in [
+            (&conv, "y", &[2.0, 5.0, 4.0, 6.0][..]),
+            (&conv, "dweight", &[2.0, 3.0, 3.0]),
+            (&norm, "y", &[4.0, 6.0]),
+            (&largest, "y", &[-2.0, -4.0]),
+            (&largest, "dx", &[1.0, 0.0, 1.0]),
+            (&mean, "y", &[-1.0, -5.0]),
+            (&wider, "y", &[0.0, 1.0, 3.0, 4.0]),
+            (&wider, "dx", &[2.0, 2.0]),
+        ] {
+            assert_output(result, name, expected, &[1, 1, 1, expected.len()]);
+        }
+        for (name, expected) in [("running_mean", 1.0), ("running_var", 1.5), ("dbias", 2.0)] {
+            assert_output(&norm, name, &[expected], &[1]);
+        }
+    }
+}
+
+#[test]
 fn results_have_the_types_that_their_ops_give() {
     let x = || HostTensor::new(&[1.0, 3.0, 3.0].map(bf16::from_f32), &[3]);
     let cases =

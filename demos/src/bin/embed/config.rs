@@ -1,11 +1,11 @@
 //! The encoder's `config.json`. Whatever would call for another computation is refused.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use std::path::Path;
 use warpsmith::Activation;
-use warpsmith_demos::model_files::{CONFIG, expect_values, read_config, typed};
+use warpsmith_demos::model_files::{CONFIG, activation, expect_values, read_config, typed};
 
 #[derive(Deserialize)]
 pub struct Config {
@@ -28,15 +28,7 @@ impl Config {
     }
 
     pub fn activation(&self) -> Result<Activation> {
-        Ok(match self.hidden_act.as_str() {
-            "gelu" => Activation::Gelu,
-            "gelu_new" | "gelu_pytorch_tanh" => Activation::GeluTanh,
-            "relu" => Activation::Relu,
-            "silu" | "swish" => Activation::Silu,
-            other => {
-                bail!("the hidden_act `{other}` is not implemented: expected gelu, gelu_new, relu or silu")
-            }
-        })
+        activation(&self.hidden_act)
     }
 
     fn from_json(json: Value) -> Result<Self> {

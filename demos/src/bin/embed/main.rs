@@ -11,14 +11,14 @@ mod weights;
 
 use anyhow::{Context, Result, ensure};
 use bert::Bert;
-use clap::{Parser, ValueEnum};
+use clap::Parser;
 use config::Config;
 use pipeline::Pipeline;
 use std::io::{self, Write};
 use std::process::ExitCode;
 use tokens::Tokenizer;
 use warpsmith::{Float, Stream, bf16, f16};
-use warpsmith_demos::{DeviceOption, report};
+use warpsmith_demos::{DeviceOption, Precision, report};
 use weights::Weights;
 
 /// The most sentences in one padded batch, which bounds the memory for attention scores.
@@ -41,13 +41,6 @@ struct Options {
     /// One argument each
     #[arg(required = true, value_name = "SENTENCE")]
     sentences: Vec<String>,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Precision {
-    F32,
-    F16,
-    Bf16,
 }
 
 fn main() -> ExitCode {

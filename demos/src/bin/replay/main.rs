@@ -6,6 +6,7 @@ mod movement;
 mod norms;
 mod ops;
 mod training;
+mod vision;
 
 use anyhow::{Context, Result, bail, ensure};
 use case::{Case, Refusal};

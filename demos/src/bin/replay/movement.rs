@@ -1,6 +1,7 @@
 //! The ops that gather and scatter.
 
 use crate::case::Case;
+use crate::vision::{self, size};
 use anyhow::Result;
 use warpsmith::*;
 
@@ -15,7 +16,6 @@ pub fn lookup<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
 /// This and [`fold`] are each other's backward pass.
 pub fn unfold<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
     let window = window(case)?;
-    let size = |images: View<T>| *images.shape().last_chunk().expect("im2col has taken these images");
     case.with_gradient(|x| im2col(stream, x, window), |dy, x, _| col2im(stream, dy, window, size(x)))
 }
 
@@ -25,6 +25,5 @@ pub fn fold<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
 }
 
 fn window<T: Float>(case: &Case<T>) -> Result<Window> {
-    let window = Window::new(case.arg("kernel")?).stride(case.arg("stride")?);
-    Ok(window.padding(case.arg("padding")?).dilation(case.arg("dilation")?))
+    Ok(vision::window(case)?.dilation(case.arg("dilation")?))
 }

@@ -70,7 +70,7 @@ fn residual<T: Float>(stream: &Stream, case: &Case<T>, mut norm: ResidualNorm) -
     output_gradients(case, norm.backward(stream, dy, case.optional("dsum")?, &saved.sum, &saved.statistics)?)
 }
 
-fn output_gradients<T: Float>(case: &Case<T>, gradients: NormGradients<T>) -> Result<()> {
+pub fn output_gradients<T: Float>(case: &Case<T>, gradients: NormGradients<T>) -> Result<()> {
     let NormGradients { dx, dresidual, dweight, dbias, .. } = gradients;
     let named = [("dx", Some(dx)), ("dresidual", dresidual), ("dweight", dweight), ("dbias", dbias)];
     named

@@ -1,7 +1,7 @@
 //! Which calls replay which op.
 
 use crate::case::Case;
-use crate::{elementwise, movement, norms, training};
+use crate::{elementwise, movement, norms, training, vision};
 use anyhow::{Result, ensure};
 use warpsmith::*;
 
@@ -41,6 +41,11 @@ pub fn run<T: Float>(stream: &Stream, case: &Case<T>) -> Result<()> {
         "embedding" => movement::lookup(stream, case),
         "im2col" => movement::unfold(stream, case),
         "col2im" => movement::fold(stream, case),
+        "conv2d" | "conv_transpose2d" => vision::conv(stream, case),
+        "batch_norm" => vision::batch_norm(stream, case),
+        "max_pool2d" => vision::max_pool(stream, case),
+        "avg_pool2d" | "adaptive_avg_pool2d" => vision::avg_pool(stream, case),
+        "upsample2d" => vision::upsample(stream, case),
         "contiguous" => case.output("y", &copy(stream, x()?)?),
         _ => elementwise::run(stream, case),
     }
