@@ -1,7 +1,6 @@
 //! The tiles that have a kernel for a task, on its device.
 
 use super::choice::{Finish, Kernels, Task, Tile};
-use super::conv::conv_family;
 use super::cost::{FP8_STEPS, HOPPER_STEPS, PORTABLE_STEPS, RAGGED_STEPS, SKINNY_STEPS};
 use super::factor::Alignment;
 use super::groups::Grouping;
@@ -9,10 +8,38 @@ use warpsmith_blocks::element::Type;
 use warpsmith_blocks::gemm::{hopper, portable, skinny};
 use warpsmith_blocks::kernel::Family;
 use warpsmith_blocks::tile::specialized;
-use warpsmith_kernels::matmul::{conv, gated, grouped, scaled};
+use warpsmith_kernels::matmul::{gated, grouped, scaled};
 
 /// Below it, no coordinate of a tile is too large for TMA.
 pub const TMA_LIMIT: usize = (1 << 31) - 512;
+
+/// Some of the tiles that the model knows. It stands in for families that a program with only plain products must not link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TileSet(u32);
+
+impl TileSet {
+    pub fn of<A, B>(hopper: &Family<A, hopper::Shape>, portable: &Family<B, portable::Shape>) -> Self {
+        let tiles = hopper.variants().map(|&shape| Tile::Hopper(shape, 1));
+        Self(
+            tiles
+                .chain(portable.variants().map(|&shape| Tile::Portable(shape)))
+                .fold(0, |set, tile| set | Self::bit(tile)),
+        )
+    }
+
+    fn has(self, tile: Tile) -> bool {
+        self.0 & Self::bit(tile) != 0
+    }
+
+    fn bit(tile: Tile) -> u32 {
+        let hopper =
+            HOPPER_STEPS.iter().map(|step| matches!(tile, Tile::Hopper(shape, _) if shape == step.0));
+        let portable = PORTABLE_STEPS.iter().map(|step| tile == Tile::Portable(step.1));
+        hopper.chain(portable).position(|is_it| is_it).map_or(0, |index| 1 << index)
+    }
+}
+
+const _: () = assert!(HOPPER_STEPS.len() + PORTABLE_STEPS.len() <= u32::BITS as usize);
 
 impl Task {
     /// Each comes with the time of a step.
@@ -26,7 +53,7 @@ impl Task {
         let hopper = steps.iter().filter(move |&&(shape, cluster, _)| {
             let may_pair = self.m > shape.rows as usize
                 && self.grouping.is_none()
-                && self.kernels != Kernels::ConvGradient;
+                && !matches!(self.kernels, Kernels::ConvGradient(_));
             suits_hopper
                 && self.has_hopper(shape)
                 && cluster <= self.device.cluster_blocks
@@ -74,7 +101,7 @@ impl Task {
     pub fn has_bare_sums(&self, tile: Tile) -> bool {
         match (tile, self.kernels) {
             (Tile::Skinny(_), _) => false,
-            (Tile::Hopper(shape, _), Kernels::Conv { .. }) => conv::STAGED.variants().any(|&it| it == shape),
+            (_, Kernels::Conv { bare, .. }) => bare.has(tile),
             _ => true,
         }
     }
@@ -85,8 +112,9 @@ impl Task {
         }
         match (self.grouping, self.kernels) {
             (None, Kernels::Gated) => has(&gated::HOPPER, shape),
-            (None, Kernels::Conv { adds }) => has(conv_family(self.finish.is_direct(), adds), shape),
-            (None, Kernels::ConvGradient) => has(&conv::HOPPER_GRADIENT, shape),
+            (None, Kernels::Conv { tiles, .. } | Kernels::ConvGradient(tiles)) => {
+                tiles.has(Tile::Hopper(shape, 1))
+            }
             (None, _) => shape != hopper::Shape::TALL,
             (Some(Grouping::Rows), _) if self.element == Type::E4m3 => has(&scaled::GROUPED, shape),
             (Some(Grouping::Rows), Kernels::Gated) => has(&grouped::HOPPER_GATED, shape),
@@ -104,8 +132,8 @@ impl Task {
         }
         match (self.grouping, self.kernels) {
             (None, Kernels::Gated) => has(&gated::PORTABLE, shape),
-            (None, Kernels::Conv { .. } | Kernels::ConvGradient) => {
-                conv::PORTABLE.variants().any(|&it| it == shape)
+            (None, Kernels::Conv { tiles, .. } | Kernels::ConvGradient(tiles)) => {
+                tiles.has(Tile::Portable(shape))
             }
             (None, _) => true,
             (Some(Grouping::Rows), Kernels::Gated) => has(&grouped::PORTABLE_GATED, shape),

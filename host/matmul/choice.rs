@@ -1,5 +1,6 @@
 //! Which kernel computes a product, and how its work is cut up: whatever the [model](super::cost) says is fastest.
 
+use super::candidates::TileSet;
 use super::cost::LAUNCH_TIME;
 use super::factor::Alignment;
 use super::groups::Grouping;
@@ -37,12 +38,6 @@ pub enum Finish {
     Unpacked,
 }
 
-impl Finish {
-    pub fn is_direct(self) -> bool {
-        !matches!(self, Self::Packed | Self::Activated | Self::Unpacked)
-    }
-}
-
 /// Which tiles an epilogue has kernels for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kernels {
@@ -51,12 +46,13 @@ pub enum Kernels {
     Usual,
     /// Those of a gated product, whose `n` counts the gates too.
     Gated,
-    /// Those of a convolution, with an addend or without.
+    /// Those of a convolution, and those of them that can leave bare sums.
     Conv {
-        adds: bool,
+        tiles: TileSet,
+        bare: TileSet,
     },
     /// Those of its weight's gradient.
-    ConvGradient,
+    ConvGradient(TileSet),
 }
 
 /// All that the choice depends on. Pairs give `A`, then `B`.

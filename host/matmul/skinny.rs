@@ -24,7 +24,7 @@ impl Task {
                 self.suits_skinny_tma(shape) && !shape.sums_in_order
             }
             Kernels::All => true,
-            Kernels::Usual | Kernels::Conv { .. } | Kernels::ConvGradient => false,
+            Kernels::Usual | Kernels::Conv { .. } | Kernels::ConvGradient(_) => false,
             Kernels::Gated => self.suits_skinny_tma(shape) || gated::SKINNY.variants().any(|&it| it == shape),
         }
     }

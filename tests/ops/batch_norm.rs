@@ -53,13 +53,12 @@ fn check<T: Float, W: Float>(
         )
     });
 
-    let saved_means = stream.download(statistics.mean.as_ref().unwrap()).unwrap();
     let old = |array: &Array| array.map(|old| if adds { old } else { 0.0 });
     let (mut want, len) = (
         [x.clone(), old(&dy), mean.clone(), variance.clone(), old(&weight), old(&bias)],
         (shape[0] * places) as f64,
     );
-    for (channel, saved_mean) in saved_means.into_iter().enumerate() {
+    for channel in 0..channels {
         let own = || {
             (0..shape[0]).flat_map(move |sample| {
                 (0..places).map(move |place| (sample * channels + channel) * places + place)
@@ -83,8 +82,7 @@ fn check<T: Float, W: Float>(
             want[1].values[i] +=
                 factor * (dy.values[i] - if is_training { (total + standard(i) * along) / len } else { 0.0 });
         }
-        // The saved mean is rounded, which counts where `dy` has a large sum.
-        want[4].values[channel] += along + (mean - saved_mean.to_f64()) * total / (variance + EPS).sqrt();
+        want[4].values[channel] += along;
         want[5].values[channel] += total;
     }
     let vectors = [new_mean, new_variance, dweight, dbias].map(|vector| vector.read(stream));

@@ -8,7 +8,6 @@ mod products;
 mod shapes;
 
 pub use gradients::{ConvGradients, ConvGradientsMut};
-pub(super) use products::conv_family;
 
 use crate::{Activation, Float, Result, Stream, Tensor, View, ViewMut};
 use layouts::channels_last;

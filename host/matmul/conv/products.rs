@@ -2,6 +2,7 @@
 
 use super::layouts::{grouped, groups_in_packs, padded, rows_to_read, write_padded};
 use super::pass::{Ending, Pass, Windows, imagined};
+use crate::matmul::candidates::TileSet;
 use crate::matmul::choice::{Kernels, Task, Tile};
 use crate::matmul::factor::{Alignment, Factor};
 use crate::matmul::launch::{choose, describe, in_splits};
@@ -21,8 +22,8 @@ use warpsmith_kernels::matmul::linear::ADDEND;
 use warpsmith_runtime::kit::{Call, Layout, Operand};
 use warpsmith_simt::tma::{self, TensorLayout, TensorMap};
 
-pub fn conv_family(is_direct: bool, adds: bool) -> &'static Family<device::hopper::Args, hopper::Shape> {
-    match (is_direct, adds) {
+fn conv_family(problem: &Problem) -> &'static Family<device::hopper::Args, hopper::Shape> {
+    match (problem.is_direct(), problem.inputs[ADDEND].is_some()) {
         (true, false) => &DIRECT,
         (true, true) => &RESIDUAL,
         (false, _) => &STAGED,
@@ -208,7 +209,8 @@ pub fn convolve(
         imagined(weight, [1, groups, source.windows.count as usize, k]),
         imagined(weight, [1, groups, n, k]),
     );
-    source.run(call, &problem, Kernels::Conv { adds: problem.inputs[ADDEND].is_some() }, |call, launch| {
+    let [tiles, bare] = [conv_family(&problem), &STAGED].map(|family| TileSet::of(family, &PORTABLE));
+    source.run(call, &problem, Kernels::Conv { tiles, bare }, |call, launch| {
         let (Launch { problem, task, choice }, schedule) = (launch, Tiled::new(&launch.choice.tiling));
         match choice.tile {
             Tile::Hopper(shape, cluster) => {
@@ -224,7 +226,7 @@ pub fn convolve(
                         if is_transposed { [0, source.windows.pieces.divisor] } else { [n as u32, 0] };
                     Ok((Taps { matrices, windows: source.windows, group }, maps))
                 };
-                let family = conv_family(problem.is_direct(), problem.inputs[ADDEND].is_some());
+                let family = conv_family(problem);
                 launch.on_hopper(call, family.get(task.element, shape), (a, b, schedule), shape)
             }
             Tile::Portable(shape) => {
@@ -264,7 +266,7 @@ pub fn weight_gradient(
         source.run(
             call,
             &Ending::bare(out).of(dy, imagined(&dy, [1, groups, n, k])),
-            Kernels::ConvGradient,
+            Kernels::ConvGradient(TileSet::of(&HOPPER_GRADIENT, &GRADIENT)),
             |call, launch| {
                 let (element, schedule) = (launch.task.element, Tiled::new(&launch.choice.tiling));
                 match launch.choice.tile {
