@@ -6,7 +6,6 @@ use super::factor::Alignment;
 use super::groups::Grouping;
 use warpsmith_blocks::element::Type;
 use warpsmith_blocks::gemm::{hopper, portable, skinny};
-use warpsmith_blocks::kernel::Family;
 use warpsmith_blocks::tile::specialized;
 use warpsmith_kernels::matmul::{gated, grouped, scaled};
 
@@ -15,31 +14,35 @@ pub const TMA_LIMIT: usize = (1 << 31) - 512;
 
 /// Some of the tiles that the model knows. It stands in for families that a program with only plain products must not link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct TileSet(u32);
+pub struct TileSet(u64);
 
 impl TileSet {
-    pub fn of<A, B>(hopper: &Family<A, hopper::Shape>, portable: &Family<B, portable::Shape>) -> Self {
-        let tiles = hopper.variants().map(|&shape| Tile::Hopper(shape, 1));
-        Self(
-            tiles
-                .chain(portable.variants().map(|&shape| Tile::Portable(shape)))
-                .fold(0, |set, tile| set | Self::bit(tile)),
-        )
+    pub const EMPTY: Self = Self(0);
+
+    pub fn of<'a>(
+        hopper: impl IntoIterator<Item = &'a hopper::Shape>,
+        portable: impl IntoIterator<Item = &'a portable::Shape>,
+    ) -> Self {
+        let hopper = hopper.into_iter().map(|&shape| Tile::Hopper(shape, 1));
+        let tiles = hopper.chain(portable.into_iter().map(|&shape| Tile::Portable(shape)));
+        Self(tiles.fold(0, |set, tile| set | Self::bit(tile)))
     }
 
     fn has(self, tile: Tile) -> bool {
         self.0 & Self::bit(tile) != 0
     }
 
-    fn bit(tile: Tile) -> u32 {
-        let hopper =
-            HOPPER_STEPS.iter().map(|step| matches!(tile, Tile::Hopper(shape, _) if shape == step.0));
+    fn bit(tile: Tile) -> u64 {
+        let hopper = HOPPER_STEPS
+            .iter()
+            .chain(&FP8_STEPS)
+            .map(|step| matches!(tile, Tile::Hopper(shape, _) if shape == step.0));
         let portable = PORTABLE_STEPS.iter().map(|step| tile == Tile::Portable(step.1));
         hopper.chain(portable).position(|is_it| is_it).map_or(0, |index| 1 << index)
     }
 }
 
-const _: () = assert!(HOPPER_STEPS.len() + PORTABLE_STEPS.len() <= u32::BITS as usize);
+const _: () = assert!(HOPPER_STEPS.len() + FP8_STEPS.len() + PORTABLE_STEPS.len() <= u64::BITS as usize);
 
 impl Task {
     /// Each comes with the time of a step.
@@ -107,38 +110,44 @@ impl Task {
     }
 
     fn has_hopper(&self, shape: hopper::Shape) -> bool {
-        fn has<Args>(family: &Family<Args, hopper::Shape>, shape: hopper::Shape) -> bool {
-            family.variants().any(|&it| it == shape)
-        }
-        match (self.grouping, self.kernels) {
-            (None, Kernels::Gated) => has(&gated::HOPPER, shape),
-            (None, Kernels::Conv { tiles, .. } | Kernels::ConvGradient(tiles)) => {
-                tiles.has(Tile::Hopper(shape, 1))
-            }
-            (None, _) => shape != hopper::Shape::TALL,
-            (Some(Grouping::Rows), _) if self.element == Type::E4m3 => has(&scaled::GROUPED, shape),
-            (Some(Grouping::Rows), Kernels::Gated) => has(&grouped::HOPPER_GATED, shape),
-            (Some(Grouping::Rows), _) => has(&grouped::HOPPER, shape),
-            (Some(Grouping::Sums), _) if self.finish == Finish::Direct => {
-                has(&grouped::DIRECT_GRADIENT, shape)
-            }
-            (Some(Grouping::Sums), _) => has(&grouped::STAGED_GRADIENT, shape),
+        let tile = Tile::Hopper(shape, 1);
+        match self.kernels {
+            _ if self.grouping.is_some() => self.grouped_tiles.has(tile),
+            Kernels::Gated => gated::HOPPER.variants().any(|&it| it == shape),
+            Kernels::Conv { tiles, .. } | Kernels::ConvGradient(tiles) => tiles.has(tile),
+            Kernels::All | Kernels::Usual => shape != hopper::Shape::TALL,
         }
     }
 
     fn has_portable(&self, shape: portable::Shape) -> bool {
-        fn has<Args>(family: &Family<Args, (portable::Shape, bool)>, shape: portable::Shape) -> bool {
-            family.variants().any(|it| it.0 == shape)
+        let tile = Tile::Portable(shape);
+        match self.kernels {
+            _ if self.grouping.is_some() => self.grouped_tiles.has(tile),
+            Kernels::Gated => gated::PORTABLE.variants().any(|it| it.0 == shape),
+            Kernels::Conv { tiles, .. } | Kernels::ConvGradient(tiles) => tiles.has(tile),
+            Kernels::All | Kernels::Usual => true,
         }
-        match (self.grouping, self.kernels) {
-            (None, Kernels::Gated) => has(&gated::PORTABLE, shape),
-            (None, Kernels::Conv { tiles, .. } | Kernels::ConvGradient(tiles)) => {
-                tiles.has(Tile::Portable(shape))
-            }
-            (None, _) => true,
-            (Some(Grouping::Rows), Kernels::Gated) => has(&grouped::PORTABLE_GATED, shape),
-            (Some(Grouping::Rows), _) => has(&grouped::PORTABLE, shape),
-            (Some(Grouping::Sums), _) => shape == grouped::GRADIENT_TILE,
+    }
+
+    /// What its `grouped_tiles` are to be.
+    pub fn tiles_for_groups(&self) -> TileSet {
+        let (is_gated, by_rows) = (self.kernels == Kernels::Gated, self.grouping == Some(Grouping::Rows));
+        if !by_rows {
+            let hopper = if self.finish == Finish::Direct {
+                grouped::DIRECT_GRADIENT.variants()
+            } else {
+                grouped::STAGED_GRADIENT.variants()
+            };
+            return TileSet::of(hopper, [&grouped::GRADIENT_TILE]);
+        }
+        let portable = || grouped::PORTABLE.variants().map(|it| &it.0);
+        match self.element {
+            Type::E4m3 => TileSet::of(scaled::GROUPED.variants(), portable()),
+            _ if is_gated => TileSet::of(
+                grouped::HOPPER_GATED.variants(),
+                grouped::PORTABLE_GATED.variants().map(|it| &it.0),
+            ),
+            _ => TileSet::of(grouped::HOPPER.variants(), portable()),
         }
     }
 }

@@ -75,6 +75,8 @@ pub struct Task {
     pub suits_hopper: bool,
     /// With groups, the sizes are those of an average one.
     pub grouping: Option<Grouping>,
+    /// With one, the tiles that have a kernel.
+    pub grouped_tiles: TileSet,
     pub device: Capabilities,
     pub multiprocessors: usize,
     pub multiprocessor_shared_bytes: u32,
@@ -295,6 +297,7 @@ mod tests {
             is_invariant: false,
             suits_hopper: true,
             grouping: None,
+            grouped_tiles: TileSet::EMPTY,
             device,
             multiprocessors,
             multiprocessor_shared_bytes: 228 << 10,

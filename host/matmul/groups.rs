@@ -1,5 +1,6 @@
 //! Rows in groups whose sizes only the device knows, and the launch that plans their product.
 
+use super::kernels::{GROUP_KERNELS, GroupKernels};
 use crate::{DType, Result};
 use warpsmith_blocks::divisor::Divisor;
 use warpsmith_blocks::gemm::epilogue::Matrix;
@@ -30,6 +31,7 @@ pub struct Groups {
     count: usize,
     rows: usize,
     pub grouping: Grouping,
+    pub kernels: GroupKernels,
 }
 
 impl Groups {
@@ -60,7 +62,13 @@ impl Groups {
         if rows > MOST_ROWS {
             return Err(call.invalid(a.name, "at most 2^30 rows", rows));
         }
-        Ok(Some(Self { offsets: call.ids(&offsets, rows + 1)?, count: offsets.len() - 1, rows, grouping }))
+        Ok(Some(Self {
+            offsets: call.ids(&offsets, rows + 1)?,
+            count: offsets.len() - 1,
+            rows,
+            grouping,
+            kernels: GROUP_KERNELS,
+        }))
     }
 
     /// The groups that would have rows if those were spread evenly, and the rows of each.

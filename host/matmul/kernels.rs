@@ -1,5 +1,6 @@
 //! Which kernel, loaders and schedule each kind of product has.
 
+use super::candidates::TileSet;
 use super::choice::{Choice, Task, Tile};
 use super::factor::Factor;
 use super::groups::{Grouping, Groups};
@@ -21,6 +22,35 @@ use warpsmith_runtime::kit::Call;
 use warpsmith_simt::Arch;
 use warpsmith_simt::tma::TensorMap;
 
+/// The scales of FP8 factors. They bring their launch, so that a program without FP8 does not link its kernels.
+#[derive(Clone, Copy)]
+pub struct Fp8Scales {
+    pub of_factors: [Scales; 2],
+    launch: fn(&Launch, &mut Call, [&Factor; 2], [Scales; 2]) -> Result<()>,
+}
+
+impl Fp8Scales {
+    pub fn new(of_factors: [Scales; 2]) -> Self {
+        Self { of_factors, launch: |launch, call, factors, scales| launch.scaled(call, factors, scales) }
+    }
+}
+
+/// Groups bring these, for the same reason.
+pub struct GroupKernels {
+    pub tiles: fn(&Task) -> TileSet,
+    launch: GroupedLaunch,
+}
+
+type GroupedLaunch = fn(&Launch, &mut Call, [&Factor; 2], Option<&Factor>, &Groups) -> Result<()>;
+
+pub const GROUP_KERNELS: GroupKernels = GroupKernels {
+    tiles: Task::tiles_for_groups,
+    launch: |launch, call, factors, gate, groups| match groups.grouping {
+        Grouping::Rows => launch.grouped(call, factors, gate, groups),
+        Grouping::Sums => launch.over_groups(call, factors, groups),
+    },
+};
+
 pub fn multiply(call: &mut Call, problem: &Problem, task: &Task, choice: &Choice) -> Result<()> {
     let launch = Launch { problem, task, choice };
     let [b, gate] = problem.weights();
@@ -30,12 +60,9 @@ pub fn multiply(call: &mut Call, problem: &Problem, task: &Task, choice: &Choice
     let is_gated = matches!(problem.formula, Formula::Gated(_));
     let gate = is_gated.then(|| launch.factor(call, 1, gate, must_copy)).transpose()?;
     match (problem.scales, problem.groups) {
-        (Some(scales), _) => launch.scaled(call, [&a, &b], scales),
+        (Some(scales), _) => (scales.launch)(&launch, call, [&a, &b], scales.of_factors),
         (None, None) => launch.plain(call, [&a, &b], gate.as_ref()),
-        (None, Some(groups)) if groups.grouping == Grouping::Sums => {
-            launch.over_groups(call, [&a, &b], groups)
-        }
-        (None, Some(groups)) => launch.grouped(call, [&a, &b], gate.as_ref(), groups),
+        (None, Some(groups)) => (groups.kernels.launch)(&launch, call, [&a, &b], gate.as_ref(), groups),
     }
 }
 

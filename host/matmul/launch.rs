@@ -1,8 +1,9 @@
 //! The launches that compute a simplified problem.
 
+use super::candidates::TileSet;
 use super::choice::{Choice, Finish, Kernels, Task, Tile};
 use super::factor::Factor;
-use super::groups::{Grouping, Groups};
+use super::groups::Grouping;
 use super::kernels::multiply;
 use super::problem::{Formula, Problem};
 use crate::Result;
@@ -131,7 +132,7 @@ pub fn describe(call: &Call, problem: &Problem, tf32: bool) -> Task {
         (false, false) => Finish::Packed,
         (false, true) => Finish::Activated,
     };
-    let (shape, scales) = (problem.out.shape(), problem.scales.as_ref());
+    let (shape, scales) = (problem.out.shape(), problem.scales.map(|scales| scales.of_factors));
     let mut task = Task {
         element: problem.a.dtype.on_device(),
         tf32,
@@ -142,6 +143,7 @@ pub fn describe(call: &Call, problem: &Problem, tf32: bool) -> Task {
         transposed: [&problem.a, &problem.b]
             .map(|factor| scales.is_none() && Factor::lies_transposed(factor)),
         grouping: problem.groups.map(|groups| groups.grouping),
+        grouped_tiles: TileSet::EMPTY,
         alignment: [&problem.a, &problem.b].map(Factor::alignment),
         finish,
         kernels,
@@ -153,8 +155,10 @@ pub fn describe(call: &Call, problem: &Problem, tf32: bool) -> Task {
         multiprocessors: call.multiprocessors() as usize,
         multiprocessor_shared_bytes: call.multiprocessor_shared_bytes(),
     };
+    let Some(groups) = problem.groups else { return task };
+    task.grouped_tiles = (groups.kernels.tiles)(&task);
     // The choice is that for groups of one size.
-    let Some([active, rows]) = problem.groups.map(Groups::evenly) else { return task };
+    let [active, rows] = groups.evenly();
     if task.grouping == Some(Grouping::Rows) {
         (task.batch[1], task.m, task.transposed[0]) = (active, rows, false);
         task.suits_hopper &= problem.is_direct() && fits_ragged_map(&problem.out);

@@ -1,12 +1,12 @@
 //! A checked product, and its rearrangement into what the kernels take.
 
 use super::groups::Groups;
+use super::kernels::Fp8Scales;
 use std::ops::Range;
 use warpsmith_blocks::activation::Activation;
 use warpsmith_blocks::formula::product::Kernels;
 use warpsmith_blocks::formula::{Kind, SCALARS};
 use warpsmith_blocks::gemm::epilogue::{self, INPUTS, Matrix, PACK};
-use warpsmith_blocks::gemm::scaled::Scales;
 use warpsmith_kernels::matmul::dact;
 use warpsmith_kernels::matmul::linear::ADDEND;
 use warpsmith_runtime::kit::{Call, Dims, Layout, Operand};
@@ -41,8 +41,7 @@ pub struct Problem<'a> {
     pub is_invariant: bool,
     /// The kernels' type: that of the factors or, for FP8, of the results.
     pub element: DType,
-    /// Those of FP8 factors.
-    pub scales: Option<[Scales; 2]>,
+    pub scales: Option<Fp8Scales>,
     pub groups: Option<&'a Groups>,
 }
 
@@ -143,7 +142,9 @@ impl Problem<'_> {
         let mut vectors =
             self.inputs.iter_mut().flatten().filter(|(kind, _)| side == 1 && *kind == Kind::Columns);
         vectors.try_for_each(|(_, vector)| slice(vector, 0))?;
-        self.scales.iter_mut().for_each(|scales| scales[side] = scales[side].skip(part.start as u32));
+        if let Some(Fp8Scales { of_factors: scales, .. }) = &mut self.scales {
+            scales[side] = scales[side].skip(part.start as u32);
+        }
         Ok(self)
     }
 

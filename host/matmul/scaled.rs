@@ -1,5 +1,6 @@
 //! Products of FP8 factors.
 
+use super::kernels::Fp8Scales;
 use super::problem::{Problem, as_batch, input_matrix};
 use super::shapes::WeightShape;
 use super::{Matmul, OP, launch};
@@ -86,7 +87,7 @@ pub fn problem(
         scales(&as_batch(weight.scales), weight.scaling, *n),
     ];
     let plain = Problem::new(a.values, as_batch(weight.values), call.output("y", y)?);
-    Ok((Problem { scales: Some(scales), ..plain }, shape))
+    Ok((Problem { scales: Some(Fp8Scales::new(scales)), ..plain }, shape))
 }
 
 fn by_lines(scaling: Scaling) -> bool {

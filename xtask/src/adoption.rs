@@ -17,8 +17,17 @@ const INSTALL_SOURCE: &str = "rustup component add rust-src";
 const MOST_PROGRAM_BYTES: usize = 5_000_000;
 /// Families that the README's program calls, and some that it does not.
 const LINKED: [&str; 3] = ["norm", "matmul", "softmax"];
-const NOT_LINKED: [&str; 7] =
-    ["adamw", "attention", "conv_direct", "gelu", "log_softmax", "norm_backward", "rope"];
+const NOT_LINKED: [&str; 9] = [
+    "adamw",
+    "attention",
+    "conv_direct",
+    "gelu",
+    "log_softmax",
+    "matmul_fp8",
+    "matmul_grouped",
+    "norm_backward",
+    "rope",
+];
 
 /// What must not reach the kernels' compiler, nor upset it.
 const ODD_FLAGS: &str = "-Cforce-frame-pointers=yes -Dwarnings";

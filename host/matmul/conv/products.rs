@@ -209,7 +209,8 @@ pub fn convolve(
         imagined(weight, [1, groups, source.windows.count as usize, k]),
         imagined(weight, [1, groups, n, k]),
     );
-    let [tiles, bare] = [conv_family(&problem), &STAGED].map(|family| TileSet::of(family, &PORTABLE));
+    let [tiles, bare] =
+        [conv_family(&problem), &STAGED].map(|family| TileSet::of(family.variants(), PORTABLE.variants()));
     source.run(call, &problem, Kernels::Conv { tiles, bare }, |call, launch| {
         let (Launch { problem, task, choice }, schedule) = (launch, Tiled::new(&launch.choice.tiling));
         match choice.tile {
@@ -266,7 +267,7 @@ pub fn weight_gradient(
         source.run(
             call,
             &Ending::bare(out).of(dy, imagined(&dy, [1, groups, n, k])),
-            Kernels::ConvGradient(TileSet::of(&HOPPER_GRADIENT, &GRADIENT)),
+            Kernels::ConvGradient(TileSet::of(HOPPER_GRADIENT.variants(), GRADIENT.variants())),
             |call, launch| {
                 let (element, schedule) = (launch.task.element, Tiled::new(&launch.choice.tiling));
                 match launch.choice.tile {
