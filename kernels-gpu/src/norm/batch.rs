@@ -183,17 +183,21 @@ fn moments<T: Float, const V: usize>(cut: &Cut) {
 
 fn sums<T: Float, const V: usize>(cut: &Cut) {
     let worker = Worker::<V>::new(cut, thread::block_idx_x(), Worker::<V>::seat());
-    let mean: [T::Real; V] = from_fn(|lane| cut.mean.cast().offset(worker.channel + lane).load());
+    let mean = || -> [T::Real; V] { from_fn(|lane| cut.mean.cast().offset(worker.channel + lane).load()) };
+    // Distances from the mean itself would all lose the same low bits, and so add up to an error.
+    let near = T::widen(T::round(mean()));
     let [mut total, mut along] = [[T::Real::ZERO; V]; 2];
     worker.for_each_octet(|first, left| {
         let [x, dy] = [0, 1].map(|operand| worker.load::<T>(operand, first, left));
         // Past the end, `dy` is 0.
         for (x, dy) in (0..OCTET).map(|i| (T::widen(x[i]), T::widen(dy[i]))) {
             total = from_fn(|lane| total[lane] + dy[lane]);
-            along = from_fn(|lane| dy[lane].fma(x[lane] - mean[lane], along[lane]));
+            along = from_fn(|lane| dy[lane].fma(x[lane] - near[lane], along[lane]));
         }
     });
-    worker.store_partials(from_fn(|lane| [total[lane].to_f64(), along[lane].to_f64()]));
+    let (mean, total) = (mean(), total.each(Real::to_f64));
+    let shift = |lane: usize| near[lane].to_f64() - mean[lane].to_f64();
+    worker.store_partials(from_fn(|lane| [total[lane], shift(lane).fma(total[lane], along[lane].to_f64())]));
 }
 
 /// `(x - a) b + c`, and in the backward pass `dy d` besides.
