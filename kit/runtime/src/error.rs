@@ -128,7 +128,7 @@ pub enum Error {
         message: String,
     },
 
-    /// Another library failed to enqueue its work.
+    /// Another library failed.
     #[error("{op}: {message}")]
     #[non_exhaustive]
     Foreign {
@@ -149,5 +149,11 @@ impl Error {
         found: impl Display,
     ) -> Self {
         Self::InvalidArgument { op, operand, expected: expected.to_string(), found: found.to_string() }
+    }
+
+    /// An [`Error::Foreign`], for an adapter to another library.
+    #[cold]
+    pub fn foreign(op: &'static str, message: impl Display) -> Self {
+        Self::Foreign { op, message: message.to_string() }
     }
 }

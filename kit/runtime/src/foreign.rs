@@ -179,9 +179,7 @@ impl Call<'_> {
         work: impl Fn(*mut c_void) -> Result<(), E> + Send + Sync + 'static,
     ) {
         let op = self.op();
-        let work = Box::new(move |stream| {
-            work(stream).map_err(|error| Error::Foreign { op, message: error.to_string() })
-        });
+        let work = Box::new(move |stream| work(stream).map_err(|error| Error::foreign(op, error)));
         // SAFETY: the caller's promise.
         unsafe { self.push(Step::Foreign { name: op, work }) };
     }

@@ -2,6 +2,7 @@
 
 use crate::backend::cpu::Claim;
 use crate::backend::{Executable, Step};
+use crate::beside::Beside;
 use crate::mailbox::Mailbox;
 use crate::memory::{Access, MemoryUsage, PoolOwner, Storage, Touched, Uses};
 use crate::{DType, Error, Result, Stream};
@@ -30,12 +31,14 @@ pub struct GraphMemory {
     kept: Vec<Arc<Storage>>,
     /// Those that it touches of tensors from before the capture.
     pub outside_bytes: usize,
+    pub beside: Beside,
     pub pool: PoolOwner,
     pub mailbox: Arc<Mailbox>,
 }
 
 impl GraphMemory {
     pub fn touch(&mut self, storage: &Arc<Storage>, elements: Range<usize>, access: Access) {
+        self.beside.touch(storage, elements.clone(), access);
         let (_, touched) = self.touched.entry(Arc::as_ptr(storage).addr()).or_insert_with(|| {
             if !storage.is_from(&self.pool.0) {
                 self.kept.push(storage.clone());
@@ -94,8 +97,8 @@ impl Stream {
     /// memory are captured.
     pub fn capture<R>(&self, calls: impl FnOnce() -> Result<R>) -> Result<(Graph, R)> {
         let (pool, mailbox) = (PoolOwner::for_graph(&self.timeline), Mailbox::new(&self.timeline));
-        let memory =
-            GraphMemory { touched: HashMap::new(), kept: Vec::new(), outside_bytes: 0, pool, mailbox };
+        let (touched, kept, beside) = Default::default();
+        let memory = GraphMemory { touched, kept, outside_bytes: 0, beside, pool, mailbox };
         let (recording, result) = self.record_calls("capture", Some(memory), calls)?;
         Ok((Graph::new(self, recording)?, result))
     }
@@ -130,8 +133,9 @@ impl Stream {
 
 impl Graph {
     fn new(stream: &Stream, recording: Recording) -> Result<Self> {
-        let GraphMemory { touched, kept, pool, mailbox, .. } =
+        let GraphMemory { touched, kept, beside, pool, mailbox, .. } =
             recording.memory.expect("a capture has memory");
+        drop(beside);
         let tensors =
             touched.into_values().filter_map(|(weak, touched)| Some((weak.upgrade()?, touched))).collect();
         drop(kept);

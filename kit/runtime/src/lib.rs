@@ -4,6 +4,7 @@
 
 mod activation;
 mod backend;
+mod beside;
 mod call;
 mod catalogue;
 mod copy;
@@ -31,7 +32,7 @@ mod transfer;
 mod window;
 
 pub use activation::Activation;
-pub use copy::{copy, copy_into, fill};
+pub use copy::{copy, copy_between, copy_between_into, copy_into, fill};
 pub use device::{Device, DeviceMemory};
 pub use dtype::{AnyFloat, DType, Element, Float, Id};
 pub use error::{Error, Result};

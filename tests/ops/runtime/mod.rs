@@ -2,6 +2,7 @@
 //!
 //! A test with `pooled` in its name cannot pass under `WARPSMITH_NO_POOL`, where the bundle's runner leaves it out.
 
+mod beside;
 mod devices;
 mod foreign;
 mod graphs;

@@ -93,3 +93,32 @@ fn huge_tensor_is_reached_past_2_to_the_32() {
         assert_eq!(stream.download(corner).unwrap(), [0, 4, 0, 0, 0, 5, 8, 9]);
     });
 }
+
+#[test]
+fn a_copy_between_any_two_devices_follows_the_work_on_both() -> Result<()> {
+    let streams = || streams().into_iter().chain(Device::cpu().stream());
+    for (from, to) in
+        streams().flat_map(|from| streams().map(move |to| (from.device().stream().unwrap(), to)))
+    {
+        let (mut x, mut y) = (from.zeros::<i32>([2, 3])?, to.zeros([2, 3])?);
+        keep_busy(&from)?;
+        from.upload_into(&[1, 2, 3, 4, 5, 6], &mut x)?;
+        let dense = copy_between(&from, &x, &to)?;
+        keep_busy(&to)?;
+        copy_between_into(&from, x.slice(1, 1..)?.t(), &to, y.view_mut().slice(1, ..2)?)?;
+        let again = copy_between(&from, &x, &to)?;
+        fill(&from.device().stream()?, 9, &mut x)?;
+        assert_eq!(
+            [to.download(&dense)?, to.download(&again)?, to.download(&y)?],
+            [[1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 5, 6], [2, 5, 0, 3, 6, 0]]
+        );
+
+        assert_eq!(copy_between(&from, x.slice(0, ..0)?, &to)?.shape(), [0, 3]);
+        assert_refused(copy_between_into(&from, x.t(), &to, &mut y), "copy_between", "y");
+        assert!(matches!(to.capture(|| copy_between(&from, &x, &to)), Err(Error::NotCapturable { .. })));
+        if from.device() != to.device() {
+            assert_refused(copy_between(&to, &x, &from), "copy_between", "x");
+        }
+    }
+    Ok(())
+}

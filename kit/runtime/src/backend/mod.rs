@@ -68,6 +68,8 @@ pub trait Queue: Any + Send + Sync {
     unsafe fn free(&self, address: u64, bytes: usize);
     unsafe fn launch(&self, launch: &Launch) -> Result<()>;
     unsafe fn copy(&self, from: u64, to: u64, bytes: usize) -> Result<()>;
+    /// `from` is on the device of `source`, which is of the same back end.
+    unsafe fn copy_from(&self, source: &dyn Queue, from: u64, to: u64, bytes: usize) -> Result<()>;
     /// Has finished with `data` when it returns.
     unsafe fn upload(&self, data: &[u8], to: u64) -> Result<()>;
     /// Has filled `data` when it returns.

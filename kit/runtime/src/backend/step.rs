@@ -2,8 +2,10 @@
 
 use super::Queue;
 use crate::Result;
+use crate::memory::Timeline;
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
+use std::sync::Arc;
 use warpsmith_simt::cpu::Region;
 use warpsmith_simt::{Entry, Geometry};
 
@@ -18,6 +20,13 @@ pub enum Step {
         to: u64,
         bytes: usize,
     },
+    /// From memory of the device of `source`.
+    CopyFrom {
+        source: Arc<Timeline>,
+        from: u64,
+        to: u64,
+        bytes: usize,
+    },
     /// Another library's work, or a kernel that is not ours.
     Foreign {
         name: &'static str,
@@ -25,6 +34,9 @@ pub enum Step {
     },
     Upload(HostBytes, u64),
     Download(u64, HostBytes),
+    /// In a graph: steps that follow all before them, and that only a `Join` waits for.
+    Beside(Vec<Step>),
+    Join,
 }
 
 pub struct Launch {
@@ -79,9 +91,14 @@ impl Step {
             match *self {
                 Self::Launch(ref launch) => queue.launch(launch),
                 Self::Copy { from, to, bytes } => queue.copy(from, to, bytes),
+                Self::CopyFrom { ref source, from, to, bytes } => {
+                    queue.copy_from(&*source.queue, from, to, bytes)
+                }
                 Self::Foreign { ref work, .. } => work(queue.handle()),
                 Self::Upload(HostBytes(data), to) => queue.upload(&*data, to),
                 Self::Download(from, HostBytes(data)) => queue.download(from, &mut *data),
+                Self::Beside(ref steps) => steps.iter().try_for_each(|step| step.enqueue(queue)),
+                Self::Join => Ok(()),
             }
         }
     }

@@ -7,7 +7,7 @@ use crate::launch::transpose::Transposition;
 use crate::launch::walk::{Operands, Order};
 use crate::memory::{Access, UNPOOLED};
 use crate::tensor::Layout;
-use crate::{Element, Result};
+use crate::{DType, Element, Result, bf16, f16};
 
 impl Call<'_> {
     /// Copies between operands of one shape and type.
@@ -31,6 +31,18 @@ impl Call<'_> {
     /// So `0u8` gives zeros in any type, and `u8::MAX` NaN in any float.
     pub fn fill<T: Element>(&mut self, value: T, y: &Operand) -> Result<()> {
         self.fill_bytes(bytemuck::bytes_of(&value), y)
+    }
+
+    /// Ones of a float type in scratch, whose product with a matrix is the sum of its rows.
+    pub fn ones(&mut self, dtype: DType, shape: &[usize]) -> Result<Operand> {
+        let ones = self.scratch(dtype, shape)?;
+        match dtype {
+            DType::F16 => self.fill(f16::ONE, &ones),
+            DType::Bf16 => self.fill(bf16::ONE, &ones),
+            DType::F32 => self.fill(1f32, &ones),
+            _ => self.fill(1f64, &ones),
+        }
+        .map(|()| ones)
     }
 
     fn fill_bytes(&mut self, value: &[u8], y: &Operand) -> Result<()> {

@@ -38,6 +38,8 @@ pub struct Call<'a> {
     regions: Vec<Region>,
     claims: Vec<Claim>,
     scratch: Vec<Arc<Storage>>,
+    /// That of parts which have ended, for later ones to use again.
+    spare: Vec<Arc<Storage>>,
     /// Scratch that stands in for an output, and that output.
     write_backs: Vec<(Operand, Operand)>,
 }
@@ -54,7 +56,7 @@ impl Stream {
         let mut recording = self.recording(op)?;
         let (id, device, recording) =
             (CALLS.fetch_add(1, Ordering::Relaxed), self.device().shared(), recording.as_mut());
-        let (uses, steps, regions, claims, scratch, write_backs) = Default::default();
+        let (uses, steps, regions, claims, scratch, spare, write_backs) = Default::default();
         let mut call = Call {
             op,
             id,
@@ -66,6 +68,7 @@ impl Stream {
             regions,
             claims,
             scratch,
+            spare,
             write_backs,
         };
         let result = body(&mut call)?;
@@ -84,7 +87,8 @@ impl Drop for Call<'_> {
     fn drop(&mut self) {
         self.stream.timeline.end_call();
         if let Some(recording) = &mut self.recording {
-            let bytes = self.scratch.iter().map(|storage| rounded_size(storage.bytes)).sum();
+            let bytes =
+                self.scratch.iter().chain(&self.spare).map(|storage| rounded_size(storage.bytes)).sum();
             recording.scratch_bytes = recording.scratch_bytes.max(bytes);
         }
     }
@@ -100,17 +104,24 @@ impl Call<'_> {
     /// Dense memory with unspecified contents, which lasts until the call's work is done.
     pub fn scratch(&mut self, dtype: DType, shape: &[usize]) -> Result<Operand> {
         let layout = Layout::dense(self.op, shape)?;
-        let storage = self.storage(dtype, layout.len())?;
+        let fits = |spare: &Arc<Storage>| spare.dtype == dtype && spare.bytes == layout.len() * dtype.size();
+        let storage = match self.spare.iter().position(fits) {
+            Some(index) => self.spare.swap_remove(index),
+            None => self.storage(dtype, layout.len())?,
+        };
         let operand = self.output("scratch", RawView { storage: &storage, layout, access: Access::Write });
         self.scratch.push(storage);
         operand
     }
 
-    /// Runs a `part` of the op whose own operands and scratch no later launch touches. An op of many such parts would
-    /// otherwise have the CPU executor search them all at each access.
+    /// Runs a `part` of the op whose own operands and scratch no later launch touches. Later parts then use that scratch
+    /// again, and the CPU executor need not search them all at each access.
     pub fn apart<R>(&mut self, part: impl FnOnce(&mut Self) -> Result<R>) -> Result<R> {
-        let (shared, result) = (self.regions.len(), part(self));
-        self.regions.truncate(shared);
+        let (regions, scratch, write_backs) =
+            (self.regions.len(), self.scratch.len(), self.write_backs.len());
+        let result = part(self).and_then(|result| self.write_back(write_backs).map(|()| result));
+        self.regions.truncate(regions);
+        self.spare.extend(self.scratch.drain(scratch..));
         result
     }
 

@@ -13,11 +13,19 @@ impl Call<'_> {
         self.steps.push(step);
     }
 
+    /// Copies what has been staged to its outputs, from the last back to the one at `first`.
+    pub(super) fn write_back(&mut self, first: usize) -> Result<()> {
+        self.write_backs
+            .split_off(first)
+            .iter()
+            .rev()
+            .try_for_each(|(dense, output)| self.copy(dense, output))
+    }
+
     pub(super) fn submit(&mut self) -> Result<()> {
-        while let Some((dense, output)) = self.write_backs.pop() {
-            self.copy(&dense, &output)?;
-        }
+        self.write_back(0)?;
         if let Some(recording) = &mut self.recording {
+            recording.steps.extend(recording.memory.as_mut().and_then(|graph| graph.beside.join()));
             recording.steps.append(&mut self.steps);
             recording.claims.append(&mut self.claims);
             return Ok(());

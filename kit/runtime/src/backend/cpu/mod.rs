@@ -82,7 +82,16 @@ impl Backend for Executor {
     }
 
     fn compile_graph(&self, steps: Vec<Step>) -> Result<Box<dyn Executable>> {
-        Ok(Box::new(steps))
+        // As late as they may run, where a missing join would show.
+        let (mut ordered, mut beside) = (Vec::new(), Vec::new());
+        for step in steps.into_iter().chain([Step::Join]) {
+            match step {
+                Step::Beside(_) => beside.push(step),
+                Step::Join => ordered.append(&mut beside),
+                _ => ordered.push(step),
+            }
+        }
+        Ok(Box::new(ordered))
     }
 
     unsafe fn foreign_module(&self, _: *const c_void) -> Result<Box<dyn ForeignModule>> {
@@ -137,6 +146,11 @@ impl Queue for Immediate {
         // SAFETY: the caller vouches for both.
         unsafe { pointer(to).copy_from_nonoverlapping(pointer(from), bytes) };
         Ok(())
+    }
+
+    unsafe fn copy_from(&self, _: &dyn Queue, from: u64, to: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise, and all executors have the host's memory.
+        unsafe { self.copy(from, to, bytes) }
     }
 
     unsafe fn upload(&self, data: &[u8], to: u64) -> Result<()> {

@@ -68,6 +68,24 @@ impl Gpu {
     fn function(&self, entry: &'static Entry) -> Result<driver::Function> {
         self.modules.function(&self.context, entry)
     }
+
+    fn extend(&'static self, chain: &mut driver::Chain, steps: &[Step]) -> Result<()> {
+        for step in steps {
+            match step {
+                // SAFETY: the function is that of the launch's entry.
+                Step::Launch(launch) => unsafe { chain.push_kernel(self.function(launch.entry)?, launch)? },
+                Step::Beside(steps) => chain.beside(|chain| self.extend(chain, steps))?,
+                Step::Join => chain.join(),
+                other => {
+                    // Its own stream, so that no other thread's call can end up in the capture.
+                    let queue = queue::GpuQueue::new(self)?;
+                    // SAFETY: a capture runs nothing.
+                    chain.push_captured(queue.stream(), || unsafe { other.enqueue(&queue) })?;
+                }
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Backend for &'static Gpu {
@@ -106,19 +124,7 @@ impl Backend for &'static Gpu {
 
     fn compile_graph(&self, steps: Vec<Step>) -> Result<Box<dyn Executable>> {
         let mut chain = driver::Chain::new(&self.context)?;
-        for step in &steps {
-            // SAFETY: a function is found by its launch's entry, and a capture runs nothing.
-            unsafe {
-                match step {
-                    Step::Launch(launch) => chain.push_kernel(self.function(launch.entry)?, launch)?,
-                    other => {
-                        // Its own stream, so that no other thread's call can end up in the capture.
-                        let queue = queue::GpuQueue::new(self)?;
-                        chain.push_captured(queue.stream(), || other.enqueue(&queue))?;
-                    }
-                }
-            }
-        }
+        self.extend(&mut chain, &steps)?;
         Ok(Box::new(queue::GpuGraph { graph: chain.instantiate()?, _steps: steps }))
     }
 

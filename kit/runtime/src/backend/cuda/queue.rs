@@ -110,6 +110,11 @@ impl Queue for GpuQueue {
         unsafe { self.stream().copy(from, to, bytes) }
     }
 
+    unsafe fn copy_from(&self, source: &dyn Queue, from: u64, to: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.stream().copy_from(&downcast::<Self>(source).gpu.context, from, to, bytes) }
+    }
+
     unsafe fn upload(&self, data: &[u8], to: u64) -> Result<()> {
         let mut staging = lock(&self.staging);
         let would_wait = STAGED_SIZES.contains(&data.len()) && !self.is_idle();

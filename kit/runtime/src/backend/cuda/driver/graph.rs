@@ -6,6 +6,7 @@ use super::module::Function;
 use super::table::{Handle, KernelNode, LaunchAttribute, checked};
 use crate::Result;
 use crate::backend::Launch;
+use std::mem::replace;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr::{self, null_mut};
 
@@ -16,11 +17,15 @@ const OVERLAPPING_EDGE: [u8; 8] = [1, 0, 1, 0, 0, 0, 0, 0];
 /// `CU_STREAM_CAPTURE_MODE_RELAXED`: a library may allocate as it enqueues, and no other thread is restricted.
 const RELAXED_CAPTURE: u32 = 2;
 
-/// A graph in the making, whose nodes run one after another.
+/// A graph in the making, whose nodes run one after another, but for those [`beside`](Self::beside) them.
 pub struct Chain {
     graph: Owned,
-    last: Handle,
+    /// What the next node waits for.
+    last: Vec<Handle>,
+    /// Whether that is one kernel, which the next may overlap.
     last_is_kernel: bool,
+    /// The end of the second branch, until it is joined.
+    last_beside: Vec<Handle>,
 }
 
 impl Chain {
@@ -28,7 +33,7 @@ impl Chain {
         // SAFETY: the call writes one handle.
         let create = |new: &mut _| unsafe { checked!(context.driver, cuGraphCreate(new, 0)) };
         let graph = Owned::create(context, create, context.driver.cuGraphDestroy)?;
-        Ok(Self { graph, last: null_mut(), last_is_kernel: false })
+        Ok(Self { graph, last: Vec::new(), last_is_kernel: false, last_beside: Vec::new() })
     }
 
     /// # Safety
@@ -75,24 +80,38 @@ impl Chain {
         self.link(node, false)
     }
 
+    /// Has `push` add at least one node to the second branch, after all that there are.
+    pub fn beside(&mut self, push: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let (last, last_is_kernel) = (self.last.clone(), self.last_is_kernel);
+        self.join();
+        push(self)?;
+        (self.last_beside, self.last_is_kernel) = (replace(&mut self.last, last), last_is_kernel);
+        Ok(())
+    }
+
+    /// Has the next node wait for the second branch too.
+    pub fn join(&mut self) {
+        self.last.append(&mut self.last_beside);
+        self.last_is_kernel = false;
+    }
+
     fn link(&mut self, node: Handle, is_kernel: bool) -> Result<()> {
-        let (context, graph, last) = (self.graph.context, self.graph.handle, self.last);
+        let (context, graph) = (self.graph.context, self.graph.handle);
         let overlaps = is_kernel
             && self.last_is_kernel
             && context.overlaps_launches
             && context.version >= FIRST_WITH_EDGE_DATA;
-        (self.last, self.last_is_kernel) = (node, is_kernel);
+        self.last_is_kernel = is_kernel;
         // SAFETY: both nodes are this graph's.
-        unsafe {
+        replace(&mut self.last, vec![node]).iter().try_for_each(|last| unsafe {
             match overlaps {
-                _ if last.is_null() => Ok(()),
                 true => checked!(
                     context.driver,
-                    cuGraphAddDependencies_v2(graph, &last, &node, &OVERLAPPING_EDGE, 1)
+                    cuGraphAddDependencies_v2(graph, last, &node, &OVERLAPPING_EDGE, 1)
                 ),
-                false => checked!(context.driver, cuGraphAddDependencies(graph, &last, &node, 1)),
+                false => checked!(context.driver, cuGraphAddDependencies(graph, last, &node, 1)),
             }
-        }
+        })
     }
 
     pub fn instantiate(self) -> Result<Graph> {

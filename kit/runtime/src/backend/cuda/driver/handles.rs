@@ -142,6 +142,19 @@ impl Stream {
         unsafe { checked!(self.0.context.driver, cuMemcpyAsync(to, from, bytes, self.bound())) }
     }
 
+    /// A plain copy cannot reach another GPU's pool, unless that has granted access.
+    ///
+    /// # Safety
+    ///
+    /// `from` is in the memory of `source`, and both ranges stay valid during the copy.
+    pub unsafe fn copy_from(&self, source: &Context, from: u64, to: u64, bytes: usize) -> Result<()> {
+        let own = self.0.context;
+        // SAFETY: the caller's promise.
+        unsafe {
+            checked!(own.driver, cuMemcpyPeerAsync(to, own.handle, from, source.handle, bytes, self.bound()))
+        }
+    }
+
     /// # Safety
     ///
     /// Both ranges stay valid during the copy. Pageable memory is read before this returns.

@@ -124,6 +124,7 @@ table! {
     cuMemHostAlloc(*mut *mut c_void, usize, u32);
     cuMemFreeHost(*mut c_void);
     cuMemcpyAsync(u64, u64, usize, Handle);
+    cuMemcpyPeerAsync(u64, Handle, u64, Handle, usize, Handle);
     cuMemcpyHtoDAsync_v2(u64, *const u8, usize, Handle);
     cuMemcpyDtoHAsync_v2(*mut u8, u64, usize, Handle);
 
