@@ -4,6 +4,7 @@ use super::groups::Groups;
 use super::kernels::Fp8Scales;
 use std::ops::Range;
 use warpsmith_blocks::activation::Activation;
+use warpsmith_blocks::divisor::ShortDivisor;
 use warpsmith_blocks::formula::product::Kernels;
 use warpsmith_blocks::formula::{Kind, SCALARS};
 use warpsmith_blocks::gemm::epilogue::{self, INPUTS, Matrix, PACK};
@@ -31,6 +32,8 @@ pub struct Problem<'a> {
     /// `[batch.., k, n]`, and `[batch.., n, k]` once it is simplified.
     pub b: Operand,
     pub out: Operand,
+    /// In a convolution, images whose pixels are the result's rows. Then `out` gives only their shape.
+    pub pixels: Option<Operand>,
     pub saved: Option<Operand>,
     /// All but `Columns` are broadcast to the result's shape. Those are vectors or, in a convolution, `[groups, 1, n]`.
     pub inputs: [Option<(Kind, Operand)>; INPUTS],
@@ -52,6 +55,7 @@ impl Problem<'_> {
             a,
             b,
             out,
+            pixels: None,
             saved: None,
             inputs: [None; _],
             scalars: [1.0; _],
@@ -204,6 +208,8 @@ impl Problem<'_> {
             scalars: self.scalars,
             activation: self.activation,
             packed: self.is_packed(),
+            is_scattered: self.pixels.is_some(),
+            image: [1, 2].map(|axis| ShortDivisor::of(self.pixels.map_or(1, |pixels| pixels.shape()[axis]))),
         }
     }
 

@@ -12,7 +12,7 @@ use warpsmith_blocks::kernel::Kernel;
 use warpsmith_blocks::tile::{PATCH_ROWS, specialized};
 use warpsmith_runtime::kit::{Call, Operand};
 use warpsmith_simt::Geometry;
-use warpsmith_simt::tma::TensorMap;
+use warpsmith_simt::tma::{TensorLayout, TensorMap, Windows};
 
 /// Beyond this, a problem overflows Hopper's L2 cache, and its factors would push out its partial sums.
 const STREAMED_PROBLEM_BYTES: usize = 40 << 20;
@@ -106,6 +106,13 @@ impl Launch<'_> {
             Some(operand) if self.row_groups().is_some() => call.tensor_map(
                 &operand.ragged_tensor_layout(PATCH_ROWS).expect("its stride has been checked").0,
             ),
+            Some(_) if let Some(pixels) = &problem.pixels => {
+                call.prefill_for_initcheck(pixels)?;
+                call.tensor_map(&TensorLayout {
+                    windows: Some(Windows::PIXELS),
+                    ..pixels.tensor_layout(PATCH_ROWS)
+                })
+            }
             Some(operand) if is_direct => {
                 if problem.inputs_of(Kind::Rows).all(|input| input.address() != operand.address()) {
                     call.prefill_for_initcheck(operand)?;

@@ -115,6 +115,14 @@ fn is_matrix(images: &Operand) -> bool {
             || pitch.is_some_and(|pitch| pitch >= width) && images.has_whole_packs(images.dtype.lanes()))
 }
 
+/// Whether an `output` is no such matrix, but TMA can overwrite its pixels.
+pub fn is_scattered(output: &Operand) -> bool {
+    !is_matrix(output)
+        && !output.accumulate
+        && output.has_whole_packs(output.dtype.lanes())
+        && output.fits_tensor_map()
+}
+
 /// Such `images` as `[1, groups, pixels, channels]`.
 fn by_groups(images: &Operand, groups: usize) -> Operand {
     let (Layout { shape, offset, .. }, pitch) =

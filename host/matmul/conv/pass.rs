@@ -1,11 +1,13 @@
 //! A convolution's three computations, and which kernels each goes to.
 
+use super::depthwise::rolling::Rolling;
+use super::depthwise::{self, strips};
 use super::layouts::{groups_in_packs, in_packs, rows_to_read, rows_to_write, subsampled};
+use super::products;
 use super::shapes::{forward, phases};
-use super::{depthwise, products};
+use crate::Result;
 use crate::matmul::launch;
 use crate::matmul::problem::{Problem, as_matrices};
-use crate::{DType, Result, bf16, f16};
 use warpsmith_blocks::activation::Activation;
 use warpsmith_blocks::formula::Kind;
 use warpsmith_blocks::gemm::conv::Axis;
@@ -112,14 +114,23 @@ impl Pass {
         self.groups > 1 && weight.shape()[0] == self.groups && weight.shape()[3] == 1
     }
 
+    fn rolling(&self, images: &Operand, weight: &Operand, is_transposed: bool) -> Option<Rolling> {
+        Rolling::of(self.slides, images, is_transposed).filter(|_| self.is_depthwise(weight))
+    }
+
     pub fn convolve(&self, call: &mut Call, x: &Operand, weight: &Operand, y: Ending) -> Result<()> {
         let windows = Windows { images: *x, axes: self.slides.map(forward) };
         match () {
             _ if y.out.is_empty() => Ok(()),
             _ if weight.is_empty() => y.of_nothing(call, x),
+            _ if let Some(rolling) = self.rolling(x, weight, false)
+                && Rolling::can_end(&y, x) =>
+            {
+                rolling.convolve(call, x, weight, y)
+            }
             _ if self.is_depthwise(weight) => {
                 let weight = depthwise::by_taps(call, weight)?;
-                depthwise::convolve(call, windows, &weight, y)
+                strips::convolve(call, windows, &weight, y)
             }
             _ if self.groups == 1 && windows.are_pixels() => {
                 self.pointwise(call, windows, one_tap(weight)?, y)
@@ -133,6 +144,11 @@ impl Pass {
         match () {
             _ if dx.out.is_empty() => return Ok(()),
             _ if weight.is_empty() => return dx.of_nothing(call, dy),
+            _ if let Some(rolling) = self.rolling(dy, weight, true)
+                && Rolling::can_end(&dx, dy) =>
+            {
+                return rolling.convolve(call, dy, weight, dx);
+            }
             _ => {}
         }
         let (is_depthwise, channels) = (self.is_depthwise(weight), weight.shape()[0] / self.groups);
@@ -151,8 +167,8 @@ impl Pass {
             let windows = Windows { images, axes: [down.axis, across.axis] };
             match () {
                 _ if taps.is_empty() => ending.of_nothing(call, dy),
-                _ if is_depthwise => depthwise::convolve(call, windows, &taps, ending),
-                _ if self.groups == 1 && windows.are_pixels() => {
+                _ if is_depthwise => strips::convolve(call, windows, &taps, ending),
+                _ if self.groups == 1 && windows.are_pixels() && ending.out.len() == dx.out.len() => {
                     let images = images.with(images.layout.slice(3, ..channels)?);
                     self.pointwise(call, Windows { images, ..windows }, transposed(one_tap(&taps)?), ending)
                 }
@@ -177,7 +193,10 @@ impl Pass {
         let windows = Windows { images: *x, axes: self.slides.map(forward) };
         match () {
             _ if dweight.is_empty() || dy.is_empty() => Ending::bare(*dweight).of_nothing(call, x),
-            _ if self.is_depthwise(dweight) => depthwise::weight_gradient(call, dy, windows, dweight),
+            _ if let Some(rolling) = self.rolling(x, dweight, false) => {
+                rolling.weight_gradient(call, dy, x, dweight)
+            }
+            _ if self.is_depthwise(dweight) => strips::weight_gradient(call, dy, windows, dweight),
             _ if self.groups == 1 && windows.are_pixels() => {
                 let (a, b) = (Windows { images: *dy, ..windows }.matrix(call)?, windows.matrix(call)?);
                 let out = rows_to_write(call, dweight, 1)?;
@@ -194,13 +213,7 @@ pub fn bias_gradient(call: &mut Call, dy: &Operand, dbias: &Operand) -> Result<(
         return Ending::bare(*dbias).of_nothing(call, dy);
     }
     let b = transposed(rows_to_read(call, dy, 1)?);
-    let ones = call.scratch(dy.dtype, &[1, 1, 1, b.shape()[3]])?;
-    match dy.dtype {
-        DType::F16 => call.fill(f16::ONE, &ones),
-        DType::Bf16 => call.fill(bf16::ONE, &ones),
-        DType::F32 => call.fill(1f32, &ones),
-        _ => call.fill(1f64, &ones),
-    }?;
+    let ones = call.ones(dy.dtype, &[1, 1, 1, b.shape()[3]])?;
     let out = rows_to_write(call, &call.broadcast(dbias, &[1, 1, 1, dbias.len()])?, 1)?;
     launch::run(call, &Ending::bare(out).of(as_matrices(ones), b), false)
 }

@@ -1,6 +1,8 @@
 //! A convolution on the skeleton: its loaders, and the launches of the tile that the model of products picks.
 
-use super::layouts::{grouped, groups_in_packs, padded, rows_to_read, write_padded};
+use super::layouts::{
+    grouped, groups_in_packs, is_scattered, padded, rows_to_read, rows_to_write, write_padded,
+};
 use super::pass::{Ending, Pass, Windows, imagined};
 use crate::matmul::candidates::TileSet;
 use crate::matmul::choice::{Kernels, Task, Tile};
@@ -135,6 +137,16 @@ impl Source {
         };
         let choice = choose(task)?;
         call.blocks(choice.tiling.count())?;
+        let problem = &match problem.pixels {
+            Some(pixels)
+                if choice.tiling.splits() > 1
+                    || !matches!(choice.tile, Tile::Hopper(..))
+                    || !problem.is_direct() =>
+            {
+                Problem { out: rows_to_write(call, &pixels, 1)?, pixels: None, ..*problem }
+            }
+            _ => *problem,
+        };
         let multiply = |call: &mut Call, problem: &Problem| {
             multiply(call, Launch { problem, task: &task, choice: &choice })
         };
@@ -171,7 +183,14 @@ pub fn convolve(
     ending: Ending,
 ) -> Result<()> {
     let (groups, dtype, is_transposed) = (pass.groups, weight.dtype, outputs.is_some());
-    let ending = ending.in_rows(call, groups)?;
+    // The gradient of a strided convolution goes to pixels that are a stride apart.
+    let pixels = (groups == 1 && ending.residual.is_none() && is_scattered(&ending.out))
+        .then(|| as_matrices(ending.out));
+    let as_if_dense = ending
+        .out
+        .with(Layout { offset: ending.out.layout.offset, ..Layout::dense(call.op(), &ending.out.shape())? });
+    let ending = Ending { out: if pixels.is_some() { as_if_dense } else { ending.out }, ..ending }
+        .in_rows(call, groups)?;
     let may_map = (dtype.size() == 2 || dtype == DType::F32 && pass.tf32)
         && [weight, &ending.out].into_iter().all(Operand::fits_tensor_map);
     let source = Source::new(call, windows, [groups, outputs.unwrap_or(weight.shape()[3])], may_map)?;
@@ -209,6 +228,7 @@ pub fn convolve(
         imagined(weight, [1, groups, source.windows.count as usize, k]),
         imagined(weight, [1, groups, n, k]),
     );
+    let problem = Problem { pixels, ..problem };
     let [tiles, bare] =
         [conv_family(&problem), &STAGED].map(|family| TileSet::of(family.variants(), PORTABLE.variants()));
     source.run(call, &problem, Kernels::Conv { tiles, bare }, |call, launch| {

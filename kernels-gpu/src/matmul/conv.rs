@@ -2,7 +2,8 @@
 
 use super::linear::Linear;
 use warpsmith_blocks::element::Element;
-use warpsmith_blocks::gemm::conv::depthwise::{self, Spread, lanes, strip_len};
+use warpsmith_blocks::gemm::conv::depthwise::rolling::{self, Form};
+use warpsmith_blocks::gemm::conv::depthwise::strips::{self, Spread, lanes, strip_len};
 use warpsmith_blocks::gemm::conv::{hopper as mapped, portable as copied};
 use warpsmith_blocks::gemm::hopper::{self, Direct, Shape, Staged};
 use warpsmith_blocks::gemm::portable;
@@ -12,6 +13,10 @@ use warpsmith_simt::{Arch, Bounds};
 
 const SQUARE: portable::Shape = portable::Shape::SQUARE;
 const SMALL: portable::Shape = portable::Shape::SMALL;
+
+const fn form(taps: usize, stride: usize, spread: usize) -> Form {
+    Form { taps, stride, spread }
+}
 
 kernels! {
     #![list(FAMILIES)]
@@ -24,7 +29,7 @@ kernels! {
             small = Shape::SMALL, tall = Shape::TALL, tiny = Shape::TINY,
         ],
         bounds: specialized::BOUNDS,
-        body: |args| hopper::product::<T, Direct<Linear<false>>>(args, VARIANT),
+        body: |args| hopper::product::<T, Direct<Linear<false>, true>>(args, VARIANT),
     }
 
     /// The same, with one.
@@ -84,21 +89,46 @@ kernels! {
     }
 
     /// With one channel in each group.
-    DEPTHWISE = "conv_depthwise": Family<depthwise::Args, Spread> {
+    DEPTHWISE = "conv_depthwise": Family<strips::Args, Spread> {
         types: [f16, bf16, f32, f64],
-        variants: [adjacent = 1, strided = 2, apart = depthwise::TAPS],
-        bounds: depthwise::BOUNDS,
+        variants: [adjacent = 1, strided = 2, apart = strips::TAPS],
+        bounds: strips::BOUNDS,
         body: |args| {
             const V: usize = lanes(T::TYPE);
-            depthwise::convolve::<T, Linear<true>, V, { strip_len(T::TYPE, VARIANT) }, { 2 * V }>(args, VARIANT)
+            strips::convolve::<T, Linear<true>, V, { strip_len(T::TYPE, VARIANT) }, { 2 * V }>(args, VARIANT)
         },
     }
 
     /// Partial sums of its weight's gradient.
-    DEPTHWISE_GRADIENT = "conv_gradient_depthwise": Family<depthwise::GradientArgs, Spread> {
+    DEPTHWISE_GRADIENT = "conv_gradient_depthwise": Family<strips::GradientArgs, Spread> {
         types: [f16, bf16, f32, f64],
-        variants: [adjacent = 1, apart = depthwise::TAPS],
-        bounds: Bounds { blocks_per_sm: if T::TYPE.size() == 2 && VARIANT == 1 { 2 } else { 1 }, ..depthwise::BOUNDS },
-        body: |args| depthwise::weight_gradient::<T, { lanes(T::TYPE) }>(args, VARIANT),
+        variants: [adjacent = 1, apart = strips::TAPS],
+        bounds: Bounds { blocks_per_sm: if T::TYPE.size() == 2 && VARIANT == 1 { 2 } else { 1 }, ..strips::BOUNDS },
+        body: |args| strips::weight_gradient::<T, { lanes(T::TYPE) }>(args, VARIANT),
+    }
+
+    /// With one channel in each group, and a small, square window.
+    ROLLING = "conv_rolling": Family<rolling::Args, Form> {
+        types: [f16, bf16],
+        variants: [
+            three = form(3, 1, 1), three_down = form(3, 2, 1), three_up = form(3, 1, 2),
+            five = form(5, 1, 1), five_down = form(5, 2, 1), five_up = form(5, 1, 2), seven = form(7, 1, 1),
+        ],
+        bounds: VARIANT.bounds(),
+        body: |args| {
+            const V: usize = VARIANT.lanes();
+            rolling::convolve::<T, V, { VARIANT.taps }, { rolling::STRIP * V }>(args, VARIANT)
+        },
+    }
+
+    /// Partial sums of its weight's gradient.
+    ROLLING_GRADIENT = "conv_gradient_rolling": Family<rolling::GradientArgs, Form> {
+        types: [f16, bf16],
+        variants: [
+            three = form(3, 1, 1), three_down = form(3, 2, 1),
+            five = form(5, 1, 1), five_down = form(5, 2, 1), seven = form(7, 1, 1),
+        ],
+        bounds: VARIANT.gradient_bounds(),
+        body: |args| rolling::weight_gradient::<T, { VARIANT.lanes() }, { VARIANT.taps }>(args, VARIANT),
     }
 }

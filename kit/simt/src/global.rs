@@ -57,6 +57,15 @@ impl<T: Plain> Global<T> {
         Self::new(self.address.wrapping_add(count.wrapping_mul(size_of::<T>()) as u64))
     }
 
+    /// The pointer `count` strides of so many `bytes` further on. It takes one instruction, where LLVM would keep the product
+    /// in two registers all through a loop.
+    pub fn stepped(self, count: u32, bytes: u32) -> Self {
+        Self::new(forms! {
+            ptx: compute!("mad.wide.u32 {}, {}, {}, {};", reg64, reg32 bytes, reg32 count, reg64 self.address),
+            cpu: self.address.wrapping_add(u64::from(count) * u64::from(bytes)),
+        })
+    }
+
     /// The same address, holding another type.
     pub fn cast<U: Plain>(self) -> Global<U> {
         Global::new(self.address)

@@ -22,7 +22,8 @@ pub struct TensorLayout {
     pub strides: [u64; 3],
     /// The tile's elements along the three inner axes.
     pub tile: [u32; 3],
-    /// With these, its axes are channels, columns, rows and images, and the map is for [`load_windows`](TensorMap::load_windows).
+    /// With these, its axes are channels, columns, rows and images, and the map is for [`load_windows`](TensorMap::load_windows)
+    /// and [`store_pixels`](TensorMap::store_pixels).
     pub windows: Option<Windows>,
 }
 
@@ -40,6 +41,8 @@ pub struct Windows {
 impl Windows {
     /// The most that the hardware steps.
     pub const MOST_STRIDE: u32 = 8;
+    /// One at each pixel.
+    pub const PIXELS: Self = Self { first: [0; 2], last: [0; 2], strides: [1; 2] };
 }
 
 impl TensorLayout {
@@ -82,18 +85,8 @@ macro_rules! hinted {
 
 /// The `maps` that start this kernel's arguments, at the address where the hardware can read them.
 pub fn in_arguments<const N: usize>(maps: &[TensorMap; N]) -> &[TensorMap; N] {
-    forms! {
-        // Taking the address of `maps` would copy them to local memory. The build fills in the name.
-        ptx: {
-            let _ = maps;
-            let address: *const [TensorMap; N] = compute!("cvta.param.u64 {}, entry_parameter;", reg64);
-            &*address
-        },
-        cpu: {
-            assert_eq!(maps.as_ptr().addr() as u64, cpu::args_address(), "tensor maps come first");
-            maps
-        },
-    }
+    // SAFETY: any bits are tensor maps, which only an instruction of a launch can follow.
+    unsafe { crate::thread::in_arguments(maps) }
 }
 
 /// Copies name a tile by the coordinates of its first element, innermost first, each below 2^31. Only the first
@@ -199,6 +192,24 @@ impl TensorMap {
             ),
             cpu: if warp::lane_id() == 0 {
                 cpu::tma::store(self, at, from.address())
+            },
+        }
+    }
+
+    /// Like [`store`](Self::store), for a tile that has a row for each window. It goes to the pixels at which they start.
+    #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
+    pub fn store_pixels<T: Plain>(&self, at: [u32; 4], from: Shared<T>) {
+        warp::sync_warp();
+        forms! {
+            ptx: asm!(
+                "{{ .reg .pred p; elect.sync _|p, 0xffffffff;",
+                "@p cp.async.bulk.tensor.4d.global.shared::cta.im2col_no_offs.bulk_group [{}, {{{}, {}, {}, {}}}], [{}];",
+                "cp.async.bulk.commit_group; }}",
+                in(reg64) self, in(reg32) at[0], in(reg32) at[1], in(reg32) at[2], in(reg32) at[3],
+                in(reg32) from.address(), options(nostack),
+            ),
+            cpu: if warp::lane_id() == 0 {
+                cpu::tma::store_pixels(self, at, from.address())
             },
         }
     }

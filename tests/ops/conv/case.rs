@@ -211,6 +211,27 @@ impl Case {
         found
     }
 
+    /// The weight's gradient for so many `copies` of its one image, where the reference would take too long for a batch.
+    pub fn check_copies<T: Float>(&self, coverage: &Coverage, copies: usize) {
+        let (stream, [x, weight, dy]) = (coverage.stream, self.arrays::<T>());
+        let repeated = |array: &Array| Array {
+            shape: [&[copies], &array.shape[1..]].concat(),
+            values: array.values.repeat(copies),
+        };
+        let inputs = [&repeated(&dy), &repeated(&x), &weight]
+            .map(|array| Placed::<T>::new(stream, array, self.placement));
+        let mut dweight = Placed::<T>::output(stream, &weight.shape, self.placement);
+        coverage.run(|| {
+            let wanted = ConvGradientsMut::new().dweight(dweight.view_mut());
+            self.op().backward_into(stream, inputs[0].view(), inputs[1].view(), inputs[2].view(), wanted)
+        });
+        let mut want = weight.map(|_| 0.0);
+        self.for_each_term(|[i, j, k]| want.values[j] += dy.values[k] * x.values[i]);
+        let tolerance = Tolerance::of::<T>(((self.images[2] * self.images[3]) as f64).sqrt() + 1.0);
+        let found = dweight.read(stream).map(|sum| sum / copies as f64);
+        found.assert_close(&want, tolerance, &self.context::<T>(stream, "dweight"));
+    }
+
     pub fn check<T: Float>(&self, coverage: &Coverage) {
         self.check_forward::<T, T>(coverage);
         self.check_backward::<T, T>(coverage);

@@ -18,10 +18,12 @@ pub const FAMILIES: &[&str] = &[
     "conv_hopper",
     "conv_double",
     "conv_depthwise",
+    "conv_rolling",
     "conv_gradient",
     "conv_gradient_hopper",
     "conv_gradient_double",
     "conv_gradient_depthwise",
+    "conv_gradient_rolling",
 ];
 const ENDINGS: [Ending; 3] = [Ending::Plain, Ending::Biased, Ending::Residual];
 
@@ -80,8 +82,15 @@ fn every_kernel_matches_the_reference() {
         for case in for_each_kernel(cases, |case| case.kernels::<T, T>(coverage.stream, false)) {
             case.check_backward::<T, T>(coverage);
         }
+        // A GPU takes its widest tile only for long sums.
+        if coverage.stream.device().is_gpu() && T::DTYPE.size() == 2 {
+            Case::new([1, 248, 7, 9], 504, [3, 3]).check_copies::<T>(coverage, 256);
+        }
         for (stride, ending) in [1, 2, 3].into_iter().zip(ENDINGS) {
-            Case { stride: [stride; 2], ending, ..depthwise([2, 24, 9, 29], [3, 3]) }.check::<T>(coverage);
+            Case { stride: [stride; 2], ending, ..depthwise([2, 24, 9, 29], [2, 3]) }.check::<T>(coverage);
+        }
+        for (taps, stride) in [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1)] {
+            Case { stride: [stride; 2], ..depthwise([2, 12, 9, 14], [taps; 2]) }.check::<T>(coverage);
         }
     }
     cover_on_each_device(&Families(FAMILIES), |coverage| for_each_float!(check(coverage)));
@@ -182,6 +191,36 @@ proptest! {
     }
 }
 
+proptest! {
+    #![proptest_config(seeded(32))]
+
+    #[test]
+    fn small_square_windows_of_one_channel_match_the_reference(
+        (taps, stride) in select(&[(3, 1), (3, 2), (5, 1), (5, 2), (7, 1)][..]),
+        (batch, packs, [height, width]) in (1..4usize, select(&[1, 2, 3, 34][..]), uniform(1..20usize)),
+        (padding, is_transposed) in (uniform(0..9usize), any::<bool>()),
+        (ending, placement) in (select(&ENDINGS[..2]), any_image_placement()),
+    ) {
+        let case = depthwise([batch, 4 * packs, height, width], [taps; 2]);
+        let case = Case { stride: [stride; 2], padding, is_transposed, ending, placement, ..case };
+        prop_assume!(case.room(0).and(case.room(1)).is_some());
+        on_every_device(|coverage| case.check::<bf16>(coverage));
+    }
+}
+
+#[test]
+fn a_strided_gradient_goes_straight_to_its_pixels() -> Result<()> {
+    let strided = |images, kernel| Case { stride: [2; 2], ..Case::new(images, 64, kernel) };
+    let cases =
+        [strided([5, 72, 13, 10], [3, 3]), strided([40, 64, 2, 3], [2, 2]), strided([1, 136, 3, 90], [3, 3])];
+    for case in cases.map(|case| Case { is_transposed: true, ending: Ending::Biased, ..case }) {
+        on_every_device(|coverage| case.check::<bf16>(coverage));
+        let kernels = case.kernels::<bf16, bf16>(&Device::cpu().stream()?, true);
+        assert!(kernels.iter().all(|kernel| kernel.starts_with("conv_direct")), "{kernels:?}");
+    }
+    Ok(())
+}
+
 #[test]
 fn every_layout_gives_the_same_bits() {
     let cases = [
@@ -189,6 +228,7 @@ fn every_layout_gives_the_same_bits() {
         Case { ending: Ending::Biased, ..Case::new([2, 64, 5, 6], 24, [1, 1]) },
         Case { groups: 2, is_transposed: true, ..Case::new([1, 5, 5, 6], 3, [2, 3]) },
         Case { ending: Ending::Biased, ..depthwise([2, 16, 5, 6], [3, 3]) },
+        Case { ending: Ending::Residual, ..depthwise([2, 16, 5, 6], [3, 3]) },
     ];
     on_every_device(|coverage| {
         for case in cases {

@@ -103,6 +103,26 @@ impl TmaStaging {
 
     /// Rounds `patch`, and starts storing it `at` a place in a tensor whose tile is a patch.
     pub fn store<T: Float<Real = f32>>(&mut self, patch: Patch<f32>, tensor: &TensorMap, at: [u32; 4]) {
+        tensor.store(at, self.put::<T>(patch), self.eviction);
+    }
+
+    /// The same, where `tensor` may be a map of windows. Then the patch goes to the `pixels` from that place on.
+    pub fn store_or_scatter<T: Float<Real = f32>>(
+        &mut self,
+        patch: Patch<f32>,
+        tensor: &TensorMap,
+        at: [u32; 4],
+        pixels: Option<[u32; 4]>,
+    ) {
+        let slot = self.put::<T>(patch);
+        match pixels {
+            Some(at) => tensor.store_pixels(at, slot),
+            None => tensor.store(at, slot, self.eviction),
+        }
+    }
+
+    /// Rounds `patch` into the next slot, where TMA can read it.
+    fn put<T: Float<Real = f32>>(&mut self, patch: Patch<f32>) -> Shared<T> {
         let slot = self.take_slot::<T>();
         let rounded = T::round(patch);
         if self.slots == 2 {
@@ -115,7 +135,7 @@ impl TmaStaging {
             mma::store_matrices(Self::row(slot, i), from_fn::<T, 8, _>(|j| rounded[8 * i + j]).cast());
         }
         tma::fence_writes();
-        tensor.store(at, slot, self.eviction);
+        slot
     }
 
     /// Starts copying a patch of a `matrix` into each slot, up to `count`, by `cp.async`. The first slot is next.

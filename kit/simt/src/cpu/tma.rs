@@ -109,21 +109,13 @@ pub(crate) fn load_bytes(from: u64, to: u32, len: u32, barrier: u32) {
     super::write_shared_async(super::place().rank, to, &bytes, barrier);
 }
 
-pub(crate) fn load(map: &TensorMap, at: [u32; 4], to: u32, barrier: u32, ranks: u16) {
-    require_positive(&[at[0], at[2], at[3]]);
-    let mut tile = Vec::new();
-    for (shared, global, len) in rows(map, at, to) {
-        let mut row = [0; ROW_BYTES];
-        super::read_global(global, &mut row[..len]);
-        swizzle_row(shared, &mut row);
-        tile.push(row);
-    }
-    for rank in (0..u16::BITS).filter(|rank| ranks >> rank & 1 == 1) {
-        super::write_shared_async(rank, to, tile.as_flattened(), barrier);
-    }
-}
-
-pub(crate) fn load_windows(map: &TensorMap, at: [i32; 4], offset: [u16; 2], to: u32, barrier: u32) {
+/// As [`rows`], for the pixel at an `offset` in each window.
+fn pixels(
+    map: &TensorMap,
+    at: [i32; 4],
+    offset: [u16; 2],
+    shared: u32,
+) -> impl Iterator<Item = (u32, u64, usize)> {
     let TensorLayout { address, element_bytes, sizes, strides, tile, windows: Some(windows) } = decode(map)
     else {
         raise(FaultKind::Misuse, "a copy of windows has a map of tiles")
@@ -136,34 +128,64 @@ pub(crate) fn load_windows(map: &TensorMap, at: [i32; 4], offset: [u16; 2], to: 
         raise(FaultKind::Misuse, format!("no window starts at {at:?}, or has the offset {offset:?}"));
     }
     let first_byte = channel as u64 * u64::from(element_bytes);
-    require_aligned("a tile in shared memory", to.into(), 128);
+    require_aligned("a tile in shared memory", shared.into(), 128);
     require_aligned("a tile in global memory", first_byte, 16);
     let len =
         (sizes[0].saturating_sub(channel as u64).min(tile[0].into()) * u64::from(element_bytes)) as usize;
-    let mut rows = vec![[0; ROW_BYTES]; tile[1] as usize];
-    for (shared, row) in (to..).step_by(ROW_BYTES).zip(&mut rows) {
+    (0..tile[1]).map(move |row| {
         let pixel = [place[0] + i64::from(offset[0]), place[1] + i64::from(offset[1]), place[2]]
             .map(i64::cast_unsigned);
-        if (0..3).all(|axis| pixel[axis] < sizes[1 + axis]) {
-            let bytes: u64 = (0..3).map(|axis| pixel[axis] * strides[axis]).sum();
-            super::read_global(address + first_byte + bytes, &mut row[..len]);
-        }
-        swizzle_row(shared, row);
         let moves = |axis: &usize| place[*axis] + i64::from(windows.strides[*axis]) < starts[*axis].end;
         let axis = (0..2).find(moves).unwrap_or(2);
         (0..axis).for_each(|inner| place[inner] = starts[inner].start);
         place[axis] += windows.strides.get(axis).map_or(1, |&stride| stride.into());
-    }
-    super::write_shared_async(super::place().rank, to, rows.as_flattened(), barrier);
+
+        let shared = shared + row * ROW_BYTES as u32;
+        if (0..3).any(|axis| pixel[axis] >= sizes[1 + axis]) {
+            return (shared, address, 0);
+        }
+        (shared, address + first_byte + (0..3).map(|axis| pixel[axis] * strides[axis]).sum::<u64>(), len)
+    })
 }
 
-pub(crate) fn store(map: &TensorMap, at: [u32; 4], from: u32) {
-    require_positive(&at);
-    for (shared, global, len) in rows(map, at, from) {
+fn read_rows(rows: impl Iterator<Item = (u32, u64, usize)>) -> Vec<[u8; ROW_BYTES]> {
+    Vec::from_iter(rows.map(|(shared, global, len)| {
+        let mut row = [0; ROW_BYTES];
+        super::read_global(global, &mut row[..len]);
+        swizzle_row(shared, &mut row);
+        row
+    }))
+}
+
+fn write_rows(rows: impl Iterator<Item = (u32, u64, usize)>) {
+    for (shared, global, len) in rows {
         let mut row = [0; ROW_BYTES];
         super::read_shared_async(Queue::Store, shared, &mut row);
         swizzle_row(shared, &mut row);
         super::write_global(global, &row[..len]);
     }
     super::commit_group(Queue::Store);
+}
+
+pub(crate) fn load(map: &TensorMap, at: [u32; 4], to: u32, barrier: u32, ranks: u16) {
+    require_positive(&[at[0], at[2], at[3]]);
+    let tile = read_rows(rows(map, at, to));
+    for rank in (0..u16::BITS).filter(|rank| ranks >> rank & 1 == 1) {
+        super::write_shared_async(rank, to, tile.as_flattened(), barrier);
+    }
+}
+
+pub(crate) fn load_windows(map: &TensorMap, at: [i32; 4], offset: [u16; 2], to: u32, barrier: u32) {
+    let tile = read_rows(pixels(map, at, offset, to));
+    super::write_shared_async(super::place().rank, to, tile.as_flattened(), barrier);
+}
+
+pub(crate) fn store(map: &TensorMap, at: [u32; 4], from: u32) {
+    require_positive(&at);
+    write_rows(rows(map, at, from));
+}
+
+pub(crate) fn store_pixels(map: &TensorMap, at: [u32; 4], from: u32) {
+    require_positive(&at);
+    write_rows(pixels(map, at.map(u32::cast_signed), [0; 2], from));
 }

@@ -142,6 +142,8 @@ pub struct Finishing<'a> {
     pub vectors: &'a Vectors,
     /// The maps of the result, and of what is saved.
     pub maps: [&'a TensorMap; 2],
+    /// Whether the kernel obeys [`Args::is_scattered`].
+    pub may_scatter: bool,
 }
 
 impl Finishing<'_> {
@@ -151,11 +153,20 @@ impl Finishing<'_> {
         } else if E::only_scales(self.args) {
             let scale = self.args.scalars[0] as f32;
             for (patch, sums) in (0..).zip(self.sums) {
-                outgoing.store::<T>(sums.each(|sum| scale * sum), self.maps[0], self.patches.place(patch));
+                self.store::<T>(sums.each(|sum| scale * sum), self.patches.place(patch), outgoing);
             }
         } else {
             self.by_patches::<T, E>(outgoing);
         }
+    }
+
+    fn store<T: Float<Real = f32>>(&self, values: Patch<f32>, at: [u32; 4], outgoing: &mut TmaStaging) {
+        let pixels = (self.may_scatter && self.args.is_scattered).then(|| {
+            let (row, x) = self.args.image[1].div_rem(at[1]);
+            let (image, y) = self.args.image[0].div_rem(row);
+            [at[0], x, y, image]
+        });
+        outgoing.store_or_scatter::<T>(values, self.maps[0], at, pixels);
     }
 
     fn by_patches<T: Float<Real = f32>, E: Epilogue>(&self, outgoing: &mut TmaStaging) {
@@ -171,7 +182,7 @@ impl Finishing<'_> {
                 let (patch, at) = (row * across + column, self.patches.place(row * across + column));
                 let save = |values: &Patch<f32>| outgoing.store::<T>(*values, self.maps[1], at);
                 values = self.apply::<T, E, _>(Part { patch, first: 0, inputs, stale: values }, save);
-                outgoing.store::<T>(values, self.maps[0], at);
+                self.store::<T>(values, at, outgoing);
             }
         }
     }

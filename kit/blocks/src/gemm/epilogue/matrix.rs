@@ -41,7 +41,10 @@ impl Matrix {
     }
 
     /// `G` groups of `W` neighbours, in a kernel for `T`. Those outside the result are 0.
-    pub(super) fn get<T: Float, const W: usize, const G: usize>(&self, run: Run) -> [[T::Real; W]; G] {
+    pub(in crate::gemm) fn get<T: Float, const W: usize, const G: usize>(
+        &self,
+        run: Run,
+    ) -> [[T::Real; W]; G] {
         if self.is_wide::<T>() { self.load::<T::Real, W, G>(run) } else { self.load::<T, W, G>(run) }
     }
 

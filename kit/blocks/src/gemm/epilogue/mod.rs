@@ -14,6 +14,7 @@ pub use staged::Scale;
 
 use super::{Schedule, Work};
 use crate::activation::Activation;
+use crate::divisor::ShortDivisor;
 use crate::element::{Float, PACK_BYTES};
 use crate::formula::{Kind, SCALARS};
 
@@ -40,6 +41,10 @@ pub struct Args {
     pub activation: Activation,
     /// Whether the rows of every operand but those [`Kind::PerRow`] consist of whole, aligned packs.
     pub packed: bool,
+    /// Whether the result's rows are the pixels of images, which only its map of windows describes.
+    pub is_scattered: bool,
+    /// If so, the height and the width of those.
+    pub image: [ShortDivisor; 2],
 }
 
 warpsmith_simt::host_only! {
@@ -47,7 +52,8 @@ warpsmith_simt::host_only! {
         /// For a result of this `size` that goes to `out`, with no other operand, and elements moved one by one.
         pub fn new(out: Matrix, size: [usize; 2]) -> Self {
             let (inputs, saved) = ([Matrix::NONE; _], Matrix::NONE);
-            Self { inputs, out, saved, size, scalars: [0.0; _], activation: Activation::Identity, packed: false }
+            let (activation, image) = (Activation::Identity, [ShortDivisor::of(1); 2]);
+            Self { inputs, out, saved, size, scalars: [0.0; _], activation, packed: false, is_scattered: false, image }
         }
     }
 }

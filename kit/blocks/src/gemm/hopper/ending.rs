@@ -67,10 +67,10 @@ impl<T: Float<Real = f32>, E: Epilogue> Ending<T> for Staged<E> {
 }
 
 /// `E` in the sums' own registers. Its outputs and its `Rows`, which are present, have 16-bit elements in aligned rows of whole 16 bytes,
-/// and its `Columns` are aligned pairs.
-pub struct Direct<E>(PhantomData<E>);
+/// and its `Columns` are aligned pairs. If it `SCATTERS`, it has no `Rows`, and its result may be [scattered](Args::is_scattered).
+pub struct Direct<E, const SCATTERS: bool = false>(PhantomData<E>);
 
-impl<T: Float<Real = f32>, E: Epilogue> Ending<T> for Direct<E> {
+impl<T: Float<Real = f32>, E: Epilogue, const SCATTERS: bool> Ending<T> for Direct<E, SCATTERS> {
     const IS_DIRECT: bool = true;
     type Loaded = Vectors;
 
@@ -92,7 +92,8 @@ impl<T: Float<Real = f32>, E: Epilogue> Ending<T> for Direct<E> {
         maps: [&TensorMap; 2],
         outgoing: &mut TmaStaging,
     ) {
-        Finishing { args, patches, sums, vectors: &vectors, maps }.finish::<T, E>(outgoing);
+        Finishing { args, patches, sums, vectors: &vectors, maps, may_scatter: SCATTERS }
+            .finish::<T, E>(outgoing);
     }
 }
 

@@ -1,18 +1,18 @@
-//! Convolution of each channel alone. A thread has `V` channels of a *strip* of neighbouring windows.
+//! Depthwise convolution with any window.
 //!
-//! It takes three taps of a row at a time, for which those windows share their pixels. The threads of a block have
+//! A thread takes three taps of a row at a time, for which its windows share their pixels. The threads of a block have
 //! strips one below the other, so the L1 cache serves the rows that they share.
 
-use super::Axis;
-use crate::block::in_turns;
+use super::Partials;
 use crate::element::{Float, Type};
+use crate::gemm::conv::Axis;
 use crate::gemm::epilogue::staged::{Run, Scale, finish_groups};
 use crate::gemm::epilogue::{self, Epilogue};
 use crate::image::{Images, Sweep};
 use crate::real::Real;
 use crate::tile::with_nth;
 use warpsmith_simt::compact::{Each, from_fn};
-use warpsmith_simt::{Arch, Bounds, Global, Plain, Shared, thread};
+use warpsmith_simt::{Arch, Bounds, Plain, thread};
 
 /// Threads in a block.
 pub const THREADS: u32 = 256;
@@ -46,8 +46,6 @@ pub struct Strips {
     pub axes: [Axis; 2],
     /// Those of an image, without the padding.
     pub channels: u32,
-    /// The packs that neighbouring threads have.
-    pub packs_together: u32,
 }
 
 impl Strips {
@@ -100,6 +98,8 @@ pub struct Args {
     pub weight: Images,
     /// Over the packs that are together, the rows, those sets of packs, the strips of a row, and the images.
     pub sweep: Sweep<4>,
+    /// The packs that neighbouring threads have.
+    pub packs_together: u32,
     /// Its axes are the images, rows, columns and channels.
     pub epilogue: epilogue::Args,
 }
@@ -112,7 +112,7 @@ pub fn convolve<T: Float, E: Epilogue, const V: usize, const W: usize, const N: 
     let (strips @ Strips { axes: [down, across], .. }, epilogue) = (&args.strips, &args.epilogue);
     let Some(([pack, y, set, strip], image)) = args.sweep.own() else { return };
     let place @ [_, _, x, channel] =
-        [image, y, strip * W as u32, (set * strips.packs_together + pack) * V as u32];
+        [image, y, strip * W as u32, (set * args.packs_together + pack) * V as u32];
     if channel >= strips.channels {
         return;
     }
@@ -168,7 +168,7 @@ pub const GRADIENT_STRIP: usize = 4;
 /// Its shared memory: a pack of sums for each thread and tap.
 pub const GRADIENT_SHARED_BYTES: u32 = THREADS * TAPS * TAPS * 16;
 
-/// The arguments of the weight's gradient. The grid's axes are the sets of packs, the splits, and the squares of taps.
+/// The arguments of the weight's gradient. The grid's third axis has the squares of taps.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct GradientArgs {
@@ -178,59 +178,42 @@ pub struct GradientArgs {
     pub dy: Images,
     /// Over the rows, the strips of a row, and the images.
     pub sweep: Sweep<2>,
-    /// Receives the sums, by split, tap and channel.
-    pub partials: Global<u8>,
+    /// Where the sums go.
+    pub partials: Partials,
 }
 
-/// The body of that kernel. The threads that have one pack take the strips in turn.
+/// The body of that kernel.
 pub fn weight_gradient<T: Float, const V: usize>(args: &GradientArgs, spread: Spread) {
     const W: usize = GRADIENT_STRIP;
-    let strips @ Strips { axes: [down, across], .. } = &args.strips;
-    let (together, squares_across) =
-        (strips.packs_together.max(1), across.taps.divisor.div_ceil(TAPS).max(1));
-    let (members, member, first_channel) =
-        (THREADS / together, thread::thread_idx_x() / together, thread::block_idx_x() * together * V as u32);
-    let channel = first_channel + thread::thread_idx_x() % together * V as u32;
+    let strips @ Strips { axes: [_, across], .. } = &args.strips;
+    let squares_across = across.taps.divisor.div_ceil(TAPS).max(1);
     let corner =
         [thread::block_idx_z() / squares_across * TAPS, thread::block_idx_z() % squares_across * TAPS];
-
-    let mut sums = [[[T::Real::ZERO; V]; TAPS as usize]; TAPS as usize];
-    let mut index = (thread::block_idx_y() * members + member) as usize;
-    while member < members && channel < strips.channels && index < args.sweep.count() {
-        let ([y, strip], image) = args.sweep.nth(index);
-        let (x, left) = (strip * W as u32, across.windows.divisor - strip * W as u32);
-        let first = args.dy.at::<T>([image, y, x, 0]).offset(channel as usize);
-        let dy: [[T; V]; W] = from_fn(|i| {
-            first.offset(i * args.dy.strides[2]).cast().load_if((i as u32) < left, Plain::ZEROED)
-        });
-        for (row, sums) in (corner[0]..).zip(&mut sums) {
-            strips.for_taps::<T, V, W>(spread, [image, y, x, channel], [row, corner[1]], |next, pixels| {
-                for (window, dy) in dy.each(T::widen).iter().enumerate() {
-                    if (window as u32) < left {
-                        sums[next] = from_fn(|i| pixels[window][i].fma(dy[i], sums[next][i]));
-                    }
-                }
+    args.partials.sum::<T::Real, V, { TAPS as usize }>(
+        THREADS,
+        corner,
+        args.sweep.count(),
+        |index, channel, sums| {
+            let ([y, strip], image) = args.sweep.nth(index);
+            let (x, left) = (strip * W as u32, across.windows.divisor - strip * W as u32);
+            let first = args.dy.at::<T>([image, y, x, 0]).offset(channel as usize);
+            let dy: [[T; V]; W] = from_fn(|i| {
+                first.offset(i * args.dy.strides[2]).cast().load_if((i as u32) < left, Plain::ZEROED)
             });
-        }
-        index += (thread::grid_dim_y() * members) as usize;
-    }
-
-    let cell = |tap: u32, thread: u32| Shared::<[T::Real; V]>::base().offset(tap * THREADS + thread);
-    (0..).zip(sums.as_flattened()).for_each(|(tap, &sums)| cell(tap, thread::thread_idx_x()).store(sums));
-    thread::sync_threads();
-    in_turns(0..TAPS * TAPS * together, |index| {
-        let (tap, pack, mut total) = (index / together, index % together, [T::Real::ZERO; V]);
-        for member in 0..members {
-            let sums = cell(tap, member * together + pack).load();
-            total = from_fn(|i| total[i] + sums[i]);
-        }
-        let ([row, column], channel) =
-            ([corner[0] + tap / TAPS, corner[1] + tap % TAPS], first_channel + pack * V as u32);
-        let tap = (thread::block_idx_y() * down.taps.divisor + row) as usize * across.taps.divisor as usize
-            + column as usize;
-        let to = args.partials.cast().offset(tap * strips.channels as usize + channel as usize);
-        let exists = row < down.taps.divisor && column < across.taps.divisor;
-        (0..V)
-            .for_each(|i| to.offset(i).store_if(exists && channel + (i as u32) < strips.channels, total[i]));
-    });
+            for (row, sums) in (corner[0]..).zip(sums) {
+                strips.for_taps::<T, V, W>(
+                    spread,
+                    [image, y, x, channel],
+                    [row, corner[1]],
+                    |next, pixels| {
+                        for (window, dy) in dy.each(T::widen).iter().enumerate() {
+                            if (window as u32) < left {
+                                sums[next] = from_fn(|i| pixels[window][i].fma(dy[i], sums[next][i]));
+                            }
+                        }
+                    },
+                );
+            }
+        },
+    );
 }
