@@ -8,8 +8,8 @@ use crate::{DType, Result, Stream};
 use warpsmith_blocks::tile::{PATCH_COLUMNS, PATCH_ROWS};
 use warpsmith_kernels::attention::{Backward, Heads, Order, Statistics, Target, hopper, plan, portable};
 use warpsmith_kernels::attention::{
-    HOPPER_KEY_GRADIENTS, HOPPER_QUERY_GRADIENTS, KEY_GRADIENTS, PLANNED_KEY_GRADIENTS,
-    PLANNED_QUERY_GRADIENTS, QUERY_GRADIENTS,
+    DROPOUT_KEY_GRADIENTS, DROPOUT_QUERY_GRADIENTS, HOPPER_KEY_GRADIENTS, HOPPER_QUERY_GRADIENTS,
+    KEY_GRADIENTS, PLANNED_KEY_GRADIENTS, PLANNED_QUERY_GRADIENTS, QUERY_GRADIENTS,
 };
 use warpsmith_runtime::kit::{Call, Operand, RawGradient, RawView};
 
@@ -29,7 +29,7 @@ pub fn run(
         if attention.page_table.is_some() {
             return Err(call.invalid("page_table", "none, since a paged cache has no gradient", "one"));
         }
-        let problem = Problem::new(call, attention, inputs)?;
+        let mut problem = Problem::new(call, attention, inputs)?;
         call.expect_shapes([Some(&dy), Some(&y), dq.as_ref()], &problem.given[0].shape())?;
         call.expect_shapes([dk.as_ref(), dv.as_ref()], &problem.given[1].shape())?;
         problem.expect_lse(call, Some(&lse))?;
@@ -45,6 +45,7 @@ pub fn run(
         let on_hopper = !problem.is_planned
             && problem.suits_hopper(call, &[Some(dy), Some(y), dq, dk, dv])
             && problem.queries.max(problem.keys) > FEW_ROWS;
+        problem.is_planned |= problem.drops() && !on_hopper;
         let statistics = statistics(call, &problem, if on_hopper { hopper::ROWS } else { portable::ROWS })?;
         let [q, k, v] = &problem.inputs;
         let mut read = |input| readable(call, input, on_hopper);
@@ -77,11 +78,11 @@ pub fn run(
         let (dq, dk, dv) = (dq.unwrap_or(q), dk.unwrap_or(k), dv.unwrap_or(v));
         let launches = [
             (
-                &HOPPER_QUERY_GRADIENTS,
+                if problem.drops() { &DROPOUT_QUERY_GRADIENTS } else { &HOPPER_QUERY_GRADIENTS },
                 [(&q, rows), (&dy, rows), (&y, rows), (&k, swept), (&v, swept), (&dq, PATCH_ROWS)],
             ),
             (
-                &HOPPER_KEY_GRADIENTS,
+                if problem.drops() { &DROPOUT_KEY_GRADIENTS } else { &HOPPER_KEY_GRADIENTS },
                 [(&k, rows), (&v, rows), (&q, swept), (&dy, swept), (&dk, PATCH_ROWS), (&dv, PATCH_ROWS)],
             ),
         ];

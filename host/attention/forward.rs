@@ -8,7 +8,8 @@ use crate::{DType, Result, Stream};
 use warpsmith_blocks::divisor::ShortDivisor;
 use warpsmith_blocks::tile::PATCH_ROWS;
 use warpsmith_kernels::attention::{
-    COMBINE, FORWARD, Forward, HOPPER_FORWARD, Heads, Order, Partials, combine, hopper, portable,
+    COMBINE, DROPOUT_FORWARD, FORWARD, Forward, HOPPER_FORWARD, Heads, Order, Partials, combine, hopper,
+    portable,
 };
 use warpsmith_runtime::kit::{Call, Operand, RawView};
 use warpsmith_simt::warp::WARP_SIZE;
@@ -38,14 +39,17 @@ pub fn run(
 ) -> Result<()> {
     stream.call(OP, |call| {
         let (y, lse) = (call.output("y", y)?, call.optional_output("lse", lse)?);
-        let problem = Problem::new(call, attention, inputs)?;
+        let mut problem = Problem::new(call, attention, inputs)?;
         call.expect_shape(&y, &problem.given[0].shape())?;
         problem.expect_lse(call, lse.as_ref())?;
         let (y, lse) = (problem.forms[0].arrange(&y), lse.map(|lse| problem.forms[0].arrange(&lse)));
-        match (y.is_empty(), problem.is_planned) {
-            (true, _) => Ok(()),
-            (false, true) => planned::run(call, &problem, attention.batch_invariant, y, lse),
-            (false, false) => run_regular(call, &problem, y, lse),
+        if y.is_empty() {
+            return Ok(());
+        }
+        problem.is_planned |= problem.drops() && choose(call, &problem, y).tile != Tile::Hopper;
+        match problem.is_planned {
+            true => planned::run(call, &problem, attention.batch_invariant, y, lse),
+            false => run_regular(call, &problem, y, lse),
         }
     })
 }
@@ -61,8 +65,9 @@ fn run_regular(call: &mut Call, problem: &Problem, y: Operand, lse: Option<Opera
         let [q, k, v, y] = &operands;
         let tiles = [(q, hopper::ROWS), (k, hopper::ROWS), (v, hopper::ROWS), (y, PATCH_ROWS)];
         let (geometry, args) = (hopper_geometry(call, order.turns()), mapped(call, tiles, args)?);
+        let family = if problem.drops() { &DROPOUT_FORWARD } else { &HOPPER_FORWARD };
         // SAFETY: the maps keep to the operands, and each query is in one tile.
-        return unsafe { call.launch(problem.kernel(&HOPPER_FORWARD), geometry, &args) };
+        return unsafe { call.launch(problem.kernel(family), geometry, &args) };
     }
     if splits > 1 {
         let partials =

@@ -10,7 +10,7 @@ mod problem;
 
 pub use gradients::{AttentionGradients, AttentionGradientsMut};
 
-use crate::{F8E4M3, Float, Id, Result, Stream, Tensor, View, ViewMut};
+use crate::{Dropout, F8E4M3, Float, Id, Result, Stream, Tensor, View, ViewMut};
 use warpsmith_runtime::kit::{RawView, allocating};
 
 /// `y = softmax(scale * q k^T) v` over the keys that each query sees, with no matrix of scores in memory.
@@ -31,8 +31,7 @@ use warpsmith_runtime::kit::{RawView, allocating};
 /// effect, even NaN, and their gradients are 0.
 ///
 /// Scores, the softmax and all sums are in f32. The weights and the scores' gradients are rounded to the element
-/// type before they are multiplied. Both passes give the same bits in every run. There is no dropout of the weights
-/// yet.
+/// type before they are multiplied. Both passes give the same bits in every run.
 ///
 /// ```
 /// # use warpsmith::*;
@@ -65,6 +64,7 @@ pub struct Attention<'a> {
     window: Option<usize>,
     soft_cap: Option<f64>,
     bias: Option<RawView<'a>>,
+    dropout: Option<&'a Dropout>,
     batch_invariant: bool,
     /// Those of keys and values, during a call with FP8.
     fp8_scales: Option<[f32; 2]>,
@@ -147,6 +147,15 @@ impl<'a> Attention<'a> {
     /// type of `q` or f32, and gets no gradient. A packed or paged sequence that is longer than it is out of range.
     pub fn bias<B: Float>(self, bias: impl Into<View<'a, B>>) -> Self {
         Self { bias: Some(bias.into().raw()), ..self }
+    }
+
+    /// Drops weights after the softmax, just as `dropout` would in a tensor of them: `[batch, heads, queries, keys]`. No mask
+    /// is stored, so give the backward pass the same one.
+    ///
+    /// Packed queries are one batch with all their tokens. Packed keys are all their tokens too, and paged ones all that a row of
+    /// the table has room for. Keys of FP8 are refused.
+    pub fn dropout(self, dropout: &'a Dropout) -> Self {
+        Self { dropout: Some(dropout), ..self }
     }
 
     /// Whether the bits of a query's result depend on nothing but that query and the keys and values that it sees: not on

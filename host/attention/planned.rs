@@ -32,7 +32,7 @@ pub fn run(
     lse: Option<Operand>,
 ) -> Result<()> {
     let is_fp8 = problem.key_size() == 1;
-    let wants_hopper = !is_invariant && !is_fp8 && wants_hopper(call, problem, y);
+    let wants_hopper = !is_invariant && !is_fp8 && !problem.drops() && wants_hopper(call, problem, y);
     let mut read = |index: usize| readable(call, &problem.inputs[index], wants_hopper);
     let operands = [read(0)?, read(1)?, read(2)?, writable(call, &y, wants_hopper)?];
     let mut args = forward_args(problem, &operands, lse);

@@ -5,6 +5,7 @@ use super::operands::Form;
 use crate::{DType, Result};
 use std::f64::consts::LOG2_E;
 use warpsmith_blocks::divisor::ShortDivisor;
+use warpsmith_blocks::dropout::Rule;
 use warpsmith_blocks::gemm::epilogue::Matrix;
 use warpsmith_blocks::ids::Ids;
 use warpsmith_blocks::kernel::{Family, Kernel};
@@ -102,12 +103,13 @@ impl Problem {
         if attention.window == Some(0) {
             return Err(call.invalid("window", "at least 1, since it counts the query's own key", 0));
         }
+        let dropout = attention.dropout_rule(call, forms, [heads, queries, keys])?;
         let on_device = kernels::Problem {
             batches: batches as u32,
             heads: heads as u32,
             group: ShortDivisor::of(heads / key_heads.max(1)),
             width: width as u32,
-            scale: scale as f32,
+            scale: scale as f32 * dropout.scale,
             binary_scale: if scoring.is_applied { 1.0 } else { scoring.factor },
             causal: attention.causal,
             window: attention.window.unwrap_or(MOST).min(MOST) as u32,
@@ -115,6 +117,7 @@ impl Problem {
             keys: sides[1],
             pages,
             scoring,
+            dropout,
         };
         let is_planned = forms != [Form::Dense; 2]
             || attention.window.is_some()
@@ -145,6 +148,11 @@ impl Problem {
         call.expect_shapes([lse], &self.given[0].shape()[..self.given[0].rank() - 1])
     }
 
+    /// Whether weights are dropped.
+    pub fn drops(&self) -> bool {
+        self.on_device.dropout.is_applied
+    }
+
     /// The bytes of an element of the keys and values.
     pub fn key_size(&self) -> usize {
         self.inputs[1].dtype.size()
@@ -158,7 +166,7 @@ impl Problem {
     /// The fewest slices that hold a head, among those that the passes have kernels for.
     pub fn slices(&self) -> usize {
         let holds = |slices: &usize| 16 * slices >= self.width;
-        let slices = match self.is_planned {
+        let slices = match self.is_planned || self.drops() {
             true => kernels::PLANNED_FORWARD.variants().copied().find(holds),
             false => kernels::FORWARD.variants().map(|&(slices, _)| slices).find(holds),
         };
@@ -208,6 +216,26 @@ impl Attention<'_> {
             form(self.query_offsets),
             if self.page_table.is_some() { Form::Paged } else { form(self.key_offsets) },
         ])
+    }
+
+    fn dropout_rule(
+        &self,
+        call: &mut Call,
+        forms: [Form; 2],
+        [heads, queries, keys]: [usize; 3],
+    ) -> Result<kernels::Dropout> {
+        let rule = self.dropout.map_or(Ok(Rule::KEEP_ALL), |dropout| dropout.rule(call, 0))?;
+        let (scale, is_applied, head) = (rule.scale.get::<f64>(), !rule.changes_nothing(), queries * keys);
+        if is_applied && self.fp8_scales.is_some() {
+            return Err(call.invalid("dropout", "none, since the keys are FP8", "some"));
+        }
+        // A packed sequence's origin is its first token.
+        let origin = if forms[0] == Form::Packed { keys } else { head.wrapping_mul(heads) };
+        let (strides, kept_share) = (
+            [origin, head, keys, usize::from(forms[1] == Form::Packed)],
+            if rule.drops_all { 0.0 } else { scale.recip() },
+        );
+        Ok(kernels::Dropout { rule, strides, scale: scale as f32, kept_share: kept_share as f32, is_applied })
     }
 
     fn scoring(&self, call: &Call, scale: f64, bias: Matrix) -> Result<Scoring> {

@@ -1,14 +1,14 @@
 //! Cross-entropy from logits.
 
+mod batch;
 mod launch;
+mod linear;
+
+pub use linear::{LinearCrossEntropy, LinearGradients, LinearGradientsMut};
 
 use crate::{Float, Gradient, Id, Input, Result, Stream, Tensor, View, ViewMut};
-use launch::{Launch, count, total};
-use warpsmith_blocks::real::Scalar;
-use warpsmith_kernels::cross_entropy::Problem;
-use warpsmith_kernels::cross_entropy::targets::Targets;
-use warpsmith_runtime::kit::{Call, Operand, RawGradient, RawView, allocating};
-use warpsmith_simt::Global;
+use batch::Batch;
+use warpsmith_runtime::kit::{RawGradient, RawView, allocating};
 
 const OP: &str = "cross_entropy";
 const BACKWARD_OP: &str = "cross_entropy_backward";
@@ -50,6 +50,7 @@ pub struct CrossEntropy {
     ignored: Option<i64>,
     reduction: Reduction,
     gradient_scale: f64,
+    label_smoothing: f64,
 }
 
 /// A loss and its gradient.
@@ -81,7 +82,7 @@ impl CrossEntropy {
     /// The mean over all rows. Unlike PyTorch, whose default is -100, it ignores no target until
     /// [`ignore_index`](Self::ignore_index) names one.
     pub fn new() -> Self {
-        Self { ignored: None, reduction: Reduction::Mean, gradient_scale: 1.0 }
+        Self { ignored: None, reduction: Reduction::Mean, gradient_scale: 1.0, label_smoothing: 0.0 }
     }
 
     /// Leaves out the rows whose target is `index`, which need not be a class.
@@ -98,6 +99,17 @@ impl CrossEntropy {
     /// underflowing, or to average several batches. It is finite in the loss's type.
     pub fn gradient_scale(self, scale: f64) -> Self {
         Self { gradient_scale: scale, ..self }
+    }
+
+    /// Spreads this `share` of each target's probability evenly over all classes, as PyTorch does. It is from 0 to 1. Above 0, a
+    /// logit of -inf makes its row's loss infinite.
+    pub fn label_smoothing(self, share: f64) -> Self {
+        Self { label_smoothing: share, ..self }
+    }
+
+    /// This loss, of the logits that a linear layer gives.
+    pub fn linear<'a>(self) -> LinearCrossEntropy<'a> {
+        LinearCrossEntropy::new(self)
     }
 
     /// The loss, as a new tensor.
@@ -197,60 +209,10 @@ impl CrossEntropy {
             let [ref rows @ .., classes] = *logits.shape() else {
                 return Err(call.invalid("logits", "an axis of classes", "shape []"));
             };
-            call.expect_shape(&targets, rows)?;
             call.expect_shapes([dlogits.as_ref()], &logits.shape())?;
-            call.expect_shapes([loss.as_ref(), dloss.as_ref()], self.loss_shape(rows))?;
-            if !self.gradient_scale.is_finite() {
-                return Err(call.invalid("gradient_scale", "a finite number", self.gradient_scale));
-            }
-            call.expect_in_range("gradient_scale", self.gradient_scale, logits.dtype)?;
-            let launch = Launch::choose(call, &logits, dlogits.is_some())?;
-            let (shape, is_mean) = (launch.shape, self.reduction == Reduction::Mean);
-            let (ids, ignored) = (call.ids(&targets, classes)?, self.ignored.unwrap_or(0));
-            let targets = Targets { ids, ignored, ignores: self.ignored.is_some() };
-
-            // Where some rows are ignored, only the device knows what a mean is divided by.
-            let (count, divisor) = match is_mean {
-                true if targets.ignores && shape.rows > 0 => (count(call, targets, shape.rows)?, 1.0),
-                true => (Global::NULL, shape.rows as f64),
-                false => (Global::NULL, 1.0),
-            };
-            let losses = loss.map(|loss| self.row_losses(call, &loss, shape.rows)).transpose()?;
-            let (dloss, dloss_stride) = dloss.map_or(Ok((Global::NULL, 0)), |dloss| by_row(call, &dloss))?;
-            let problem = Problem {
-                logits: shape.input(call, &logits)?,
-                targets,
-                losses: losses.map_or(Global::NULL, |losses| losses.pointer()),
-                dlogits: shape.gradient(call, dlogits.as_ref())?,
-                dloss,
-                dloss_stride,
-                scale: Scalar::new(self.gradient_scale / divisor),
-                count,
-            };
-            // SAFETY: the logits and their gradient have the shape's rows, and the vectors an element for each.
-            unsafe { launch.run(call, problem)? };
-            match loss.zip(losses).filter(|_| self.reduction != Reduction::None) {
-                Some((loss, losses)) => total(call, losses, divisor, &loss),
-                None => Ok(()),
-            }
+            let batch = Batch::new(call, self, logits.dtype, (rows, classes), &targets, [loss, dloss])?;
+            batch.run(call, 0, &logits, dlogits.as_ref())?;
+            batch.finish(call)
         })
-    }
-
-    /// The dense vector that the kernel writes on the way to `loss`.
-    fn row_losses(&self, call: &mut Call, loss: &Operand, rows: usize) -> Result<Operand> {
-        match self.reduction {
-            Reduction::None if loss.is_dense() => Ok(*loss),
-            Reduction::None => call.staged(loss, false),
-            _ => call.scratch(loss.dtype, &[rows]),
-        }
-    }
-}
-
-/// `dloss`, and its stride from row to row.
-fn by_row(call: &mut Call, dloss: &Operand) -> Result<(Global<u8>, usize)> {
-    match dloss.layout.merged_stride(0..dloss.rank()) {
-        _ if dloss.len() == 1 => Ok((dloss.pointer(), 0)),
-        Some(stride) => Ok((dloss.pointer(), stride)),
-        None => Ok((call.dense_copy(dloss)?.pointer(), 1)),
     }
 }

@@ -30,7 +30,7 @@ use shapes::result_shape;
 use warpsmith_blocks::activation;
 use warpsmith_blocks::formula::Kind;
 use warpsmith_kernels::matmul::linear::{ADDEND, BIAS};
-use warpsmith_runtime::kit::{Call, Dims, RawView, allocating};
+use warpsmith_runtime::kit::{Call, Dims, Operand, RawView, allocating};
 
 const OP: &str = "matmul";
 /// The place among the inputs of where a derivative is taken, while it is rearranged with the others.
@@ -264,6 +264,27 @@ impl<'a> Matmul<'a> {
                 None => launch::run(call, &problem, self.tf32),
             }
         })
+    }
+
+    /// `out = alpha * a @ b + bias + addend`, for another op, which has checked the matrices.
+    pub(crate) fn multiply(
+        &self,
+        call: &mut Call,
+        [a, b]: [Operand; 2],
+        bias: Option<Operand>,
+        addend: Option<Operand>,
+        mut out: Operand,
+    ) -> Result<()> {
+        if out.is_empty() {
+            return Ok(());
+        }
+        out.accumulate = false;
+        let mut problem = Problem::new(a, b, out);
+        problem.inputs[BIAS] = bias.map(|bias| (Kind::Columns, bias));
+        problem.inputs[ADDEND] = addend.map(|addend| (Kind::Rows, addend));
+        problem.scalars[0] = self.alpha;
+        problem.simplify(call)?;
+        launch::run(call, &problem, self.tf32)
     }
 
     /// The `plain` product with this epilogue, unless its result, which is to have this `shape`, is empty.

@@ -3,9 +3,9 @@
 use warpsmith_blocks::element::{Element, Float, Type, names};
 use warpsmith_blocks::kernels;
 use warpsmith_blocks::real::{Real, Scalar, select};
-use warpsmith_blocks::walk::{BOUNDS, Walk, Width};
+use warpsmith_blocks::walk::{BOUNDS, SLOTS, Share, Walk, Width};
 use warpsmith_simt::compact::from_fn;
-use warpsmith_simt::{Global, Plain};
+use warpsmith_simt::{Arch, Bounds, Global, Plain, thread};
 
 // The walk's operands. The last is the gradient among the inputs, and the rounded weights among the outputs.
 const WEIGHTS: usize = 0;
@@ -120,11 +120,72 @@ impl Settings {
     }
 }
 
-fn adamw<G: Float, const N: usize>(args: &Args) {
-    let share = args.walk.share::<N>();
+/// The most tensors in a launch, whose arguments may have 32 KiB.
+pub const MOST_TENSORS: usize = 512;
+/// Those of a block of [`MANY`].
+pub const THREADS: u32 = 64;
+
+/// Operands with the same order of elements, and no gaps.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Flat {
+    /// The weights, both moments and the gradient.
+    pub inputs: [Global<u8>; 4],
+    /// Null if they are not wanted.
+    pub rounded: Global<u8>,
+    /// The elements of each.
+    pub len: usize,
+    /// The type of `rounded`.
+    pub narrow: Type,
+    /// Whether all are aligned for packs.
+    pub is_packed: bool,
+}
+
+/// The tensors of a launch.
+#[repr(C)]
+pub struct Table {
+    /// Each one's first block. After the last tensor, they are `u32::MAX`.
+    pub starts: [u32; MOST_TENSORS],
+    /// Their operands.
+    pub tensors: [Flat; MOST_TENSORS],
+}
+
+/// The arguments of [`MANY`].
+#[repr(C)]
+pub struct ManyArgs {
+    /// The operands.
+    pub table: Table,
+    /// The settings.
+    pub settings: Settings,
+}
+
+fn one<G: Float, const N: usize>(args: &Args) {
+    adamw::<G, N>(&args.walk.share(), &args.settings, args.rounded);
+}
+
+fn many<G: Float, const N: usize>(ManyArgs { table, settings }: &ManyArgs) {
+    // SAFETY: the table comes first.
+    let (table, block) = (unsafe { thread::in_arguments(table) }, thread::block_idx_x());
+    let last_started = |found: usize, bit: u32| {
+        let next = (found | 1 << bit) % MOST_TENSORS;
+        if table.starts[next] <= block { next } else { found }
+    };
+    let index = (0..MOST_TENSORS.ilog2()).rev().fold(0, last_started) % MOST_TENSORS;
+    let Flat { inputs: inputs @ [weights, m, v, _], rounded, len, narrow, is_packed } = table.tensors[index];
+    let (outputs, round) = ([weights, m, v, rounded], SLOTS * THREADS as usize);
+    let first = (block - table.starts[index]) as usize * N * round;
+    if is_packed && (first + N * round <= len || len.is_multiple_of(N)) {
+        return adamw::<G, N>(&Share::of_flat(inputs, outputs, len, first, THREADS), settings, narrow);
+    }
+    for part in (0..thread::opaque(N as u32)).map(|part| first + part as usize * round) {
+        adamw::<G, 1>(&Share::of_flat(inputs, outputs, len, part, THREADS), settings, narrow);
+    }
+}
+
+fn adamw<G: Float, const N: usize>(share: &Share<N, 4, 4>, settings: &Settings, rounded: Type) {
     let state = [WEIGHTS, M, V].map(|input| share.load::<G::Real>(input));
     let gradients = share.load::<G>(GRADIENT);
-    let update = args.settings.update();
+    let update = settings.update();
     share.for_each(|slot| {
         let gradient = G::widen(gradients[slot]);
         let new: [_; N] =
@@ -133,7 +194,7 @@ fn adamw<G: Float, const N: usize>(args: &Args) {
         share.store_bits(WEIGHTS, slot, weights);
         share.store_bits(M, slot, m);
         share.store_bits(V, slot, v);
-        match (G::Real::TYPE, args.rounded) {
+        match (G::Real::TYPE, rounded) {
             (Type::F32, Type::F16) => share.store_bits(ROUNDED, slot, names::f16::round(weights.cast())),
             (Type::F32, _) => share.store_bits(ROUNDED, slot, names::bf16::round(weights.cast())),
             _ => {}
@@ -149,6 +210,14 @@ kernels! {
         types: [f16, bf16, f32, f64],
         variants: [packed = Width::Packed, single = Width::Single],
         bounds: BOUNDS,
-        body: adamw::<T, { VARIANT.lanes(T::TYPE.real()) }>,
+        body: one::<T, { VARIANT.lanes(T::TYPE.real()) }>,
+    }
+
+    /// The same for many tensors. A block has [`SLOTS`] packs for each thread.
+    MANY = "adamw_many": Family<ManyArgs, ()> {
+        types: [f16, bf16, f32, f64],
+        variants: [flat = ()],
+        bounds: Bounds::new(Arch::Sm80, THREADS, 1),
+        body: many::<T, { T::TYPE.real().lanes() }>,
     }
 }

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use warpsmith::*;
 
-pub const FAMILIES: &[&str] = &["adamw"];
+pub const FAMILIES: &[&str] = &["adamw", "adamw_many"];
 
 const RATE: f64 = 0.25;
 const DECAY: f64 = 0.125;
@@ -61,7 +61,81 @@ fn every_kernel_matches_the_reference() {
         for shape in [&[][..], &[0, 3], &[5, 8], &[1079], &[66_003]] {
             for_each_float!(check(coverage, shape, [Placement::Dense; 2], [0.9, 0.95], 5));
         }
+        let shapes: [&[usize]; 7] = [&[], &[0, 3], &[5, 8], &[1024], &[2051], &[3, 1000], &[1]];
+        let tensors = Vec::from_iter(
+            shapes.into_iter().flat_map(|shape| [Placement::Dense, Placement::Shifted].map(|it| (shape, it))),
+        );
+        for_each_float!(check_many(coverage, &tensors, 1));
     });
+}
+
+/// All `tensors` together take so many `launches`, and get the bits that each would alone.
+fn check_many<G: Float>(coverage: &Coverage, tensors: &[(&[usize], Placement)], launches: usize) {
+    let (stream, adamw) = (coverage.stream, optimiser().step(3));
+    let gradients = Vec::from_iter(
+        tensors
+            .iter()
+            .zip(4..)
+            .map(|(&(shape, it), seed)| Placed::<G>::new(stream, &Array::random::<G>(shape, seed), it)),
+    );
+    let state = |&(shape, it): &(&[usize], _)| {
+        random_state::<G::Accumulator>(shape).each_ref().map(|array| Placed::new(stream, array, it))
+    };
+    let [mut together, mut alone] = [(); 2].map(|()| Vec::from_iter(tensors.iter().map(state)));
+    let mut update_all = || {
+        let all = gradients.iter().zip(&mut together);
+        let all = all.fold(AdamWTensors::new(), |all, (gradient, [weights, m, v])| {
+            all.include(gradient.view(), weights.view_mut(), m.view_mut(), v.view_mut())
+        });
+        adamw.update_all(stream, all)
+    };
+    assert_eq!(stream.plan(&mut update_all).unwrap().kernels().count(), launches);
+    coverage.run(update_all);
+    for (gradient, [weights, m, v]) in gradients.iter().zip(&mut alone) {
+        adamw.update(stream, gradient.view(), weights.view_mut(), m.view_mut(), v.view_mut()).unwrap();
+    }
+    for (together, alone) in together.as_flattened().iter().zip(alone.as_flattened()) {
+        assert_eq!(together.read(stream).values, alone.read(stream).values);
+    }
+}
+
+#[test]
+fn many_tensors_take_a_launch_for_each_512_and_one_for_each_with_gaps() {
+    for stream in streams() {
+        let (coverage, shapes) = (Coverage::new(&stream), [[3], [8], [5]]);
+        let tensors = Vec::from_iter((0..513).map(|i| (&shapes[i % 3][..], Placement::Dense)));
+        check_many::<f32>(&coverage, &tensors, 2);
+        check_many::<bf16>(
+            &coverage,
+            &[(&[5, 8], Placement::Transposed), (&[5, 8], Placement::Padded), (&[4], Placement::Dense)],
+            2,
+        );
+        check_many::<f32>(&coverage, &[], 0);
+    }
+}
+
+#[test]
+fn many_tensors_may_differ_in_type_and_none_is_updated_if_one_is_refused() -> Result<()> {
+    for stream in streams() {
+        let state = || [(); 3].map(|()| stream.zeros::<f32>([1030]).unwrap());
+        let ([mut w0, mut m0, mut v0], [mut w1, mut m1, mut v1]) = (state(), state());
+        let (wide, narrow) =
+            (stream.upload(&[1.0f32; 1030], [1030])?, stream.upload(&[-bf16::ONE; 1030], [1030])?);
+        let (mut halves, mut brains) = (stream.zeros::<f16>([1030])?, stream.zeros::<bf16>([1030])?);
+        for len in [1029, 1030] {
+            let tensors =
+                AdamWTensors::new().include_rounding(&narrow, &mut w0, &mut m0, &mut v0, &mut halves);
+            let tensors =
+                tensors.include_rounding(wide.slice(0, ..len)?, &mut w1, &mut m1, &mut v1, &mut brains);
+            match AdamW::new().rate(0.5).update_all(&stream, tensors) {
+                refused if len < 1030 => assert_refused(refused, "adamw", "gradient"),
+                done => done?,
+            }
+        }
+        assert_eq!(Array::download(&stream, &halves).values, [0.5; 1030]);
+        assert_eq!(Array::download(&stream, &brains).values, [-0.5; 1030]);
+    }
+    Ok(())
 }
 
 proptest! {

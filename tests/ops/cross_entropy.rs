@@ -10,20 +10,32 @@ use warpsmith::*;
 
 pub const FAMILIES: &[&str] = &["cross_entropy", "cross_entropy_loss", "count_targets", "total_loss"];
 
-const IGNORED: i64 = -100;
-const REDUCTIONS: [Reduction; 3] = [Reduction::None, Reduction::Sum, Reduction::Mean];
+pub const IGNORED: i64 = -100;
+pub const REDUCTIONS: [Reduction; 3] = [Reduction::None, Reduction::Sum, Reduction::Mean];
 
 /// The loss, and the gradient for `dloss`.
 fn reference(x: &Array, targets: &[i64], reduction: Reduction, dloss: &Array) -> (Array, Array) {
+    smoothed_reference(x, targets, reduction, dloss, 0.0)
+}
+
+pub fn smoothed_reference(
+    x: &Array,
+    targets: &[i64],
+    reduction: Reduction,
+    dloss: &Array,
+    smoothing: f64,
+) -> (Array, Array) {
     let (axis, counted) = (x.shape.len() - 1, targets.iter().filter(|&&id| id != IGNORED).count());
     let divisor = if reduction == Reduction::Mean { counted as f64 } else { 1.0 };
     let (log_y, mut dx) = (log_softmax_reference(x, axis), x.map(|_| 0.0));
     let mut losses = vec![0.0; targets.len()];
     for (row, line) in x.lines(axis).enumerate().filter(|(row, _)| targets[*row] != IGNORED) {
         let (target, scale) = (line[targets[row] as usize], dloss.values[row % dloss.values.len()] / divisor);
-        losses[row] = -log_y.values[target];
-        line.into_iter()
-            .for_each(|i| dx.values[i] = (log_y.values[i].exp() - f64::from(i == target)) * scale);
+        for &i in &line {
+            let wanted = (1.0 - smoothing) * f64::from(i == target) + smoothing / line.len() as f64;
+            losses[row] -= if wanted > 0.0 { wanted * log_y.values[i] } else { 0.0 };
+            dx.values[i] = (log_y.values[i].exp() - wanted) * scale;
+        }
     }
     match reduction {
         Reduction::None => (Array::new(&x.shape[..axis], losses), dx),
@@ -32,7 +44,7 @@ fn reference(x: &Array, targets: &[i64], reduction: Reduction, dloss: &Array) ->
 }
 
 /// The last class, the first, an ignored row, and then scattered classes.
-fn targets(rows: usize, classes: usize) -> Vec<i64> {
+pub fn targets(rows: usize, classes: usize) -> Vec<i64> {
     let class = |row: usize| if row < 2 { (classes - 1) * (1 - row) } else { row * row * 7919 % classes };
     (0..rows).map(|row| if row % 5 == 2 { IGNORED } else { class(row) as i64 }).collect()
 }
@@ -45,14 +57,27 @@ fn check<T: Float>(
     placement: Placement,
     all: bool,
 ) {
+    check_smoothed::<T>(coverage, shape, reduction, placement, all, 0.0);
+}
+
+fn check_smoothed<T: Float>(
+    coverage: &Coverage,
+    shape: &[usize],
+    reduction: Reduction,
+    placement: Placement,
+    all: bool,
+    smoothing: f64,
+) {
+    let reference =
+        |x: &Array, ids: &[i64], dloss: &Array| smoothed_reference(x, ids, reduction, dloss, smoothing);
     let (stream, (&classes, rows)) = (coverage.stream, shape.split_last().unwrap());
     let context = format!("{} {} {shape:?} {reduction:?} {placement:?}", stream.device(), T::DTYPE);
     let (x, ids) = (Array::random::<T>(shape, 1), targets(rows.iter().product(), classes));
     let (op, targets) = (
-        CrossEntropy::new().ignore_index(IGNORED).reduction(reduction),
+        CrossEntropy::new().ignore_index(IGNORED).reduction(reduction).label_smoothing(smoothing),
         Placed::holding(stream, rows, &ids, placement),
     );
-    let (want_loss, want_dx) = reference(&x, &ids, reduction, &Array::new(&[], vec![1.0]));
+    let (want_loss, want_dx) = reference(&x, &ids, &Array::new(&[], vec![1.0]));
     let new_loss = || Placed::<T::Accumulator>::output(stream, &want_loss.shape, placement);
     let tolerance = Tolerance::of::<T>(1.0 / classes as f64);
 
@@ -82,7 +107,7 @@ fn check<T: Float>(
     op.gradient_scale(4.0)
         .backward_into(stream, placed.view(), logits.view(), targets.view(), Accumulate(dx.view_mut()))
         .unwrap();
-    let want = reference(&x, &ids, reduction, &dloss).1.zip(&old, |new, old| 4.0 * new + old);
+    let want = reference(&x, &ids, &dloss).1.zip(&old, |new, old| 4.0 * new + old);
     dx.read(stream).assert_close(&want, Tolerance::of::<T>(4.0), &format!("backward {context}"));
 }
 
@@ -115,6 +140,46 @@ fn wide_rows_at_every_alignment_and_past_shared_memory() {
         }
         check::<f32>(&coverage, &[2, 70_001], Reduction::None, Placement::Padded, true);
     }
+}
+
+#[test]
+fn label_smoothing_in_each_kernel() {
+    for stream in streams() {
+        let coverage = Coverage::new(&stream);
+        for (classes, smoothing) in [(1, 0.1), (19, 1.0), (2048, 0.1), (8193, 0.3)] {
+            for_each_float!(check_smoothed(
+                &coverage,
+                &[4, classes],
+                Reduction::Mean,
+                Placement::Shifted,
+                true,
+                smoothing
+            ));
+        }
+        check_smoothed::<bf16>(&coverage, &[3, 128_259], Reduction::None, Placement::Padded, true, 0.1);
+    }
+}
+
+#[test]
+fn only_smoothing_minds_a_class_at_minus_infinity_and_neither_minds_an_offset() -> Result<()> {
+    for (stream, classes) in streams().iter().flat_map(|stream| [2, 5000].map(|classes| (stream, classes))) {
+        let targets = stream.zeros::<u32>([1])?;
+        let loss = |first: f32, others: f32, smoothing| {
+            let logits = stream.upload(&[vec![first], vec![others; classes - 1]].concat(), [1, classes])?;
+            Ok(stream.download(
+                &CrossEntropy::new().label_smoothing(smoothing).forward(stream, &logits, &targets)?,
+            )?[0])
+        };
+        assert_eq!(
+            [loss(0.0, f32::NEG_INFINITY, 0.0)?, loss(0.0, f32::NEG_INFINITY, 0.1)?],
+            [0.0, f32::INFINITY]
+        );
+        assert_eq!(loss(1e6, 1e6 - 3.0, 0.1)?, loss(0.0, -3.0, 0.1)?);
+        [-0.1, 1.1, f64::NAN]
+            .into_iter()
+            .for_each(|bad| assert_refused(loss(0.0, 0.0, bad), "cross_entropy", "label_smoothing"));
+    }
+    Ok(())
 }
 
 #[test]

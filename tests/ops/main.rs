@@ -17,6 +17,7 @@ mod every_op;
 mod experts;
 mod group_norm;
 mod im2col;
+mod linear_cross_entropy;
 mod masked_softmax;
 mod matmul;
 mod norm;
@@ -42,6 +43,7 @@ use support::{family_of, streams};
 const COVERED: &[&[&str]] = &[
     adamw::FAMILIES,
     attention::FAMILIES,
+    attention::dropout::FAMILIES,
     attention::fp8::FAMILIES,
     attention::planned::FAMILIES,
     batch_norm::FAMILIES,

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// `ResidualNorm::dropout` takes the other op's settings.
-const SHARED_TYPES: [(&str, &str); 1] = [("norm", "Dropout")];
+/// Two ops take dropout's settings, and the fused loss is made of products.
+const SHARED_TYPES: [(&str, &str); 3] =
+    [("attention", "Dropout"), ("norm", "Dropout"), ("cross_entropy", "Matmul")];
 
 fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()

@@ -3,11 +3,11 @@
 //! With `w = exp(scale s - lse)` and `dw = dy V^T`, the gradient of the scaled scores is `w (dw - mean)`. The mean
 //! of `dw` under the weights is the dot product of `dy` and `y`.
 
-use super::Half;
 use super::mask::Mask;
 use super::operands::{Backward, Rows};
 use super::problem::Task;
 use super::softmax::HIDDEN;
+use super::{Dropout, Half};
 use core::f32::consts::LOG2_E;
 use warpsmith_blocks::tile::PATCH_COLUMNS;
 use warpsmith_blocks::tile::strip::{self, Packed, Strip};
@@ -84,14 +84,19 @@ impl LogSumExps {
         Self([0, 1].each(|row| args.lse.row(rows.at(row)).load_if(rows.live[row], HIDDEN)))
     }
 
-    /// Works out the means, and then the levels.
-    pub fn with_means<T: Half, const P: usize>(self, dy: &Packed<P>, y: &Packed<P>, rows: &Rows) -> InRows {
+    /// Works out the means, and then the levels. Like the gradients that they are taken from, those lack the scale of `dropout`.
+    pub fn with_means<T: Half, const P: usize>(
+        self,
+        [dy, y]: [&Packed<P>; 2],
+        rows: &Rows,
+        dropout: &Dropout,
+    ) -> InRows {
         let (dy, y, mut parts) = (strip::unpack::<T, P>(dy), strip::unpack::<T, P>(y), [0.0; 4]);
         for (i, (&dy, &y)) in dy.as_flattened().iter().zip(y.as_flattened()).enumerate() {
             parts[i % 4] = fma_f32(dy, y, parts[i % 4]);
         }
         let means = strip::across_lanes([parts[0] + parts[1], parts[2] + parts[3]], |a, b| a + b);
-        let means = [0, 1].each(|row| if rows.live[row] { means[row] } else { 0.0 });
+        let means = [0, 1].each(|row| if rows.live[row] { means[row] * dropout.kept_share } else { 0.0 });
         InRows { levels: self.0.each(level), means }
     }
 }

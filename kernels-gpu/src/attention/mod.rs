@@ -12,12 +12,13 @@
 //! a fixed order, with no atomics and no f32 copy in memory.
 //!
 //! [`hopper`] and [`portable`] move the tiles and multiply them. They share what happens between the products, in
-//! `mask`, `softmax`, `gradients` and `headroom`. Dropout would be one more step there, on the weights.
+//! `mask`, `softmax`, `dropout`, `gradients` and `headroom`.
 //!
 //! A *planned* kernel has the same body, but takes its tiles from a [`plan`] that is made on the device. Only those have
-//! packed sequences, pages, windows, a [`Scoring`] and the widest heads.
+//! packed sequences, pages, windows, a [`Scoring`] and the widest heads. Among the portable kernels, only they have [`Dropout`].
 
 pub mod combine;
+mod dropout;
 mod gradients;
 mod headroom;
 pub mod hopper;
@@ -31,6 +32,7 @@ mod scoring;
 mod softmax;
 
 pub use combine::Partials;
+pub use dropout::Dropout;
 pub use gradients::Statistics;
 pub use operands::{Backward, Forward, Heads, Target};
 pub use order::Order;
@@ -38,7 +40,7 @@ pub use plan::Cut;
 pub use problem::{Pages, Problem, Side};
 pub use scoring::Scoring;
 
-use hopper::Mapped;
+use hopper::{DROPPING, Mapped, PLAIN};
 use warpsmith_blocks::element::Float;
 use warpsmith_blocks::kernels;
 use warpsmith_blocks::tile::specialized;
@@ -104,7 +106,7 @@ kernels! {
         types: [f16, bf16],
         variants: [head32 = 2, head48 = 3, head64 = 4, head80 = 5, head96 = 6, head128 = 8],
         bounds: specialized::BOUNDS,
-        body: hopper::forward::forward::<T, { patches(VARIANT) }, VARIANT>,
+        body: hopper::forward::forward::<T, { patches(VARIANT) }, VARIANT, PLAIN>,
     }
 
     /// The first backward pass on Hopper. Its maps are of `q`, `dy`, `y`, `k`, `v` and `dq`.
@@ -112,7 +114,7 @@ kernels! {
         types: [f16, bf16],
         variants: [head32 = 2, head48 = 3, head64 = 4, head80 = 5, head96 = 6, head128 = 8],
         bounds: specialized::BOUNDS,
-        body: hopper::queries::gradients::<T, { patches(VARIANT) }, VARIANT, { hopper::backward_patches(patches(VARIANT)) }>,
+        body: hopper::queries::gradients::<T, { patches(VARIANT) }, VARIANT, { hopper::backward_patches(patches(VARIANT)) }, PLAIN>,
     }
 
     /// The second. Its maps are of `k`, `v`, `q`, `dy`, `dk` and `dv`.
@@ -120,7 +122,31 @@ kernels! {
         types: [f16, bf16],
         variants: [head32 = 2, head48 = 3, head64 = 4, head80 = 5, head96 = 6, head128 = 8],
         bounds: specialized::BOUNDS,
-        body: hopper::keys::gradients::<T, { patches(VARIANT) }, VARIANT, { hopper::backward_patches(patches(VARIANT)) }>,
+        body: hopper::keys::gradients::<T, { patches(VARIANT) }, VARIANT, { hopper::backward_patches(patches(VARIANT)) }, PLAIN>,
+    }
+
+    /// The forward pass on Hopper, with dropout. Philox takes longer than the products of a narrower head would save.
+    DROPOUT_FORWARD = "attention_dropout": Family<Mapped<Forward, 4>, usize> {
+        types: [f16, bf16],
+        variants: [head64 = 4, head128 = 8],
+        bounds: specialized::BOUNDS,
+        body: hopper::forward::forward::<T, { patches(VARIANT) }, VARIANT, DROPPING>,
+    }
+
+    /// Its first backward pass.
+    DROPOUT_QUERY_GRADIENTS = "attention_dropout_dq": Family<Mapped<Backward, 6>, usize> {
+        types: [f16, bf16],
+        variants: [head64 = 4, head128 = 8],
+        bounds: specialized::BOUNDS,
+        body: hopper::queries::gradients::<T, { patches(VARIANT) }, VARIANT, { hopper::backward_patches(patches(VARIANT)) }, DROPPING>,
+    }
+
+    /// Its second.
+    DROPOUT_KEY_GRADIENTS = "attention_dropout_dkv": Family<Mapped<Backward, 6>, usize> {
+        types: [f16, bf16],
+        variants: [head64 = 4, head128 = 8],
+        bounds: specialized::BOUNDS,
+        body: hopper::keys::gradients::<T, { patches(VARIANT) }, VARIANT, { hopper::backward_patches(patches(VARIANT)) }, DROPPING>,
     }
 
     /// Lists the tasks of a planned launch. The variant says whether its tiles are of keys.

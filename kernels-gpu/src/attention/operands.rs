@@ -33,6 +33,11 @@ pub struct Forward {
 }
 
 impl Forward {
+    /// Gives weighted `sums` the scale of dropout.
+    pub(super) fn scale_kept(&self, sums: &mut [f32]) {
+        sums.iter_mut().for_each(|sum| *sum *= self.problem.dropout.scale);
+    }
+
     /// Makes weighted `sums` of values of `E` what those of 16 bits would be.
     pub(super) fn settle<E>(&self, sums: &mut [f32]) {
         if size_of::<E>() == 1 {

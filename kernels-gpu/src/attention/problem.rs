@@ -1,8 +1,8 @@
 //! What all passes know: the sizes, and where each sequence's queries and keys lie.
 
-use super::Scoring;
 use super::mask::Mask;
 use super::order::Piece;
+use super::{Dropout, Scoring};
 use warpsmith_blocks::divisor::ShortDivisor;
 use warpsmith_blocks::ids::Ids;
 use warpsmith_simt::Plain;
@@ -23,7 +23,7 @@ pub struct Problem {
     pub group: ShortDivisor,
     /// The size of a head.
     pub width: u32,
-    /// That of the scores.
+    /// That of the scores times that of dropout: what the sums of `dq` and `dk` lack.
     pub scale: f32,
     /// What turns a score into an exponent of 2: 1 if `scoring` has done that.
     pub binary_scale: f32,
@@ -39,6 +39,8 @@ pub struct Problem {
     pub pages: Pages,
     /// What is done to the scores.
     pub scoring: Scoring,
+    /// And to the weights.
+    pub dropout: Dropout,
 }
 
 /// How the queries or the keys are divided among the sequences.

@@ -33,6 +33,20 @@ pub struct Problem {
     pub scale: Scalar,
     /// How many rows a mean is over, which divides losses and gradients. Null for 1.
     pub count: Global<u64>,
+    /// The probabilities that each row should give.
+    pub smoothing: Smoothing,
+}
+
+/// How label smoothing divides a row's probability.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Smoothing {
+    /// What every class has.
+    pub floor: Scalar,
+    /// What the target has besides.
+    pub peak: Scalar,
+    /// If not, a class at -inf adds nothing to the loss.
+    pub is_applied: bool,
 }
 
 /// What a row has besides its logits, as it was loaded.
@@ -78,15 +92,19 @@ impl Problem {
         Column { is_own, logit, dlogit, old: dlogit.load_if(is_own & self.dlogits.accumulate, Plain::ZEROED) }
     }
 
-    /// Writes the row's loss, which is 0 if it does not count.
+    /// Writes the row's loss, which is 0 if it does not count. `spread` is the sum of `floor * (max - logit)`.
     fn write_loss<T: Float>(
         &self,
         label: Label<T::Real>,
         column: &Column<T>,
         softmax: Option<Softmax<T::Real>>,
+        spread: T::Real,
     ) {
         let [logit] = T::widen([column.logit]);
-        let loss = softmax.map_or(T::Real::ZERO, |Softmax { max, total }| total.log() - (logit - max));
+        let loss = |Softmax { max, total }: Softmax<T::Real>| {
+            (max - logit).fma(self.smoothing.peak.get(), total.log()) + spread
+        };
+        let loss = softmax.map_or(T::Real::ZERO, loss);
         let at = self.losses.cast().offset(label.row);
         at.store_if(column.is_own & !self.losses.is_null(), loss * label.share());
     }
@@ -105,9 +123,9 @@ impl<R: Real> Label<R> {
 }
 
 impl<T: Float> Column<T> {
-    fn gradient(&self, Softmax { max, total }: Softmax<T::Real>, scale: T::Real) -> T {
+    fn gradient(&self, Softmax { max, total }: Softmax<T::Real>, scale: T::Real, smoothing: &Smoothing) -> T {
         let [logit, old] = T::widen([self.logit, self.old]);
-        let miss = (logit - max).exp_fast() * total.recip() - T::Real::ONE;
+        let miss = (logit - max).exp_fast() * total.recip() - smoothing.peak.get() - smoothing.floor.get();
         T::round([miss.fma(scale, old)])[0]
     }
 
@@ -136,19 +154,21 @@ fn narrow<S: Share>(Args { teams, problem }: &Args) {
     let class = target.unwrap_or(0);
     let column = problem.column::<S::Element>(label.row, class, row.exists() & row.owns(class as u32));
 
-    let max = row.max(x);
+    let (max, floor) = (row.max(x), problem.smoothing.floor.get::<S::Real>());
+    let spread = if problem.smoothing.is_applied { row.sum((x - max) * -floor) } else { S::Real::ZERO };
     let weights = row.hold((x - max).map(softmax_weight::<S::Element>));
     let total = row.sum(weights);
     let softmax = Softmax { max, total: total * weight_unit::<S::Element>() };
-    problem.write_loss(label, &column, target.and(Some(softmax)));
+    problem.write_loss(label, &column, target.and(Some(softmax)), spread);
     if !problem.dlogits.rows.is_present() {
         return;
     }
     let (scale, counts) = (problem.gradient_scale(label), target.is_some());
-    let gradient = weights * (scale * total.recip());
+    let (factor, lowest) = (scale * total.recip(), -floor * scale);
+    let gradient = weights.map(|weight| weight.fma(factor, lowest));
     row.store(problem.dlogits, gradient.map(|value| select(counts, value, S::Real::ZERO)));
     if counts {
-        column.write_gradient(column.gradient(softmax, scale));
+        column.write_gradient(column.gradient(softmax, scale, &problem.smoothing));
     }
 }
 

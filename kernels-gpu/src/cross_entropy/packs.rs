@@ -14,9 +14,9 @@ use warpsmith_simt::{Global, Plain, Shared, thread};
 pub const LOSS_SHARES: usize = 2;
 /// The first pack of a pass, which may start up to a pack early.
 pub const FIRST: u32 = 2;
-/// Where a cluster's results are in shared memory: after two reductions.
-pub const GATHER_START: u32 = 2 * REDUCTION_BYTES;
-const CACHE_START: u32 = (GATHER_START + Gather::BYTES).next_multiple_of(LINE_BYTES);
+/// Where a cluster's two results are in shared memory: after three reductions.
+pub const GATHERS: [u32; 2] = [3 * REDUCTION_BYTES, 3 * REDUCTION_BYTES + Gather::BYTES.next_multiple_of(16)];
+const CACHE_START: u32 = (GATHERS[1] + Gather::BYTES).next_multiple_of(LINE_BYTES);
 /// Shared memory besides the cached chunks, which start at the same place in a line as in the row.
 const OTHER_BYTES: u32 = CACHE_START + LINE_BYTES;
 

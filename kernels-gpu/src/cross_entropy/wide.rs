@@ -1,12 +1,12 @@
 //! Cross-entropy over a vocabulary: a block takes a row, or its part of a cluster's, in one pass for the loss and
-//! another for the gradient.
+//! another for the gradient. Label smoothing adds one between them.
 //!
 //! The first pass takes packs that count from the row's start, so the order of its sum does not depend on where the
 //! row lies. The second takes packs that are aligned in the gradient.
 
 pub use super::packs::{LOSS_SHARES, Packs};
 
-use super::packs::{FIRST, GATHER_START};
+use super::packs::{FIRST, GATHERS};
 use super::{Problem, Softmax};
 use warpsmith_blocks::block::{self, Gather};
 use warpsmith_blocks::element::{Float, PACK_BYTES, Type};
@@ -75,7 +75,7 @@ impl<R: Real> Softmax<R> {
         let mut total = block::reduce(1, own.map(|own| own.total_below(max)), R::ZERO, |a, b| a + b);
         if CLUSTERED {
             let [own_max, own_total] =
-                Gather::at(GATHER_START).by_lane([max, total], [Self::empty().max, R::ZERO]);
+                Gather::at(GATHERS[0]).by_lane([max, total], [Self::empty().max, R::ZERO]);
             max = block::over_warp(own_max, R::max);
             total = block::over_warp(Self { max: own_max, total: own_total }.total_below(max), |a, b| a + b);
         }
@@ -98,14 +98,14 @@ pub(super) fn run<T: Float, const V: usize, const CLUSTERED: bool, const GRADIEN
     let (logits, label) = (start(problem.logits), problem.label(row));
     let gradient = Gradient::<T, V>::new(problem.dlogits, part, start(problem.dlogits.rows));
     let Some(class) = problem.targets.class(label.id, is_leader & is_last) else {
-        problem.write_loss(label, &problem.column::<T>(row, 0, is_leader & (rank == 0)), None);
+        problem.write_loss(label, &problem.column::<T>(row, 0, is_leader & (rank == 0)), None, T::Real::ZERO);
         if GRADIENT {
             gradient.clear();
         }
         return;
     };
     if CLUSTERED {
-        Gather::at(GATHER_START).open();
+        Gather::at(GATHERS[0]).open();
     }
     if GRADIENT {
         packs.request(logits.cast());
@@ -131,20 +131,24 @@ pub(super) fn run<T: Float, const V: usize, const CLUSTERED: bool, const GRADIEN
     } else {
         Softmax::of_row::<CLUSTERED, _>(own)
     };
-    problem.write_loss(label, &column, Some(softmax));
+    let (floor, mut spread) = (problem.smoothing.floor.get::<T::Real>(), T::Real::ZERO);
+    if problem.smoothing.is_applied && !problem.losses.is_null() {
+        spread = self::spread::<T, V, CLUSTERED, GRADIENT>(logits, part, softmax.max, floor);
+    }
+    problem.write_loss(label, &column, Some(softmax), spread);
     if !GRADIENT {
         return;
     }
 
     let scale = problem.gradient_scale(label);
-    let factor = scale * softmax.total.recip();
+    let (factor, lowest) = (scale * softmax.total.recip(), -floor * scale);
     let dlogit = |logit: T::Real| {
         // A `softmax_weight` would take a register more. Like it, the square of the root keeps what is subnormal.
         let root = (logit - softmax.max).exp_half();
-        root * factor * root
+        (root * factor).fma(root, lowest)
     };
     // Worked out now, it takes one register through the pass.
-    let of_target = column.gradient(softmax, scale);
+    let of_target = column.gradient(softmax, scale, &problem.smoothing);
     let loose_logit = logits.offset(gradient.loose.unwrap_or(0)).load_if(gradient.loose.is_some(), T::ZEROED);
     packs.for_each(
         (logits.cast(), gradient.early_bytes),
@@ -156,6 +160,37 @@ pub(super) fn run<T: Float, const V: usize, const CLUSTERED: bool, const GRADIEN
     gradient.store_loose(dlogit(T::widen([loose_logit])[0]));
     thread::sync_threads();
     column.write_gradient(of_target);
+}
+
+/// The sum of `floor * (max - logit)` over a row. In a pass of its own, it does not cancel, and costs other losses no registers.
+fn spread<T: Float, const V: usize, const CLUSTERED: bool, const CACHED: bool>(
+    logits: Global<T>,
+    part: Part,
+    max: T::Real,
+    floor: T::Real,
+) -> T::Real {
+    if CLUSTERED {
+        Gather::at(GATHERS[1]).open();
+    }
+    let add = |sum: T::Real, logit: &T::Real| (max - *logit).fma(floor, sum);
+    let mut own = [T::Real::ZERO; LOSS_SHARES];
+    let mut visit =
+        |share: usize, pack: [u32; 4]| own[share] = T::widen::<V>(pack.cast()).iter().fold(own[share], add);
+    match CACHED {
+        true => part.packs.for_each((logits.cast(), 0), || {}, |_, pack| visit(0, pack)),
+        false => part.packs.read_once(logits.cast(), visit),
+    }
+    if let Some(column) = part.loose_column::<V>(0) {
+        own[0] = add(own[0], &T::widen([logits.offset(column).load()])[0]);
+    }
+    let of_block = match CACHED {
+        true => block::reduce(2, [own[0]], T::Real::ZERO, |a, b| a + b),
+        false => block::reduce(2, own, T::Real::ZERO, |a, b| a + b),
+    };
+    match CLUSTERED {
+        true => block::over_warp(Gather::at(GATHERS[1]).by_lane(of_block, T::Real::ZERO), |a, b| a + b),
+        false => of_block,
+    }
 }
 
 /// A row of the gradient, as aligned packs and the loose columns around them.

@@ -182,6 +182,30 @@ pub struct Share<const V: usize, const I: usize, const O: usize> {
 }
 
 impl<const V: usize, const I: usize, const O: usize> Share<V, I, O> {
+    /// With no walk: this thread's part of dense operands of `len` elements, where a block of `threads` starts at `first`.
+    pub fn of_flat(
+        inputs: [Global<u8>; I],
+        outputs: [Global<u8>; O],
+        len: usize,
+        first: usize,
+        threads: u32,
+    ) -> Self {
+        let (cursor, own) = (
+            |base| Cursor { base, row_offset: 0, inner: 1, accumulate: false },
+            thread::thread_idx_x() * V as u32,
+        );
+        let (column, step) = (first + own as usize, threads * V as u32);
+        let reach = len.saturating_sub(column).min(SLOTS * step as usize) as u32;
+        Self {
+            inputs: inputs.each(cursor),
+            outputs: outputs.each(cursor),
+            column,
+            index: column,
+            step,
+            reach,
+        }
+    }
+
     fn holds(&self, slot: usize) -> bool {
         slot as u32 * self.step < self.reach
     }

@@ -159,3 +159,18 @@ unary_instructions! {
 pub(crate) fn flush(x: f32) -> f32 {
     if x.is_subnormal() { 0f32.copysign(x) } else { x }
 }
+
+/// `a + b` if `condition` holds, and otherwise `a`: one instruction, where a select would make two.
+pub fn add_if_f32(condition: bool, a: f32, b: f32) -> f32 {
+    forms! {
+        ptx: {
+            let mut sum = a;
+            core::arch::asm!(
+                "{{ .reg .pred p; setp.ne.u32 p, {1}, 0; @p add.rn.f32 {0}, {0}, {2}; }}",
+                inout(reg32) sum, in(reg32) u32::from(condition), in(reg32) b, options(pure, nomem, nostack),
+            );
+            sum
+        },
+        cpu: if condition { a + b } else { a },
+    }
+}

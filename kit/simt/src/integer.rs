@@ -15,13 +15,15 @@ pub fn mul_wide(a: u32, b: u32) -> [u32; 2] {
     }
 }
 
-/// Four of the eight bytes of `low` and `high`. Each hex digit of `selector`, from 0 to 7, names one.
+/// Four of the eight bytes of `low` and `high`. Each hex digit of `selector`, from 0 to 7, names one. With 8 added, it
+/// gives eight copies of that byte's highest bit.
 pub fn permute(low: u32, high: u32, selector: u32) -> u32 {
     forms! {
         ptx: compute!("prmt.b32 {}, {}, {}, {};", reg32, reg32 low, reg32 high, reg32 selector),
         cpu: {
             let bytes = (u64::from(high) << 32 | u64::from(low)).to_le_bytes();
-            u32::from_le_bytes([0, 4, 8, 12].map(|digit| bytes[(selector >> digit & 0xf) as usize]))
+            let byte = |digit: u32| (bytes[digit as usize & 7] as i8 >> if digit & 8 == 0 { 0 } else { 7 }) as u8;
+            u32::from_le_bytes([0, 4, 8, 12].map(|shift| byte(selector >> shift)))
         },
     }
 }

@@ -150,3 +150,24 @@ pub fn start_next_kernel_if(_condition: bool) {
         cpu: (),
     }
 }
+
+/// The `first` field of this kernel's arguments, where they lie. Indexing it at run time would otherwise copy them all to
+/// local memory.
+///
+/// # Safety
+///
+/// The arguments start with a `T`.
+pub unsafe fn in_arguments<T>(first: &T) -> &T {
+    forms! {
+        // The build fills in the name.
+        ptx: {
+            let _ = first;
+            let address: *const T = compute!("cvta.param.u64 {}, entry_parameter;", reg64);
+            &*address
+        },
+        cpu: {
+            assert_eq!(core::ptr::from_ref(first).addr() as u64, cpu::args_address(), "what is read in place comes first");
+            first
+        },
+    }
+}

@@ -2,6 +2,7 @@
 
 use super::form::{Arrangement, Form};
 use super::reference::reference;
+use crate::dropout::reference::Sequence;
 use crate::support::{Array, Coverage, Placed, Placement, Tolerance};
 use std::ops::Range;
 use warpsmith::*;
@@ -23,6 +24,8 @@ pub struct Case {
     pub soft_cap: Option<f64>,
     /// Along which of the batches, heads, queries and keys a bias varies, if there is one.
     pub bias: Option<[bool; 4]>,
+    /// Its probability, and its words.
+    pub dropout: Option<(f64, Sequence)>,
     /// Of the queries, and of the keys.
     pub forms: [Form; 2],
     pub batch_invariant: bool,
@@ -56,6 +59,7 @@ impl Case {
             window: None,
             soft_cap: None,
             bias: None,
+            dropout: None,
             forms: [Form::Dense; 2],
             batch_invariant: false,
             placement: Placement::Padded,
@@ -117,6 +121,20 @@ impl Case {
         })
     }
 
+    /// What dropout multiplies a weight by, from its batch, head, query and key.
+    pub fn dropout_factors(&self) -> impl Fn([usize; 4]) -> f64 {
+        let sides = self.arrangements();
+        move |[batch, head, query, key]| {
+            let Some((p, words)) = self.dropout else { return 1.0 };
+            let [[queries, first_query], [keys, first_key]] =
+                sides.each_ref().map(|side| side.among_weights(batch));
+            let matrix =
+                if self.forms[0] == Form::Packed { 0 } else { batch } * self.key_heads * self.group + head;
+            let word = words.word((matrix * queries + first_query + query) * keys + first_key + key);
+            if f64::from(word) >= (p * 2f64.powi(32)).floor() { (1.0 - p).recip() } else { 0.0 }
+        }
+    }
+
     /// Calls `run` with the op, whose operands are then on the device.
     pub fn with_op<T: Float, R>(
         &self,
@@ -131,7 +149,10 @@ impl Case {
         let [query_ids, key_ids] = self.arrangements().map(|it| stream.upload(&it.ids.0, &it.ids.1).ok());
         let bias = bias.map(|bias| Placed::<T>::new(stream, bias, self.placement));
 
+        let dropout = self.dropout.map(|(p, words)| Dropout::new(p, words.philox()));
+
         let op = Attention::new().causal(self.causal).batch_invariant(self.batch_invariant);
+        let op = dropout.iter().fold(op, Attention::dropout);
         let op = self.scale.into_iter().fold(op, Attention::scale);
         let op = self.window.into_iter().fold(op, Attention::window);
         let op = self.soft_cap.into_iter().fold(op, Attention::soft_cap);

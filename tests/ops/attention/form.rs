@@ -59,6 +59,15 @@ impl Arrangement {
         Self { form, places, tokens, ids }
     }
 
+    /// How many positions the weights of a batch have on this side, and where a sequence has its first.
+    pub fn among_weights(&self, batch: usize) -> [usize; 2] {
+        match self.form {
+            Form::Dense => [self.places[batch].len(), 0],
+            Form::Packed => [self.tokens, self.ids.0[batch] as usize],
+            Form::Paged(size) => [self.ids.1[1] * size, 0],
+        }
+    }
+
     pub fn shape(&self, dense: &[usize]) -> Vec<usize> {
         match self.form {
             Form::Dense => dense.to_vec(),

@@ -1,5 +1,6 @@
 mod calls;
 mod case;
+pub mod dropout;
 mod extremes;
 mod form;
 pub mod fp8;

@@ -55,7 +55,7 @@ pub fn reference<T: Float>(case: &Case, Inputs { q, k, v, dy, bias }: &Inputs) -
     let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
     let mut y = Bounded::zeros::<T>(&q.shape);
     let [mut dq, mut dk, mut dv] = [q, k, v].map(|input| Bounded::zeros::<T>(&input.shape));
-    let mut lse = Vec::new();
+    let (mut lse, dropout) = (Vec::new(), case.dropout_factors());
 
     for query in 0..q.values.len() / width {
         let (head, position) = (query / case.queries, query % case.queries);
@@ -79,17 +79,20 @@ pub fn reference<T: Float>(case: &Case, Inputs { q, k, v, dy, bias }: &Inputs) -
         // What f32 does to a weight, relative to it.
         let noise = 1e-5 * (1.0 + level.abs());
         let weights: Vec<_> = scores.iter().map(|score| (score - level).exp()).collect();
+        let kept = |key: usize| dropout([head / heads, head % heads, position, key - first_key]);
         for (key, &weight) in keys.clone().zip(&weights) {
-            y.add(query, 1.0, (weight, weight * noise), &row(v, key));
+            y.add(query, kept(key), (weight, weight * noise), &row(v, key));
         }
         let rounded = Array::new(&[width], row(&y.values, query)).rounded::<T>();
         let mean = dot(&dy, &rounded.values);
         for (key, &weight) in keys.zip(&weights) {
-            let gradient =
-                (weight * capped(key).1 * (dot(&dy, &row(v, key)) - mean), weight * noise * width as f64);
+            let gradient = (
+                weight * capped(key).1 * (kept(key) * dot(&dy, &row(v, key)) - mean),
+                weight * noise * width as f64,
+            );
             dq.add(query, scale, gradient, &row(k, key));
             dk.add(key, scale, gradient, &q);
-            dv.add(key, 1.0, (weight, weight * noise), &dy);
+            dv.add(key, kept(key), (weight, weight * noise), &dy);
         }
     }
     Reference { y, lse: Array::new(&q.shape[..3], lse), gradients: [dq, dk, dv] }

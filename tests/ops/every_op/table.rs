@@ -39,6 +39,7 @@ macro_rules! struct_outputs {
 }
 struct_outputs! {
     CrossEntropyOutput { loss, dlogits }
+    LinearGradients { dx, dweight, dbias }
     AttentionGradients { dq, dk, dv }
     GatedGradients { dvalue, dgate }
     NormGradients { dx, dresidual, dweight, dbias }
@@ -260,6 +261,7 @@ fn table<T: Float>(stream: &Stream, shape: [usize; 2]) -> Vec<Call> {
         attention(s, x, Attention::new(), x.len() / 128, 16);
         attention(s, x, Attention::new().window(200), 2, 1000);
         attention(s, x, Attention::new().soft_cap(5.0), 1, 2);
+        attention(s, x, Attention::new().dropout(&inputs.dropout()), 2, 1000);
         inputs.cached(s);
         inputs.sampler().forward::<T, u32>(s, x);
         top_k::<T, u32>(s, x, 5, 1);
@@ -272,6 +274,7 @@ fn table<T: Float>(stream: &Stream, shape: [usize; 2]) -> Vec<Call> {
         inputs.written(s, |y| fill_uniform(s, -1.0, 1.0, &inputs.philox, y));
         inputs.written(s, |y| fill_normal(s, 0.0, 1.0, &inputs.philox, y));
 
+        CrossEntropy::new().label_smoothing(0.1).linear().chunk_rows(shape[1] / 2 + 1).forward_backward(s, x.t(), dy.t().slice(0, ..shape[0])?, inputs.ids.slice(0, ..shape[1])?);
         CrossEntropy::new().ignore_index(1).forward_backward(s, x.t(), inputs.ids.slice(0, ..shape[1])?);
         CrossEntropy::new().forward_backward(s, inputs.rows(4), inputs.ids.slice(0, ..4)?);
         CrossEntropy::new().forward(s, inputs.rows(1), inputs.ids.slice(0, ..1)?);

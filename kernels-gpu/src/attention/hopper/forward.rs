@@ -1,8 +1,11 @@
 //! The forward pass. A step's scores are issued together with the previous step's weighted values, so that the
 //! softmax runs beside that product too.
 
-use super::{Consumer, Loads, Mapped, ROWS, Rings, first_row, panel_bytes, run, store};
+use super::{
+    Consumer, DROPPING, Loads, Mapped, ROWS, each_ring, first_row, give_flags, run, store, take_flags,
+};
 use crate::attention::Half;
+use crate::attention::dropout::Kept;
 use crate::attention::mask::Sweep;
 use crate::attention::operands::{Forward, Rows};
 use crate::attention::order::Piece;
@@ -10,23 +13,22 @@ use crate::attention::problem::Task;
 use crate::attention::softmax::{HIDDEN, Softmax};
 use warpsmith_blocks::tile::strip::{self, Strip};
 use warpsmith_blocks::tile::warpgroup::SLAB_ROWS;
-use warpsmith_blocks::tile::{PATCH_COLUMNS, Panel, ROW_BYTES, Stage};
+use warpsmith_blocks::tile::{PATCH_COLUMNS, Panel, ROW_BYTES, Ring, Stage};
 use warpsmith_simt::tma::{self, TensorMap};
 use warpsmith_simt::{thread, wgmma};
 
 type Args = Mapped<Forward, 4>;
 
-pub fn forward<T: Half, const P: usize, const S: usize>(args: &Args) {
-    let loads = Loads { patches: P, kept: 1, stage_bytes: panel_bytes(ROWS, P) };
-    run(
+pub fn forward<T: Half, const P: usize, const S: usize, const R: usize>(args: &Args) {
+    run::<_, R>(
         &args.maps,
         &args.args.order,
-        loads,
-        |rings, piece| produce::<T, P, S>(args, rings, piece),
+        Loads::forward(P, ROWS),
+        |producer, rings, piece| produce::<T, P, S>(args, producer, rings, piece),
         |consumer, piece| {
             let (task, y) =
                 (args.args.problem.task::<false>(piece, false), &tma::in_arguments(&args.maps)[3]);
-            consume::<T, P, S, 2, false>(&args.args, consumer, &task, y, |top| {
+            consume::<T, P, S, 2, R, false>(&args.args, consumer, &task, y, |top| {
                 [top, piece.head, piece.batch]
             });
         },
@@ -35,15 +37,19 @@ pub fn forward<T: Half, const P: usize, const S: usize>(args: &Args) {
 
 fn produce<T: Half, const P: usize, const S: usize>(
     Mapped { maps, args }: &Args,
-    [kept, swept]: &mut Rings,
+    producer: u32,
+    rings: &mut [Ring],
     piece: Piece,
 ) {
-    let ([q, k, v, _], tile) = (tma::in_arguments(maps), piece.rank_from_end * ROWS);
-    let (start, filled) = kept.fill();
-    Panel::<T, P, S>::new(start, ROWS).load(q, [tile, piece.head, piece.batch], filled);
-
-    let sweep = args.problem.mask(piece.batch, true).keys_seen_by(tile..tile + ROWS, ROWS);
-    let head = args.problem.group.div_rem(piece.head).0;
+    let ([q, k, v, _], tile, (kept, mut flags, swept)) =
+        (tma::in_arguments(maps), piece.rank_from_end * ROWS, each_ring(rings));
+    if producer == 0 {
+        let (start, filled) = kept.fill();
+        Panel::<T, P, S>::new(start, ROWS).load(q, [tile, piece.head, piece.batch], filled);
+    }
+    let (problem, dropout) = (&args.problem, &args.problem.dropout);
+    let sweep = problem.mask(piece.batch, producer == 0).keys_seen_by(tile..tile + ROWS, ROWS);
+    let head = problem.group.div_rem(piece.head).0;
     let mut load = |tensor, step| {
         let (start, filled) = swept.fill();
         Panel::<T, P, S>::new(start, ROWS).load(
@@ -53,24 +59,37 @@ fn produce<T: Half, const P: usize, const S: usize>(
         );
     };
     for step in 0..sweep.steps + 1 {
-        if step < sweep.steps {
+        if producer == 0 && step < sweep.steps {
             load(k, step);
         }
-        if step > 0 {
+        if producer == 0 && step > 0 {
             load(v, step - 1);
+        }
+        if step < sweep.steps {
+            let index =
+                |row| dropout.index([piece.batch; 2], piece.head, (tile + row) as i32, sweep.first(step));
+            give_flags(&mut flags, [ROWS; 2], |flags| flags.fill::<false>(dropout, producer, index));
         }
     }
 }
 
 /// A step has `N` patches of keys. `place` gives the coordinates in `result` of the strip from some row on.
-pub(super) fn consume<T: Half, const P: usize, const S: usize, const N: usize, const PLANNED: bool>(
+pub(super) fn consume<
+    T: Half,
+    const P: usize,
+    const S: usize,
+    const N: usize,
+    const R: usize,
+    const PLANNED: bool,
+>(
     args: &Forward,
-    consumer: &mut Consumer,
+    consumer: &mut Consumer<R>,
     task: &Task,
     result: &TensorMap,
     place: impl Fn(u32) -> [u32; 3],
 ) {
-    let (own_row, Consumer { rings: [kept, swept], ping_pong, .. }) = (first_row(consumer), &mut *consumer);
+    let (own_row, Consumer { rings, ping_pong, .. }) = (first_row(consumer), &mut *consumer);
+    let (kept, mut flags, swept) = each_ring(rings);
     let (problem, keys) = (&args.problem, N as u32 * PATCH_COLUMNS);
     let panel = |stage: Stage| Panel::<T, P, S>::new(stage.buffer(), keys);
     let (mask, tile) = (problem.mask_of::<PLANNED>(task.lengths).uniform(), task.tile * ROWS);
@@ -84,6 +103,14 @@ pub(super) fn consume<T: Half, const P: usize, const S: usize, const N: usize, c
             }
             mask.mask_keys(scores, strip::rows(top), top, sweep.first(step), HIDDEN);
         })
+    };
+
+    let mut round = |scores: &Strip<N>| {
+        let mut weights = strip::pack::<T, N>(scores);
+        if let Some(kept) = take_flags(&mut flags, [ROWS, keys], |flags| flags.of_queries::<N>(own_row)) {
+            kept.zero_dropped_pairs(&mut weights);
+        }
+        weights
     };
 
     let queries = kept.wait();
@@ -107,7 +134,7 @@ pub(super) fn consume<T: Half, const P: usize, const S: usize, const N: usize, c
         }
         swept.release(k);
         weigh(&mut scores, 0);
-        let mut weights = strip::pack::<T, N>(&scores);
+        let mut weights = round(&scores);
         wgmma::pin(weights.as_flattened_mut());
         wgmma::pin(strip::leading::<P, S>(&mut y));
 
@@ -131,7 +158,7 @@ pub(super) fn consume<T: Half, const P: usize, const S: usize, const N: usize, c
             swept.release(v);
             wgmma::pin(scores.as_flattened_mut());
             strip::update(&mut y, |sum, row, _| sum * factors[row]);
-            weights = strip::pack::<T, N>(&scores);
+            weights = round(&scores);
             wgmma::pin(weights.as_flattened_mut());
             wgmma::pin(strip::leading::<P, S>(&mut y));
         }
@@ -144,8 +171,11 @@ pub(super) fn consume<T: Half, const P: usize, const S: usize, const N: usize, c
         swept.release(v);
     }
     strip::trim::<P, S>(&mut y);
+    if R == DROPPING {
+        args.scale_kept(y.as_flattened_mut());
+    }
     let rows = Rows::new(task.origins[0], task.head, top, task.positions, |query| mask.sees(query));
     let lse = softmax.finish(&mut y, &rows);
-    store::<T, P>(consumer, &y, result, place(top));
+    store::<T, P, R>(consumer, &y, result, place(top));
     args.store_lse(&rows, lse);
 }

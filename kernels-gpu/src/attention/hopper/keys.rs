@@ -1,8 +1,11 @@
 //! The second backward pass, which is the first one transposed: rows are keys, and columns queries. Its two sums
 //! leave no registers for the keys and values, which stay in shared memory.
 
-use super::{Consumer, Loads, Mapped, ROWS, Rings, first_row, run, store};
+use super::{
+    Consumer, DROPPING, Loads, Mapped, ROWS, each_ring, first_row, give_flags, run, store, take_flags,
+};
 use crate::attention::Half;
+use crate::attention::dropout::Kept;
 use crate::attention::gradients::{ByQuery, InColumns};
 use crate::attention::headroom::Headroom;
 use crate::attention::operands::{Backward, Rows, Target};
@@ -11,54 +14,63 @@ use warpsmith_blocks::tile::specialized::PingPong;
 use warpsmith_blocks::tile::strip::{self, Packed, Strip};
 use warpsmith_blocks::tile::warpgroup::SLAB_ROWS;
 use warpsmith_blocks::tile::{PATCH_COLUMNS, Panel, ROW_BYTES, Ring, Stage};
-use warpsmith_simt::{thread, tma, warp, wgmma};
+use warpsmith_simt::{thread, tma, wgmma};
 
 type Args = Mapped<Backward, 6>;
 
 /// A step has `N` patches of queries, of one head of the group.
-pub fn gradients<T: Half, const P: usize, const S: usize, const N: usize>(args: &Args) {
-    run(
+pub fn gradients<T: Half, const P: usize, const S: usize, const N: usize, const R: usize>(args: &Args) {
+    run::<_, R>(
         &args.maps,
         &args.args.order,
         Loads::backward(P, 2, true),
-        |rings, piece| produce::<T, P, S, N>(args, rings, piece),
-        |consumer, piece| consume::<T, P, S, N>(args, consumer, piece),
+        |producer, rings, piece| produce::<T, P, S, N>(args, producer, rings, piece),
+        |consumer, piece| consume::<T, P, S, N, R>(args, consumer, piece),
     );
 }
 
 fn produce<T: Half, const P: usize, const S: usize, const N: usize>(
     Mapped { maps, args }: &Args,
-    [kept, swept]: &mut Rings,
+    producer: u32,
+    rings: &mut [Ring],
     piece: Piece,
 ) {
+    let ((kept, mut flags, swept), dropout) = (each_ring(rings), &args.problem.dropout);
     let (maps, tile, queries) = (tma::in_arguments(maps), piece.rank * ROWS, N as u32 * PATCH_COLUMNS);
-    let (start, filled) = kept.fill();
-    for (panel, tensor) in Panel::<T, P, S>::several::<2>(start, ROWS).iter().zip(maps) {
-        panel.load(tensor, [tile, piece.head, piece.batch], filled);
+    if producer == 0 {
+        let (start, filled) = kept.fill();
+        for (panel, tensor) in Panel::<T, P, S>::several::<2>(start, ROWS).iter().zip(maps) {
+            panel.load(tensor, [tile, piece.head, piece.batch], filled);
+        }
     }
-    let (mask, group) = (args.problem.mask(piece.batch, true), &args.problem.group);
+    let (mask, group) = (args.problem.mask(piece.batch, producer == 0), &args.problem.group);
     let sweep = mask.queries_seeing(tile..tile + ROWS, queries);
     for step in 0..sweep.steps * group.divisor {
         let (step, member) = group.div_rem(step);
         let (head, first) = (piece.head * group.divisor + member, sweep.first(step));
-        let (start, filled) = swept.fill();
-        let panels = Panel::<T, P, S>::several::<2>(start, queries);
-        for (panel, tensor) in panels.iter().zip(&maps[2..]) {
-            panel.load(tensor, [first as u32, head, piece.batch], filled);
+        if producer == 0 {
+            let (start, filled) = swept.fill();
+            let panels = Panel::<T, P, S>::several::<2>(start, queries);
+            for (panel, tensor) in panels.iter().zip(&maps[2..]) {
+                panel.load(tensor, [first as u32, head, piece.batch], filled);
+            }
+            // A producer has no register for the batch's offset, were that worked out ahead of the loop.
+            let matrix = thread::opaque(piece.batch) * args.problem.heads + head;
+            let statistics = args.statistics.at(matrix, first - mask.queries);
+            tma::load_bytes(statistics, panels[1].end(), InColumns::bytes(queries), filled);
         }
-        // A producer has no register for the batch's offset, were that worked out ahead of the loop.
-        let matrix = thread::opaque(piece.batch) * args.problem.heads + head;
-        let statistics = args.statistics.at(matrix, first - mask.queries);
-        tma::load_bytes(statistics, panels[1].end(), InColumns::bytes(queries), filled);
+        let index = |column| dropout.index([piece.batch; 2], head, first + column as i32, tile as i32);
+        give_flags(&mut flags, [queries, ROWS], |flags| flags.fill::<true>(dropout, producer, index));
     }
 }
 
-fn consume<T: Half, const P: usize, const S: usize, const N: usize>(
+fn consume<T: Half, const P: usize, const S: usize, const N: usize, const R: usize>(
     Mapped { maps, args }: &Args,
-    consumer: &mut Consumer,
+    consumer: &mut Consumer<R>,
     piece: Piece,
 ) {
-    let (own_row, Consumer { rings: [kept, swept], ping_pong, .. }) = (first_row(consumer), &mut *consumer);
+    let (own_row, Consumer { rings, ping_pong, .. }) = (first_row(consumer), &mut *consumer);
+    let (kept, mut flags, swept) = each_ring(rings);
     let (problem, queries) = (&args.problem, N as u32 * PATCH_COLUMNS);
     let panels = |stage: Stage| Panel::<T, P, S>::several::<2>(stage.buffer(), queries);
     let (mask, tile) = (problem.mask(piece.batch, false).uniform(), piece.rank * ROWS);
@@ -71,7 +83,7 @@ fn consume<T: Half, const P: usize, const S: usize, const N: usize>(
         Panel::<T, P, S>::several::<2>(keys.buffer().offset(thread::opaque(slab) * ROW_BYTES), ROWS)[index]
     };
     // The rest of a step, once its scores are under way. It gives the weights, and the scores' gradients.
-    let differentiate = |mut weights: Strip<N>, stage, step, ping_pong: &PingPong| {
+    let mut differentiate = |mut weights: Strip<N>, stage, step, ping_pong: &PingPong| {
         let [_, dy] = panels(stage);
         let (mut gradients, statistics) = (dy.start_dot_with(own(1)), InColumns(dy.end()));
         ping_pong.pass();
@@ -86,17 +98,17 @@ fn consume<T: Half, const P: usize, const S: usize, const N: usize>(
         );
         wgmma::pin(weights.as_flattened_mut());
         wgmma::finish(gradients.as_flattened_mut());
-        (strip::pack::<T, N>(&weights), statistics.score_gradients(&weights, gradients))
+        let mut rounded = strip::pack::<T, N>(&weights);
+        if let Some(kept) = take_flags(&mut flags, [queries, ROWS], |flags| flags.of_keys::<N>(own_row)) {
+            kept.zero_dropped_pairs(&mut rounded);
+            kept.zero_dropped(&mut gradients);
+        }
+        (rounded, statistics.score_gradients(&weights, gradients))
     };
     let start_summing = |[dk, dv]: &mut [Strip<P>; 2], [weights, gradients]: &[Packed<N>; 2], stage| {
         let [q, dy] = panels(stage);
         dy.start_weighing(dv, weights);
         q.start_weighing(dk, gradients);
-    };
-    // Each lane has read its statistics on its own.
-    let release = |ring: &Ring, stage| {
-        warp::sync_warp();
-        ring.release(stage);
     };
 
     let (mut sums, mut headroom) = ([[[0.0; _]; P]; 2], Headroom::<T>::new(problem.scale));
@@ -116,7 +128,7 @@ fn consume<T: Half, const P: usize, const S: usize, const N: usize>(
             // The next product needs the registers of the old factors.
             wgmma::wait::<1>();
             if follows {
-                release(swept, stage);
+                swept.release_by_lanes(stage);
             }
             let (mut weights, unrounded) = differentiate(scores, next, step, ping_pong);
             wgmma::pin(weights.as_flattened_mut());
@@ -127,7 +139,7 @@ fn consume<T: Half, const P: usize, const S: usize, const N: usize>(
         start_summing(&mut sums, &factors, stage);
         wgmma::wait::<0>();
         sums.iter_mut().for_each(|sums| wgmma::pin(strip::leading::<P, S>(sums)));
-        release(swept, stage);
+        swept.release_by_lanes(stage);
     }
 
     let rows = Rows::new(piece.batch, piece.head, top, problem.keys.positions, |key| mask.has_key(key));
@@ -135,9 +147,9 @@ fn consume<T: Half, const P: usize, const S: usize, const N: usize>(
     let mut finish = |target: &Target, tensor, sums: &mut Strip<P>, scales| {
         if target.heads.is_present() {
             target.complete::<T, P, S>(sums, scales, &rows, problem.width);
-            store::<T, P>(consumer, sums, tensor, [top, piece.head, piece.batch]);
+            store::<T, P, R>(consumer, sums, tensor, [top, piece.head, piece.batch]);
         }
     };
     finish(&args.dk, dk, dk_sums, headroom.scales(problem.scale));
-    finish(&args.dv, dv, dv_sums, [1.0; 2]);
+    finish(&args.dv, dv, dv_sums, [if R == DROPPING { problem.dropout.scale } else { 1.0 }; 2]);
 }

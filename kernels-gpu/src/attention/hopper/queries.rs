@@ -1,8 +1,9 @@
 //! The first backward pass. A turn has the previous step's part of `dq`, the scores, and the weights' gradients,
 //! whose product runs while the scores become weights.
 
-use super::{Consumer, Loads, Mapped, ROWS, Rings, first_row, run, store};
+use super::{Consumer, Loads, Mapped, ROWS, each_ring, first_row, give_flags, run, store, take_flags};
 use crate::attention::Half;
+use crate::attention::dropout::Kept;
 use crate::attention::gradients::{ByQuery, LogSumExps};
 use crate::attention::headroom::Headroom;
 use crate::attention::mask::{Mask, Sweep};
@@ -10,7 +11,7 @@ use crate::attention::operands::{Backward, Rows};
 use crate::attention::order::Piece;
 use warpsmith_blocks::tile::specialized::PingPong;
 use warpsmith_blocks::tile::strip::{self, Strip};
-use warpsmith_blocks::tile::{PATCH_COLUMNS, Panel, Stage};
+use warpsmith_blocks::tile::{PATCH_COLUMNS, Panel, Ring, Stage};
 use warpsmith_simt::compact::Each;
 use warpsmith_simt::{thread, tma, wgmma};
 
@@ -20,13 +21,13 @@ type Args = Mapped<Backward, 6>;
 const LSE_A_LINE: u32 = 32;
 
 /// A step has `N` patches of keys.
-pub fn gradients<T: Half, const P: usize, const S: usize, const N: usize>(args: &Args) {
-    run(
+pub fn gradients<T: Half, const P: usize, const S: usize, const N: usize, const R: usize>(args: &Args) {
+    run::<_, R>(
         &args.maps,
         &args.args.order,
         Loads::backward(P, 3, false),
-        |rings, piece| produce::<T, P, S, N>(args, rings, piece),
-        |consumer, piece| consume::<T, P, S, N>(args, consumer, piece),
+        |producer, rings, piece| produce::<T, P, S, N>(args, producer, rings, piece),
+        |consumer, piece| consume::<T, P, S, N, R>(args, consumer, piece),
     );
 }
 
@@ -37,36 +38,45 @@ fn sweep(args: &Backward, mask: &Mask, tile: u32, keys: u32) -> Sweep {
 
 fn produce<T: Half, const P: usize, const S: usize, const N: usize>(
     Mapped { maps, args }: &Args,
-    [kept, swept]: &mut Rings,
+    producer: u32,
+    rings: &mut [Ring],
     piece: Piece,
 ) {
+    let ((kept, mut flags, swept), dropout) = (each_ring(rings), &args.problem.dropout);
     let (maps, tile, keys) = (tma::in_arguments(maps), piece.rank_from_end * ROWS, N as u32 * PATCH_COLUMNS);
-    let (start, filled) = kept.fill();
-    for (panel, tensor) in Panel::<T, P, S>::several::<3>(start, ROWS).iter().zip(maps) {
-        panel.load(tensor, [tile, piece.head, piece.batch], filled);
+    if producer == 0 {
+        let (start, filled) = kept.fill();
+        for (panel, tensor) in Panel::<T, P, S>::several::<3>(start, ROWS).iter().zip(maps) {
+            panel.load(tensor, [tile, piece.head, piece.batch], filled);
+        }
+        // The consumers load these themselves, and can do little until they arrive.
+        for query in (0..ROWS / LSE_A_LINE).map(|line| tile + line * LSE_A_LINE) {
+            args.lse
+                .row::<f32>([piece.batch, piece.head, query])
+                .prefetch_if(query < args.problem.queries.positions);
+        }
     }
-    // The consumers load these themselves, and can do little until they arrive.
-    for query in (0..ROWS / LSE_A_LINE).map(|line| tile + line * LSE_A_LINE) {
-        args.lse
-            .row::<f32>([piece.batch, piece.head, query])
-            .prefetch_if(query < args.problem.queries.positions);
-    }
-    let sweep = sweep(args, &args.problem.mask(piece.batch, true), tile, keys);
+    let sweep = sweep(args, &args.problem.mask(piece.batch, producer == 0), tile, keys);
     let head = args.problem.group.div_rem(piece.head).0;
     for step in 0..sweep.steps {
-        let (start, filled) = swept.fill();
-        for (panel, tensor) in Panel::<T, P, S>::several::<2>(start, keys).iter().zip(&maps[3..]) {
-            panel.load(tensor, [sweep.first(step) as u32, head, piece.batch], filled);
+        if producer == 0 {
+            let (start, filled) = swept.fill();
+            for (panel, tensor) in Panel::<T, P, S>::several::<2>(start, keys).iter().zip(&maps[3..]) {
+                panel.load(tensor, [sweep.first(step) as u32, head, piece.batch], filled);
+            }
         }
+        let index = |row| dropout.index([piece.batch; 2], piece.head, (tile + row) as i32, sweep.first(step));
+        give_flags(&mut flags, [ROWS, keys], |flags| flags.fill::<false>(dropout, producer, index));
     }
 }
 
-fn consume<T: Half, const P: usize, const S: usize, const N: usize>(
+fn consume<T: Half, const P: usize, const S: usize, const N: usize, const R: usize>(
     Mapped { maps, args }: &Args,
-    consumer: &mut Consumer,
+    consumer: &mut Consumer<R>,
     piece: Piece,
 ) {
-    let (own_row, Consumer { rings: [kept, swept], ping_pong, .. }) = (first_row(consumer), &mut *consumer);
+    let (own_row, Consumer { rings, ping_pong, .. }) = (first_row(consumer), &mut *consumer);
+    let (kept, mut flags, swept) = each_ring(rings);
     let (problem, keys) = (&args.problem, N as u32 * PATCH_COLUMNS);
     let panels = |stage: Stage| Panel::<T, P, S>::several::<2>(stage.buffer(), keys);
     let (mask, tile) = (problem.mask(piece.batch, false).uniform(), piece.rank_from_end * ROWS);
@@ -76,9 +86,9 @@ fn consume<T: Half, const P: usize, const S: usize, const N: usize>(
     let (lse, queries) = (LogSumExps::load(args, &rows), kept.wait());
     let [q, dy, y] =
         Panel::<T, P, S>::several::<3>(queries.buffer(), ROWS).each(|panel| panel.strip(own_row));
-    let statistics = lse.with_means::<T, P>(&dy, &y, &rows);
+    let statistics = lse.with_means::<T, P>([&dy, &y], &rows, &problem.dropout);
     // The rest of a step, once its scores are under way.
-    let score_gradients = |mut weights: Strip<N>, stage, step, ping_pong: &PingPong| {
+    let mut score_gradients = |mut weights: Strip<N>, stage, step, ping_pong: &PingPong| {
         let mut gradients = panels(stage)[1].start_dot(&dy);
         ping_pong.pass();
         wgmma::wait::<1>();
@@ -88,7 +98,11 @@ fn consume<T: Half, const P: usize, const S: usize, const N: usize>(
             mask.mask_keys(weights, strip::rows(top), top, first, 0.0)
         });
         wgmma::pin(weights.as_flattened_mut());
+        let kept = take_flags(&mut flags, [ROWS, keys], |flags| flags.of_queries::<N>(own_row));
         wgmma::finish(gradients.as_flattened_mut());
+        if let Some(kept) = kept {
+            kept.zero_dropped(&mut gradients);
+        }
         statistics.score_gradients(&weights, gradients)
     };
 
@@ -123,7 +137,7 @@ fn consume<T: Half, const P: usize, const S: usize, const N: usize>(
     }
     if args.dq.heads.is_present() {
         args.dq.complete::<T, P, S>(&mut dq, headroom.scales(problem.scale), &rows, problem.width);
-        store::<T, P>(consumer, &dq, &tma::in_arguments(maps)[5], [top, piece.head, piece.batch]);
+        store::<T, P, R>(consumer, &dq, &tma::in_arguments(maps)[5], [top, piece.head, piece.batch]);
     }
     statistics.store(args.statistics, piece.batch * problem.heads + piece.head, &rows, &mask);
 }

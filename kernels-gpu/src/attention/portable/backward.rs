@@ -8,6 +8,7 @@ use super::{
     query_pass_shared_bytes, strip_top,
 };
 use crate::attention::Half;
+use crate::attention::dropout::{Dropout, Kept};
 use crate::attention::gradients::{ByQuery, InColumns, LogSumExps};
 use crate::attention::headroom::Headroom;
 use crate::attention::operands::{Backward, Heads, Rows, Target};
@@ -73,6 +74,11 @@ fn score<T: Half>(
     }
 }
 
+/// What `step` gives, if a planned task has dropout.
+fn if_dropping<const PLANNED: bool, X: Default>(args: &Backward, step: impl FnOnce(&Dropout) -> X) -> X {
+    if PLANNED && args.problem.dropout.is_applied { step(&args.problem.dropout) } else { X::default() }
+}
+
 fn query_pass<T: Half, const P: usize, const S: usize, const PLANNED: bool>(
     args: &Backward,
     current: impl Fn() -> Task,
@@ -85,7 +91,8 @@ fn query_pass<T: Half, const P: usize, const S: usize, const PLANNED: bool>(
     let rows = rows_of(task);
     let load = |tensor: &Heads| tensor.load::<T, P, S>(&rows, rows.live, problem.width);
     let (q, dy) = ((P <= NARROW).then(|| load(&args.q)), load(&args.dy));
-    let statistics = LogSumExps::load(args, &rows).with_means::<T, P>(&dy, &load(&args.y), &rows);
+    let statistics =
+        LogSumExps::load(args, &rows).with_means::<T, P>([&dy, &load(&args.y)], &rows, &problem.dropout);
     if !PLANNED || tile < task.lengths[0] {
         let (all, matrix) = args.statistics_of::<PLANNED>(task, task.head);
         statistics.store(all, matrix, &rows, &mask);
@@ -104,6 +111,12 @@ fn query_pass<T: Half, const P: usize, const S: usize, const PLANNED: bool>(
     };
     buffered::<P>(sweep.steps, fill, |step, stage| {
         let ([k, v], first) = (pair::<T, P, S>(stage), sweep.first(step));
+        let flags = if_dropping::<PLANNED, _>(args, |dropout| {
+            let task = current();
+            dropout.flags_by_rows(
+                strip::rows(top).each(|row| dropout.index(task.origins, task.head, row as i32, first)),
+            )
+        });
         let rows_again = rows_of(&current());
         let again =
             |tensor: &Heads, index| [tensor.slice::<T>(&rows_again, index, thread::opaque(problem.width))];
@@ -124,8 +137,9 @@ fn query_pass<T: Half, const P: usize, const S: usize, const PLANNED: bool>(
         statistics.weigh(&mut weights, problem.binary_scale, mask.hides_keys::<1>(top, first), |weights| {
             mask.mask_keys(weights, rows.positions, top, first, 0.0)
         });
-        let [gradients] =
+        let [mut gradients] =
             v.dot(|index| if P > NARROW { again(&args.dy, index) } else { [strip::slice(&dy, index)] });
+        if_dropping::<PLANNED, _>(args, |_| flags.kept().zero_dropped(&mut gradients));
         let gradients = headroom.round::<1, P>(statistics.score_gradients(&weights, gradients), &mut dq);
         k.weigh(from_mut(&mut dq), &[gradients]);
     });
@@ -181,6 +195,12 @@ fn key_pass<T: Half, const P: usize, const S: usize, const PLANNED: bool>(
     buffered::<P>(sweep.steps * group, fill, |step, stage| {
         let ([q, dy], statistics, first) =
             (pair::<T, P, S>(stage), InColumns(statistics(stage).cast()), first_of(step));
+        let flags = if_dropping::<PLANNED, _>(args, |dropout| {
+            let task = &current();
+            dropout.flags_by_columns(|column| {
+                dropout.index(task.origins, head_of(task, step), first + column as i32, top as i32)
+            })
+        });
         let [mut weights] = q.dot(|index| kept(0, index));
         if PLANNED {
             let (queries, keys) =
@@ -201,10 +221,13 @@ fn key_pass<T: Half, const P: usize, const S: usize, const PLANNED: bool>(
             |weights| mask.mask_queries(weights, top, first),
         );
         if wanted[1] {
-            dy.weigh(from_mut(&mut dv), &[strip::pack::<T, 1>(&weights)]);
+            let mut rounded = strip::pack::<T, 1>(&weights);
+            if_dropping::<PLANNED, _>(args, |_| flags.kept().zero_dropped_pairs(&mut rounded));
+            dy.weigh(from_mut(&mut dv), &[rounded]);
         }
         if wanted[0] {
-            let [gradients] = dy.dot(|index| kept(1, index));
+            let [mut gradients] = dy.dot(|index| kept(1, index));
+            if_dropping::<PLANNED, _>(args, |_| flags.kept().zero_dropped(&mut gradients));
             let gradients = headroom.round::<1, P>(statistics.score_gradients(&weights, gradients), &mut dk);
             q.weigh(from_mut(&mut dk), &[gradients]);
         }
@@ -219,5 +242,5 @@ fn key_pass<T: Half, const P: usize, const S: usize, const PLANNED: bool>(
         }
     };
     store(wanted[0], &args.dk, &mut dk, headroom.scales(problem.scale));
-    store(wanted[1], &args.dv, &mut dv, [1.0; 2]);
+    store(wanted[1], &args.dv, &mut dv, [if PLANNED { problem.dropout.scale } else { 1.0 }; 2]);
 }

@@ -19,7 +19,8 @@ use warpsmith_simt::{Plain, thread};
 const WARPS: usize = (THREADS / WARP_SIZE) as usize;
 
 pub(super) fn suits(args: &Forward, task: &Task) -> bool {
-    task.positions * args.problem.group.divisor <= task.tile * ROWS + PATCH_ROWS
+    let problem = &args.problem;
+    task.positions * problem.group.divisor <= task.tile * ROWS + PATCH_ROWS && !problem.dropout.is_applied
 }
 
 /// The head fills its `P` patches, so a warp has `P` slices of the result.

@@ -4,6 +4,7 @@ use super::keys::Keys;
 use super::queries::Queries;
 use super::{NARROW, THREADS, decode, pair_of, strip_top, wait_for_copies};
 use crate::attention::Half;
+use crate::attention::dropout::Kept;
 use crate::attention::operands::Forward;
 use crate::attention::problem::Task;
 use crate::attention::softmax::Softmax;
@@ -26,19 +27,27 @@ impl<'a, const P: usize, const M: usize, const PLANNED: bool> Strips<'a, P, M, P
     }
 
     /// The weights of the keys from `first` on, with which the sums so far are brought into line.
-    fn weigh<T: Half>(&mut self, mut scores: [Strip<1>; M], first: i32) -> [Packed<1>; M] {
+    fn weigh<T: Half, E>(&mut self, mut scores: [Strip<1>; M], first: i32) -> [Packed<1>; M] {
         from_fn(|index| {
             self.queries.adjust::<T, _>(index, &mut scores[index], first);
             let factors = self.softmax[index]
                 .weigh(&mut scores[index], |scores| self.queries.hide(index, scores, first));
             strip::update(&mut self.y[index], |sum, row, _| sum * factors[row]);
-            strip::pack::<T, 1>(&scores[index])
+            let mut weights = strip::pack::<T, 1>(&scores[index]);
+            if let Some(flags) = self.queries.flags::<E>(first) {
+                flags.kept().zero_dropped_pairs(&mut weights);
+            }
+            weights
         })
     }
 
     fn store<T: Half, E, const S: usize>(mut self, task: Task) {
-        self.queries.args.settle::<E>(self.y.as_flattened_mut().as_flattened_mut());
-        let strips = Self { softmax: self.softmax, y: self.y, ..Self::new(self.queries.args, task).0 };
+        let (args, sums) = (self.queries.args, self.y.as_flattened_mut().as_flattened_mut());
+        args.settle::<E>(sums);
+        if PLANNED && size_of::<E>() == 2 {
+            args.scale_kept(sums);
+        }
+        let strips = Self { softmax: self.softmax, y: self.y, ..Self::new(args, task).0 };
         (0..M).for_each(|strip| strips.store_strip::<T, S>(strip));
     }
 
@@ -101,7 +110,8 @@ fn with_held_queries<T: Half, E: Plain, const P: usize, const S: usize, const PL
         // A warp with no queries only copies.
         if queries.exist() {
             let [k, v] = pair_of::<T, E, P, S>(stage);
-            let weights = strips.weigh::<T>(k.dot(|index| [strip::slice(q, index)]), keys.sweep.first(step));
+            let weights =
+                strips.weigh::<T, E>(k.dot(|index| [strip::slice(q, index)]), keys.sweep.first(step));
             v.weigh(&mut strips.y, &weights);
         }
     });
@@ -151,7 +161,7 @@ fn with_shared_queries<
         start_copying([Some(k), None], step + 1);
         // The rows are worked out where they are needed, as no registers are left to keep them.
         strips.queries.top = thread::opaque(strips.queries.top);
-        let weights = strips.weigh::<T>(scores, keys.sweep.first(step));
+        let weights = strips.weigh::<T, E>(scores, keys.sweep.first(step));
         v.weigh(&mut strips.y, &weights);
     }
     strips.store::<T, E, S>(task());

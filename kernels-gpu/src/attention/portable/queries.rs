@@ -4,6 +4,7 @@
 use super::ROWS;
 use super::keys::Keys;
 use crate::attention::Half;
+use crate::attention::dropout::ByRows;
 use crate::attention::mask::{Mask, Sweep};
 use crate::attention::operands::{Forward, Rows};
 use crate::attention::plan::Current;
@@ -95,6 +96,19 @@ impl<'a, const PLANNED: bool> Queries<'a, PLANNED> {
             let corner = Corner { batch: task.batch, heads, queries, keys, columns_are_keys: true };
             scoring.add_bias::<T>(&mut scores[0], &corner, task.lengths);
         }
+    }
+
+    /// The flags of the first strip's weights for the keys from `first` on, if any are dropped. A cache of FP8 is for serving.
+    pub fn flags<E>(&self, first: i32) -> Option<ByRows> {
+        let dropout = &self.args.problem.dropout;
+        if !(PLANNED && size_of::<E>() == 2 && dropout.is_applied) {
+            return None;
+        }
+        let task = Current::at(self.args.task_room).load();
+        let Rows { heads, positions, .. } = Self { task, ..*self }.rows(0);
+        Some(dropout.flags_by_rows(
+            [0, 1].each(|row| dropout.index(task.origins, heads[row], positions[row] as i32, first)),
+        ))
     }
 
     /// Whether the first strip fails to see some of the [`ROWS`] keys from `first` on.

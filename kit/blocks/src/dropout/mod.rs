@@ -6,6 +6,9 @@ pub use rows::{Mask, OnRows};
 
 use crate::philox::{Source, Words};
 use crate::real::{Real, Scalar};
+use warpsmith_simt::float::add_if_f32;
+use warpsmith_simt::integer::permute;
+use warpsmith_simt::{thread, warp};
 
 /// Which elements are kept, and how they are scaled.
 #[derive(Clone, Copy, Debug)]
@@ -40,6 +43,26 @@ impl Rule {
     /// Whether each of the `N` elements from `index` on is kept.
     pub fn keeps<const N: usize>(&self, words: &Words, index: usize) -> [bool; N] {
         words.at(index).map(|word| (word >= self.threshold) & !self.drops_all)
+    }
+
+    /// Shows `visit` each of so many `runs` of 16 elements from `index` on, from the last one back: its number, and a bit for
+    /// each element that is kept. If `p` is 1 one in 2^32 has its bit, and its scale is 0. A whole warp calls it.
+    pub fn for_each_run(&self, words: &Words, index: usize, runs: u32, mut visit: impl FnMut(u32, u16)) {
+        // Adding to this float sets bits of its fraction, with a pipe that Philox leaves idle.
+        const NO_BITS: f32 = (1 << 23) as f32;
+        let skipped = words.place_in_sixteen(index);
+        let (mut run, mut bits) = (runs + u32::from(warp::any(skipped != 0)), 0u32);
+        while run > 0 {
+            run = thread::opaque(run - 1);
+            let (blocks, mut flags) = (words.sixteen_with(index.wrapping_add(16 * run as usize)), NO_BITS);
+            for (bit, &word) in blocks.as_flattened().iter().enumerate() {
+                flags = add_if_f32(word >= self.threshold, flags, (1 << bit) as f32);
+            }
+            bits = permute(flags.to_bits(), bits, 0x5410);
+            if run < runs {
+                visit(run, (bits >> skipped) as u16);
+            }
+        }
     }
 
     /// Whether `p` is as good as 0.

@@ -57,7 +57,7 @@ pub struct Target {
 }
 
 pub static TARGETS: [Target; 2] = [
-    Target { cpu: "sm_80", flags: &["-Ctarget-feature=+ptx80"] },
+    Target { cpu: "sm_80", flags: &["-Ctarget-feature=+ptx81"] },
     Target { cpu: "sm_90a", flags: &["-Ctarget-feature=+ptx81", "--cfg=hopper"] },
 ];
 

@@ -21,7 +21,7 @@ use crate::Result;
 
 pub const ENTRY: &str = ".visible .entry ";
 const BOUNDS_MARKER: &str = "// launch bounds ";
-/// Stands for the entry's own parameter in a kernel that takes the address of a tensor map.
+/// Stands for the entry's own parameter in a kernel that takes its address, as for a tensor map.
 const PARAMETER_MARKER: &str = "entry_parameter";
 /// See `simt`'s `wait_for_previous_kernel`.
 pub const WAIT: &str = "griddepcontrol.wait; griddepcontrol.launch_dependents;\n";

@@ -1,10 +1,17 @@
 //! The AdamW optimiser.
 
+mod tensors;
+
+pub use tensors::AdamWTensors;
+
 use crate::{DType, Float, Result, Stream, View, ViewMut};
+use tensors::Views;
 use warpsmith_blocks::real::Scalar;
-use warpsmith_kernels::adamw::{ADAMW, Args, Beta, Setting, Settings};
-use warpsmith_runtime::kit::{Call, Operands, Order, RawView};
+use warpsmith_kernels::adamw::{Beta, Setting, Settings};
+use warpsmith_runtime::kit::{Call, RawView};
 use warpsmith_simt::Global;
+
+const OP: &str = "adamw";
 
 /// Adam with decoupled weight decay, in one pass over each tensor:
 ///
@@ -158,32 +165,45 @@ impl<'a> AdamW<'a> {
         self.run(stream, gradient.into().raw(), state, Some(rounded.into().raw()))
     }
 
+    /// Updates all `tensors`, to the same bits as one by one.
+    ///
+    /// That takes one launch for each 512 with one type of gradient. A tensor takes its own unless its operands have the
+    /// same strides, and no gaps.
+    ///
+    /// ```
+    /// # use warpsmith::*;
+    /// let stream = Device::cpu().stream()?;
+    /// let gradients = [stream.upload(&[3.0f32, -1.0], [2])?, stream.upload(&[-2.0f32], [1, 1])?];
+    /// let mut states = Vec::new();
+    /// for shape in gradients.iter().map(Tensor::shape) {
+    ///     states.push([stream.zeros(shape)?, stream.zeros(shape)?, stream.zeros(shape)?]);
+    /// }
+    /// let mut tensors = AdamWTensors::new();
+    /// for (gradient, [weights, m, v]) in gradients.iter().zip(&mut states) {
+    ///     tensors = tensors.include(gradient, weights, m, v);
+    /// }
+    /// AdamW::new().rate(0.5).update_all(&stream, tensors)?;
+    /// assert!((stream.download(&states[1][0])?[0] - 0.5).abs() < 1e-6);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn update_all<R: Float>(&self, stream: &Stream, tensors: AdamWTensors<'_, R>) -> Result<()> {
+        stream.call(OP, |call| {
+            let settings = self.settings(call, R::DTYPE.real())?;
+            tensors.launch(call, settings)
+        })
+    }
+
     fn run(
         &self,
         stream: &Stream,
         gradient: RawView,
-        [weights, m, v]: [RawView; 3],
+        state: [RawView; 3],
         rounded: Option<RawView>,
     ) -> Result<()> {
-        stream.call("adamw", |call| {
-            let (gradient, weights) = (call.input("gradient", gradient)?, call.output("weights", weights)?);
-            let (m, v) = (call.output("m", m)?, call.output("v", v)?);
-            let rounded = call.optional_output("rounded", rounded)?;
-            call.expect_shapes([Some(&gradient), Some(&m), Some(&v), rounded.as_ref()], &weights.shape())?;
-            let narrow = rounded.map_or(DType::Bf16, |rounded| rounded.dtype);
-            if !matches!(narrow, DType::F16 | DType::Bf16) {
-                return Err(call.invalid("rounded", "f16 or bf16", narrow));
-            }
-            let settings = self.settings(call, weights.dtype)?;
-            let operands = Operands {
-                inputs: [&weights, &m, &v, &gradient],
-                outputs: [Some(&weights), Some(&m), Some(&v), rounded.as_ref()],
-                order: Order::Fastest,
-            };
-            let args = |walk| Args { walk, settings, rounded: narrow.on_device() };
-            // SAFETY: the kernel reads the gradient's type, and computes in that of the weights, the moments and the
-            // settings, which fills an access.
-            unsafe { operands.launch(call, &ADAMW, gradient.dtype.on_device(), args) }
+        stream.call(OP, |call| {
+            let update = Views { gradient, state, rounded }.register(call)?;
+            let settings = self.settings(call, update.state[0].dtype)?;
+            update.launch(call, settings)
         })
     }
 
