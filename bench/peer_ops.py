@@ -240,13 +240,27 @@ def cross_entropy(p: Problem) -> Call:
 
     def fused(logits: Any, targets: Any, dloss: Any) -> Any:
         log_y, loss, count = forward(logits, targets)
-        return loss, backward(targets, dloss, log_y, count)
+        dlogits = backward(targets, dloss, log_y, count)
+        if "smoothed" in p.op:
+            return 0.9 * loss - 0.1 * log_y.mean(), dlogits.lerp((log_y.exp() - 1 / classes) / count, 0.1)
+        return loss, dlogits
 
     targets, dloss = p.ids(), logits.new_ones([])
     if "backward" in p.op:
         log_y, _, count = forward(logits, targets)
         return backward, [targets, dloss, log_y, count]
     return (fused, [logits, targets, dloss]) if "fused" in p.op else (F.cross_entropy, [logits, targets])
+
+
+def linear_cross_entropy(p: Problem) -> Call:
+    rows, width, classes = p.shape
+
+    def loss(x: Any, weight: Any, targets: Any) -> Any:
+        return F.cross_entropy(x @ weight.T, targets)
+
+    operands = [p.normal(rows, width) * width**-0.5, p.normal(classes, width)]
+    targets = torch.randint(classes, [rows], device=p.device)
+    return torch.func.grad_and_value(loss, (0, 1)), [*operands, targets]
 
 
 def rope(p: Problem) -> Call:
@@ -279,9 +293,8 @@ def adamw(p: Problem) -> Call:
             weights.mul_(1 - rate * decay).sub_(rate * direction)
         else:
             settings = {"lr": rate, "beta1": beta1, "beta2": beta2, "weight_decay": decay, "eps": eps}
-            aten._fused_adamw_(
-                [weights], [gradient], [m], [v], [], [step], **settings, amsgrad=False, maximize=False
-            )
+            lists = [list(it) if p.op == "adamw_many" else [it] for it in (weights, gradient, m, v)]
+            aten._fused_adamw_(*lists, [], [step] * len(lists[0]), **settings, amsgrad=False, maximize=False)
         if rounds:
             rounded.copy_(weights)
 
@@ -316,6 +329,7 @@ def attention(p: Problem) -> Call:
         return partial(F.scaled_dot_product_attention, enable_gqa=True), [q, p.normal(), p.normal()]
 
     backend = SDPBackend.FLASH_ATTENTION if p.op.endswith("_sm80") else SDPBackend.CUDNN_ATTENTION
+    dropout = DROPOUT if "dropout" in p.op else 0.0
 
     def parts(count: int) -> list[Any]:
         if "packed" in p.op:
@@ -324,7 +338,7 @@ def attention(p: Problem) -> Call:
 
     def forward(q: Any, k: Any, v: Any) -> Any:
         with sdpa_kernel(SDPBackend.MATH if p.device == "cpu" else backend):
-            return F.scaled_dot_product_attention(q, k, v, is_causal="causal" in p.op)
+            return F.scaled_dot_product_attention(q, k, v, is_causal="causal" in p.op, dropout_p=dropout)
 
     def backward(dy: Any, y: Any, *inputs: Any) -> Any:
         return torch.autograd.grad(y, inputs, dy, retain_graph=True)
@@ -352,6 +366,7 @@ OTHERS: dict[str, Callable[[Problem], Call]] = {
     "embedding_norm": embedding_norm,
     "write_rows": write_rows,
     "col2im": col2im,
+    "linear_cross_entropy": linear_cross_entropy,
     "gated_gelu_backward": gated_backward,
     "gated_silu_backward": gated_backward,
 }

@@ -22,12 +22,15 @@ impl Problem {
         ["grouped", "matmul_fp8", "matmul_int4"].iter().any(|kind| self.op.starts_with(kind))
     }
 
-    /// The floating-point operations of a matmul, a convolution or attention. As is usual, causal attention counts half, and the
+    /// The floating-point operations of a matmul, a fused loss, a convolution or attention. As is usual, causal attention counts half, and the
     /// backward pass five products.
     pub fn operations(&self) -> f64 {
         let product = 2.0 * self.shape.iter().product::<usize>() as f64;
         if self.op.starts_with("matmul") {
             return product;
+        }
+        if self.op == "linear_cross_entropy" {
+            return 3.0 * product;
         }
         if let Ok(layer) = Layer::new(&self.shape) {
             return 2.0 * layer.multiplications() as f64;

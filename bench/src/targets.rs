@@ -60,6 +60,8 @@ targets! {
     ATTENTION: "Attention", 0.85, Peer;
     ATTENTION_BACKWARD: "Its backward", 0.65, Peer;
     PORTABLE_ATTENTION: "Attention and its backward, portable kernels", 0.90, Peer, mean 1.0;
+    DROPOUT_ATTENTION: "Attention with dropout, both passes", 1.0, Peer;
+    FUSED_LOSS: "A linear layer with its loss, both passes", 1.0, Peer;
     DECODING: "Decoding", 0.75, Copy;
     PAGED_DECODING: "Paged decoding", 0.92, Peer, mean 1.05;
     PREFILL: "Paged and packed prefill", 1.0, Peer;

@@ -110,6 +110,8 @@ const TRAINING: &[Group] = &[
     (ROPES, "bf16", &[128, 1024, 12, 64]),
     (&["rope"], "f32", &[16, 4096, 8, 128]),
     (&["adamw", "adamw_rounding"], "f32", &[8192, 4096]),
+    (&["adamw_many"], "f32", &[256, 131072]),
+    (&["cross_entropy_fused_smoothed"], "bf16", &[8192, 50257]),
     (&["global_norm"], "f32", &[16384, 4096]),
 ];
 
@@ -151,6 +153,8 @@ const ATTENTION: [(&str, &[usize]); 4] = [
     ("attention_causal", &[4, 16, 4096, 128]),
     ("attention_causal_packed", &[16, 12, 1024, 64]),
 ];
+/// Tokens, width and classes.
+const FUSED_LOSS: Group = (&["linear_cross_entropy"], "bf16", &[16384, 4096, 128256]);
 const DECODING: Group = (&["attention_decode"], "bf16", &[32, 8, 8192, 128]);
 
 /// A cache's shape is its sequences, key heads, keys and head size. Mixed lengths go down from that many keys.
@@ -207,6 +211,7 @@ pub fn all() -> Vec<Case> {
     cases.add_groups(GATHERING, Method::Bandwidth, Peers::Eager, targets::GATHERING);
     cases.add_groups(TRAINING_STEP, Method::Bandwidth, Peers::All, targets::TRAINING);
     cases.add_groups(TRAINING, Method::Bandwidth, Peers::Eager, targets::TRAINING);
+    cases.add_groups(&[FUSED_LOSS], Method::Arithmetic, Peers::All, targets::FUSED_LOSS);
     cases.add_groups(SMALL, Method::Latency, Peers::All, targets::SMALL);
     cases.add_groups(HOST_TIME, Method::HostTime, Peers::None, targets::HOST_TIME);
     cases.add_matmuls();
@@ -325,6 +330,7 @@ impl Cases {
             };
             for (op, shape) in ATTENTION {
                 self.add(case(format!("{op}{pass}"), shape, Some(target)));
+                self.add(case(format!("{op}_dropout{pass}"), shape, Some(targets::DROPOUT_ATTENTION)));
             }
             let (op, shape) = ATTENTION[2];
             self.add(case(format!("{op}{pass}_sm80"), shape, Some(targets::PORTABLE_ATTENTION)));

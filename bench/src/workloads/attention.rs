@@ -1,15 +1,51 @@
-//! Attention. Its name says which kind: `attention`, `attention_causal_packed_backward`, `attention_decode`.
+//! Attention. Its name says which kind: `attention`, `attention_causal_packed_dropout_backward`, `attention_decode`.
 
 use super::{Workload, workload};
 use crate::check::{Checker, Tolerance, dot, samples};
 use crate::data::Data;
 use anyhow::{Result, bail};
-use warpsmith::{Attention, AttentionGradientsMut, Float, Tensor, View, ViewMut};
+use std::ops::Range;
+use warpsmith::{Attention, AttentionGradientsMut, Dropout, Float, Philox, Tensor, View, ViewMut};
 
 /// The query heads for each key head, in decoding.
 pub const GROUP: usize = 4;
 /// Weights that keep 8 bits put an error of about 2^-9 of the typical size on each result.
 const WEIGHT_ERROR: f64 = 1e-2;
+
+/// Which weights count.
+#[derive(Clone, Copy)]
+pub struct Masks {
+    pub causal: bool,
+    /// Dropout's probability.
+    pub p: f64,
+}
+
+impl Masks {
+    fn dropout(self, offset: usize) -> Dropout {
+        Dropout::new(self.p, Philox::new(1, 0).offset(offset as u64))
+    }
+
+    /// What the op `dropout` multiplies some `rows` of weights by, each of so many `keys`.
+    fn factors(
+        self,
+        checker: &Checker,
+        rows: Range<usize>,
+        keys: usize,
+    ) -> Result<impl Fn(usize, usize) -> f64 + use<>> {
+        let ones = checker.stream.upload(&[1f32], [])?;
+        let drop = || {
+            checker.stream.download(
+                &self
+                    .dropout(rows.start * keys)
+                    .forward(checker.stream, ones.broadcast([rows.len(), keys])?)?,
+            )
+        };
+        let factors = (self.p > 0.0).then(drop).transpose()?;
+        Ok(move |row: usize, key: usize| {
+            factors.as_ref().map_or(1.0, |factors| f64::from(factors[row * keys + key]))
+        })
+    }
+}
 
 /// The axes that turn what is stored into `[parts, batch, heads, positions, size]`.
 #[derive(Clone, Copy)]
@@ -53,19 +89,22 @@ pub fn build<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Result<Wor
     }
     let (causal, rows) = (op.contains("_causal"), &shape[..3]);
     let layout = if op.contains("_packed") { Arrangement::PACKED } else { Arrangement::SEPARATE };
-    let attention = Attention::new().causal(causal);
+    let (attention, masks) = (
+        Attention::new().causal(causal),
+        Masks { causal, p: if op.contains("_dropout") { 0.1 } else { 0.0 } },
+    );
     let qkv = data.input::<T>(&layout.shape(3, shape))?;
     let (mut y, mut lse) = (data.output::<T>(&layout.shape(1, shape))?, data.output::<f32>(rows)?);
     let forward = move |stream: &_, qkv: &Tensor<T>, y: &mut Tensor<T>, lse: &mut Tensor<f32>| {
         let ([q, k, v], [y]) = (layout.parts(qkv), layout.parts_mut(y));
-        attention.forward_saving_into(stream, q, k, v, y, lse)
+        attention.dropout(&masks.dropout(0)).forward_saving_into(stream, q, k, v, y, lse)
     };
     if !op.contains("_backward") {
         return workload(
             (qkv, y, lse),
             move |stream, (qkv, y, lse)| forward(stream, qkv, y, lse),
             move |checker, (qkv, y, _)| {
-                check_forward(checker, layout.parts(qkv), layout.parts::<T, 1>(y)[0], causal)
+                check_forward(checker, layout.parts(qkv), layout.parts::<T, 1>(y)[0], masks)
             },
         );
     }
@@ -76,7 +115,7 @@ pub fn build<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Result<Wor
         move |stream, (qkv, y, lse, dy, dqkv)| {
             let ([q, k, v], [y], [dy]) = (layout.parts(qkv), layout.parts(y), layout.parts(dy));
             let [dq, dk, dv] = layout.parts_mut(dqkv);
-            attention.backward_into(
+            attention.dropout(&masks.dropout(0)).backward_into(
                 stream,
                 dy,
                 q,
@@ -89,8 +128,8 @@ pub fn build<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Result<Wor
         },
         move |checker, (qkv, y, lse, dy, dqkv)| {
             let ([q, k, v], [y], [dy]) = (layout.parts(qkv), layout.parts(y), layout.parts(dy));
-            check_forward(checker, [q, k, v], y, causal)?;
-            check_backward(checker, [q, k, v, y, dy], lse, layout.parts(dqkv), causal)
+            check_forward(checker, [q, k, v], y, masks)?;
+            check_backward(checker, [q, k, v, y, dy], lse, layout.parts(dqkv), masks)
         },
     )
 }
@@ -105,7 +144,12 @@ fn decode<T: Float>(data: &mut Data, cache @ [batch, key_heads, keys, size]: [us
             Attention::new().key_lengths(&*lengths).forward_into(stream, &*q, &*k, &*v, y)
         },
         |checker, (inputs, _, y)| {
-            check_forward(checker, inputs.each_ref().map(Tensor::view), y.view(), false)
+            check_forward(
+                checker,
+                inputs.each_ref().map(Tensor::view),
+                y.view(),
+                Masks { causal: false, p: 0.0 },
+            )
         },
     )
 }
@@ -141,10 +185,11 @@ pub fn check_forward<T: Float>(
     checker: &mut Checker,
     [q, k, v]: [View<T>; 3],
     y: View<T>,
-    causal: bool,
+    masks @ Masks { causal, .. }: Masks,
 ) -> Result<()> {
     let (group, scale) = (q.shape()[1] / k.shape()[1], (q.shape()[3] as f64).sqrt().recip());
     for at @ [batch, head] in sampled_heads(q.shape()) {
+        let first_row = (batch * q.shape()[1] + head) * q.shape()[2];
         let (q, y) = (read_head(checker, q, at)?, read_head(checker, y, at)?);
         let (k, v) =
             (read_head(checker, k, [batch, head / group])?, read_head(checker, v, [batch, head / group])?);
@@ -153,7 +198,8 @@ pub fn check_forward<T: Float>(
             let seen = &k[..if causal { query + 1 } else { k.len() }];
             let weights: Vec<_> = seen.iter().map(|key| (scale * dot(&q[query], key)).exp()).collect();
             let total: f64 = weights.iter().sum();
-            let terms = weights.iter().map(|weight| weight / total).zip(&v);
+            let kept = masks.factors(checker, first_row + query..first_row + query + 1, k.len())?;
+            let terms = weights.iter().enumerate().map(|(key, weight)| kept(0, key) * weight / total).zip(&v);
             expect_sum::<T>(checker, &format!("y {at:?}, row {query}"), &y[query], terms)?;
         }
     }
@@ -165,17 +211,21 @@ fn check_backward<T: Float>(
     inputs: [View<T>; 5],
     lse: &Tensor<f32>,
     gradients: [View<T>; 3],
-    causal: bool,
+    masks @ Masks { causal, .. }: Masks,
 ) -> Result<()> {
     let (positions, scale) = (lse.shape()[2], (inputs[0].shape()[3] as f64).sqrt().recip());
     for at @ [batch, head] in sampled_heads(lse.shape()) {
         let heads = inputs.iter().chain(&gradients).map(|view| read_head(checker, *view, at));
         let [q, k, v, y, dy, dq, dk, dv] = &heads.collect::<Result<Vec<_>>>()?[..] else { unreachable!() };
+        let first_row = (batch * lse.shape()[1] + head) * positions;
+        let kept = masks.factors(checker, first_row..first_row + positions, positions)?;
         let lse = checker.read(lse.select(0, batch)?.select(0, head)?)?;
         let weight = |i: usize, j: usize| {
             if causal && j > i { 0.0 } else { (scale * dot(&q[i], &k[j]) - lse[i]).exp() }
         };
-        let gradient = |i: usize, j: usize| scale * weight(i, j) * (dot(&dy[i], &v[j]) - dot(&dy[i], &y[i]));
+        let gradient = |i: usize, j: usize| {
+            scale * weight(i, j) * (kept(i, j) * dot(&dy[i], &v[j]) - dot(&dy[i], &y[i]))
+        };
         for row in samples(positions) {
             let name = |name: &str| format!("{name} {at:?}, row {row}");
             // A query with one key has a gradient of 0, beside which any rounding is large.
@@ -187,7 +237,12 @@ fn check_backward<T: Float>(
                 (0..positions).map(|j| gradient(query, j)).zip(k),
             )?;
             expect_sum::<T>(checker, &name("dk"), &dk[row], (0..positions).map(|i| gradient(i, row)).zip(q))?;
-            expect_sum::<T>(checker, &name("dv"), &dv[row], (0..positions).map(|i| weight(i, row)).zip(dy))?;
+            expect_sum::<T>(
+                checker,
+                &name("dv"),
+                &dv[row],
+                (0..positions).map(|i| kept(i, row) * weight(i, row)).zip(dy),
+            )?;
         }
     }
     Ok(())

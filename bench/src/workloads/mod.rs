@@ -58,8 +58,8 @@ fn workload<Operands: 'static>(
 
 pub fn build(data: &mut Data, problem @ Problem { op, dtype, shape }: &Problem) -> Result<Workload> {
     match dtype.as_str() {
-        "bf16" if op.starts_with("adamw") => training::adamw::<bf16>(data, shape, op == "adamw_rounding"),
-        "f32" if op.starts_with("adamw") => training::adamw::<f32>(data, shape, op == "adamw_rounding"),
+        "bf16" if op.starts_with("adamw") => training::adamw::<bf16>(data, op, shape),
+        "f32" if op.starts_with("adamw") => training::adamw::<f32>(data, op, shape),
         "f16" => build_typed::<f16>(data, problem),
         "bf16" => build_typed::<bf16>(data, problem),
         "f32" => build_typed::<f32>(data, problem),
@@ -112,6 +112,7 @@ fn build_typed<T: Float>(data: &mut Data, problem: &Problem) -> Result<Workload>
         "max_axis1" => reduce::max::<T>(data, shape),
         "argmax_axis1" => reduce::argmax::<T>(data, shape),
         "global_norm" => training::global_norm::<T>(data, shape),
+        "linear_cross_entropy" => training::linear_cross_entropy::<T>(data, shape),
         "cache_write" => serving::cache_write::<T>(data, shape),
         "matmul_nt_gated" => matmul::gated::<T>(data, shape),
         "quantize_fp8" => narrow::quantize::<T>(data, shape),

@@ -1,6 +1,6 @@
 //! What a language model's server calls: attention over pages, the write into them, and sampling.
 
-use super::attention::{GROUP, check_forward};
+use super::attention::{GROUP, Masks, check_forward};
 use super::{Workload, workload};
 use crate::check::{Checker, Tolerance, samples};
 use crate::data::Data;
@@ -102,7 +102,7 @@ pub fn attention<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Result
                     checker,
                     [as_dense(q)?, as_dense(k)?, as_dense(v)?],
                     as_dense(y)?,
-                    !is_decoding,
+                    Masks { causal: !is_decoding, p: 0.0 },
                 )?;
             }
             Ok(())

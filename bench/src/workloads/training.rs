@@ -4,7 +4,10 @@ use super::{Workload, workload};
 use crate::check::{Tolerance, dot, samples};
 use crate::data::{Data, bytes};
 use anyhow::Result;
-use warpsmith::{AdamW, CrossEntropy, Float, GlobalNorm, Reduction, Rope, bf16};
+use warpsmith::{
+    AdamW, AdamWTensors, CrossEntropy, Float, GlobalNorm, LinearGradientsMut, Reduction, Rope, Tensor, bf16,
+    matmul, mul_scalar,
+};
 
 const ROPE_BASE: f64 = 10_000.0;
 
@@ -23,7 +26,8 @@ pub fn cross_entropy<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Re
     let targets = data.upload(&Vec::from_iter((0..rows).map(|row| target(row) as i64)))?;
     let (loss, dloss) = (data.output::<T::Accumulator>(&[])?, data.upload(&[T::Accumulator::from_f64(1.0)])?);
     // Scaled, the gradient does not underflow f16.
-    let mean = CrossEntropy::new().ignore_index(-100).gradient_scale(rows as f64);
+    let smoothing = if op.contains("smoothed") { 0.1 } else { 0.0 };
+    let mean = CrossEntropy::new().ignore_index(-100).gradient_scale(rows as f64).label_smoothing(smoothing);
     workload(
         (logits, targets, loss, dlogits),
         move |stream, (logits, targets, loss, dlogits)| {
@@ -51,14 +55,67 @@ pub fn cross_entropy<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Re
             }
             samples(rows).into_iter().try_for_each(|row| {
                 let mut y = super::softmax::reference(&checker.read(logits.select(0, row)?)?);
-                checker.expect_row("losses", &losses, row, &[-y[target(row)].ln()])?;
+                let floor = smoothing / classes as f64;
+                let spread: f64 = y.iter().map(|y| floor * y.ln()).sum();
+                checker.expect_row(
+                    "losses",
+                    &losses,
+                    row,
+                    &[(smoothing - 1.0) * y[target(row)].ln() - spread],
+                )?;
+                y.iter_mut().for_each(|y| *y -= floor);
                 let Some(dlogits) = dlogits else { return Ok(()) };
                 let mut found = checker.row(dlogits, row)?;
                 // On its own, since the target's gradient would hide any error in the others.
-                let at_target = ([found.remove(target(row))], [y.remove(target(row)) - 1.0]);
+                let at_target = ([found.remove(target(row))], [y.remove(target(row)) - 1.0 + smoothing]);
                 checker.compare("the target's gradient", &at_target.0, &at_target.1, Tolerance::of::<T>())?;
                 checker.compare("dlogits", &found[..classes - 1], &y, Tolerance::of::<T>())
             })
+        },
+    )
+}
+
+/// The sum and both gradients, on `[tokens, width, classes]`. They are checked against the separate ops, which have cases of their own.
+pub fn linear_cross_entropy<T: Float>(data: &mut Data, shape: &[usize]) -> Result<Workload> {
+    let (rows, width, classes, sum) =
+        (shape[0], shape[1], shape[2], CrossEntropy::new().reduction(Reduction::Sum));
+    let inputs = [
+        mul_scalar(data.stream, &data.input::<T>(&[rows, width])?, (width as f64).powf(-0.5))?,
+        data.input(&[classes, width])?,
+    ];
+    let targets = data.upload(&Vec::from_iter((0..rows).map(|row| (row * 7919 % classes) as i64)))?;
+    let gradients = [data.output::<T>(&[rows, width])?, data.output(&[classes, width])?];
+    workload(
+        (inputs, targets, data.output::<T::Accumulator>(&[])?, gradients),
+        move |stream, ([x, weight], targets, loss, [dx, dweight])| {
+            let wanted = LinearGradientsMut::new().dx(dx).dweight(dweight);
+            sum.linear().forward_backward_into(stream, &*x, &*weight, &*targets, loss, wanted)
+        },
+        move |checker, ([x, weight], targets, loss, [dx, dweight])| {
+            let (stream, mut tolerance) = (checker.stream, Tolerance::of::<T>());
+            let apart = sum.forward_backward(stream, &matmul(stream, x, weight.t())?, targets)?;
+            checker.compare(
+                "loss",
+                &checker.read(loss.view())?,
+                &checker.read(apart.loss.view())?,
+                tolerance,
+            )?;
+            // Each chunk rounds the weight's gradient.
+            tolerance.of_largest = 1e-2;
+            for (name, found, left, right) in
+                [("dx", dx, apart.dlogits.view(), weight), ("dweight", dweight, apart.dlogits.t(), x)]
+            {
+                for row in samples(found.shape()[0]) {
+                    let expected = matmul(stream, left.slice(0, row..=row)?, right)?;
+                    checker.compare(
+                        name,
+                        &checker.row(found, row)?,
+                        &checker.row(&expected, 0)?,
+                        tolerance,
+                    )?;
+                }
+            }
+            Ok(())
         },
     )
 }
@@ -92,12 +149,9 @@ pub fn rope<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Result<Work
     )
 }
 
-/// From a gradient of type `G`, to f32 weights and, if `rounds`, their bf16 copy.
-pub fn adamw<G: Float<Accumulator = f32>>(
-    data: &mut Data,
-    shape: &[usize],
-    rounds: bool,
-) -> Result<Workload> {
+/// From a gradient of type `G`, to f32 weights and, as the name says, their bf16 copy. In `adamw_many`, each row is a tensor.
+pub fn adamw<G: Float<Accumulator = f32>>(data: &mut Data, op: &str, shape: &[usize]) -> Result<Workload> {
+    let (rounds, is_many) = (op == "adamw_rounding", op == "adamw_many");
     let gradient = data.input::<G>(shape)?;
     let state = [data.output_of(7.0f32, shape)?, data.output_of(7.0, shape)?, data.output_of(7.0, shape)?];
     data.bytes_read += state.iter().map(bytes).sum::<usize>();
@@ -108,6 +162,16 @@ pub fn adamw<G: Float<Accumulator = f32>>(
         (gradient, state, rounded),
         move |stream, (gradient, [weights, m, v], rounded)| match rounded {
             Some(rounded) => adamw.update_rounding(stream, &*gradient, weights, m, v, rounded),
+            None if is_many => {
+                let (mut rest, mut tensors) = ([weights, m, v].map(Tensor::view_mut), AdamWTensors::new());
+                for row in 0..gradient.shape()[0] {
+                    let [weights, m, v] = rest.map(|rest| rest.split_at(0, 1));
+                    let [weights, m, v] = [weights?, m?, v?];
+                    tensors = tensors.include(gradient.slice(0, row..=row)?, weights.0, m.0, v.0);
+                    rest = [weights.1, m.1, v.1];
+                }
+                adamw.update_all(stream, tensors)
+            }
             None => adamw.update(stream, &*gradient, weights, m, v),
         },
         |checker, (gradient, [weights, m, v], rounded)| {
