@@ -36,7 +36,8 @@ pub fn set_seed(seed: u64) {
     *MASKS.lock().unwrap_or_else(PoisonError::into_inner) = Masks { seed: Some(seed), drawn: 0 };
 }
 
-fn draw(device: &Device) -> Result<Philox> {
+/// Dropout with the next mask.
+pub fn draw(p: f64, device: &Device) -> Result<Dropout> {
     let mut masks = MASKS.lock().unwrap_or_else(PoisonError::into_inner);
     let seed = match masks.seed {
         Some(seed) => seed,
@@ -45,7 +46,7 @@ fn draw(device: &Device) -> Result<Philox> {
     };
     let philox = Philox::new(seed, masks.drawn);
     masks.drawn += 1;
-    Ok(philox)
+    Ok(Dropout::new(p, philox))
 }
 
 pub fn apply(x: &Tensor, p: f64) -> Result<Tensor> {
@@ -53,7 +54,7 @@ pub fn apply(x: &Tensor, p: f64) -> Result<Tensor> {
 }
 
 fn forward<T: Float>(x: &Tensor, p: f64) -> Result<Tensor> {
-    let dropout = Dropout::new(p, draw(x.device())?);
+    let dropout = draw(p, x.device())?;
     let y = masked::<T>(&dropout, x)?;
     y.track(OP, &[x], move |_, dy| Ok(vec![Some(masked::<T>(&dropout, dy)?.finish())]))
 }

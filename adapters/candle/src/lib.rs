@@ -10,11 +10,12 @@ pub mod layer_norm;
 pub mod loss;
 mod norm;
 pub mod ops;
+pub mod optim;
 pub mod pool;
 mod quantized;
 mod softmax;
 
-pub use attention::flash_attn;
+pub use attention::{flash_attn, flash_attn_dropout, flash_attn_varlen, flash_attn_varlen_dropout};
 pub use batch_norm::{BatchNorm, BatchNormConfig, batch_norm};
 pub use conv::{
     Conv1d, Conv1dConfig, Conv2d, Conv2dConfig, ConvTranspose1d, ConvTranspose1dConfig, ConvTranspose2d,
@@ -24,6 +25,7 @@ pub use conv::{
 pub use dropout::set_seed;
 pub use layer_norm::{LayerNorm, LayerNormConfig, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
 pub use ops::Dropout;
+pub use optim::{AdamW, ParamsAdamW};
 pub use quantized::{PackedTensors, QuantizedLinear};
 pub use warpsmith::{GptqZeros, IntFormat};
 

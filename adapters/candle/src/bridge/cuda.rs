@@ -81,26 +81,33 @@ impl<T: Element> Buffer<T> {
 pub struct Uses<'i, 'o> {
     /// The stream that the kernels run on. A slice's own may be another: the one that allocated it.
     stream: &'i CudaStream,
-    reads: RefCell<Vec<SyncOnDrop<'i>>>,
-    writes: RefCell<Vec<SyncOnDrop<'o>>>,
+    of_tensors: RefCell<Vec<SyncOnDrop<'i>>>,
+    of_outputs: RefCell<Vec<SyncOnDrop<'o>>>,
 }
 
 impl<'i, 'o> Uses<'i, 'o> {
     pub fn on(stream: &'i CudaStream) -> Self {
-        Self { stream, reads: RefCell::default(), writes: RefCell::default() }
+        Self { stream, of_tensors: RefCell::default(), of_outputs: RefCell::default() }
     }
 
     /// The address of `storage`, and its length.
     pub fn read<T: Element + 'i>(&self, storage: &'i CudaStorage) -> Result<(*const T, usize)> {
         let slice = storage.as_cuda_slice::<T>()?;
         let (address, guard) = slice.device_ptr(self.stream);
-        self.reads.borrow_mut().push(guard);
+        self.of_tensors.borrow_mut().push(guard);
         Ok((address as *const T, slice.len()))
+    }
+
+    /// The address of `storage`, to write as well.
+    pub fn update<T: Element + 'i>(&self, storage: &'i mut CudaStorage) -> Result<*mut T> {
+        let (address, guard) = storage.as_cuda_slice_mut::<T>()?.device_ptr_mut(self.stream);
+        self.of_tensors.borrow_mut().push(guard);
+        Ok(address as *mut T)
     }
 
     pub fn write<T>(&self, buffer: &'o mut Buffer<T>) -> *mut T {
         let (address, guard) = buffer.slice.device_ptr_mut(&buffer.stream);
-        self.writes.borrow_mut().push(guard);
+        self.of_outputs.borrow_mut().push(guard);
         address as *mut T
     }
 }

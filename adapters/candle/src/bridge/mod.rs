@@ -10,7 +10,7 @@ mod element;
 mod error;
 mod output;
 
-pub use call::{Call, Input, call};
+pub use call::{Call, Input, call, call_updating};
 pub(crate) use element::with_float;
 pub use element::{Element, Float};
 pub use error::{Fallible, invalid};

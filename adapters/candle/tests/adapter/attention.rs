@@ -1,10 +1,21 @@
-use crate::support::{Operand, Placement, assert_matches_candle, placements, seeded};
+use crate::support::{
+    Operand, Placement, assert_matches_candle, assert_refused, on_each_device, placements, seeded,
+};
 use candle_core::{D, DType, Result, Tensor};
 use proptest::prelude::*;
-use warpsmith_candle::flash_attn;
+use warpsmith_candle::{flash_attn, flash_attn_varlen};
 
-/// What `candle-flash-attn` computes, from candle's plain ops.
 fn composed(q: &Tensor, k: &Tensor, v: &Tensor, scale: f32, causal: bool) -> Result<Tensor> {
+    composed_with([q, k, v], scale, causal, Ok)
+}
+
+/// What `candle-flash-attn` computes, from candle's plain ops, with one more `step` on the weights.
+pub fn composed_with(
+    [q, k, v]: [&Tensor; 3],
+    scale: f32,
+    causal: bool,
+    step: impl Fn(Tensor) -> Result<Tensor>,
+) -> Result<Tensor> {
     let ((batch, queries, heads, size), (_, keys, key_heads, _)) = (q.dims4()?, k.dims4()?);
     let for_each_head = |x: &Tensor| {
         let groups = x.transpose(1, 2)?.unsqueeze(2)?.broadcast_as((
@@ -24,7 +35,7 @@ fn composed(q: &Tensor, k: &Tensor, v: &Tensor, scale: f32, causal: bool) -> Res
     let scores = (scores * f64::from(scale))?.broadcast_add(&seen.affine(1e3, -1e3)?)?;
     // The second mask is for a query that sees no key.
     let weights = candle_nn::ops::softmax(&scores, D::Minus1)?.broadcast_mul(&seen)?;
-    weights.matmul(&for_each_head(v)?)?.transpose(1, 2)?.contiguous()
+    step(weights)?.matmul(&for_each_head(v)?)?.transpose(1, 2)?.contiguous()
 }
 
 fn check(operands: &[Operand], scale: f32, causal: bool, split: impl Fn(&[Tensor]) -> Result<Vec<Tensor>>) {
@@ -70,4 +81,37 @@ fn one_query_over_a_cache_with_no_gradients() {
 #[test]
 fn one_tensor_as_queries_keys_and_values() {
     check(&[Operand::new(&[1, 5, 2, 16], DType::F16)], 0.25, false, |x| Ok(vec![x[0].clone(); 3]));
+}
+
+#[test]
+fn packed_sequences_are_attended_one_by_one() {
+    let (queries, keys) = ([0, 3, 4, 44], [0, 5, 14, 54]);
+    let [q, k] = [[44, 4, 16], [54, 2, 16]].map(|shape| Operand::new(&shape, DType::F16));
+    let ours = |x: &[Tensor]| {
+        let [queries, keys] =
+            [queries, keys].map(|offsets| Tensor::from_iter(offsets.map(|it| it as u32), x[0].device()));
+        flash_attn_varlen(&x[0], &x[1], &x[2], &queries?, &keys?, 40, 40, 0.3, true)
+    };
+    let theirs = |x: &[Tensor]| {
+        let sequence = |i: usize| {
+            let part = |x: &Tensor, offsets: [usize; 4]| {
+                x.narrow(0, offsets[i], offsets[i + 1] - offsets[i])?.unsqueeze(0)
+            };
+            composed(&part(&x[0], queries)?, &part(&x[1], keys)?, &part(&x[2], keys)?, 0.3, true)?.squeeze(0)
+        };
+        Tensor::cat(&[sequence(0)?, sequence(1)?, sequence(2)?], 0)
+    };
+    assert_matches_candle(&[q, k.clone(), k], 0.5, ours, theirs);
+}
+
+#[test]
+fn an_offset_out_of_range_fails_every_call_that_has_it() {
+    on_each_device(|device| {
+        let (x, offsets) = (Tensor::zeros((4, 1, 8), DType::F16, device)?, Tensor::new(&[0u32, 4], device)?);
+        let attend = |x: &Tensor| flash_attn_varlen(x, x, x, &offsets, &offsets, 4, 4, 1., false);
+        attend(&x)?;
+        (0..2).try_for_each(|_| {
+            x.narrow(0, 0, 3).map(|fewer| assert_refused(attend(&fewer), "id 4 is out of range"))
+        })
+    });
 }

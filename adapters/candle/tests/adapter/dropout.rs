@@ -1,9 +1,10 @@
+use crate::attention::composed_with;
 use crate::support::{Operand, assert_matches_candle, floats, on_each_device, placements, seeded, values};
 use candle_core::{DType, Device, ModuleT, Result, Tensor};
 use proptest::prelude::*;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use warpsmith_candle::ops::dropout;
-use warpsmith_candle::{Dropout, set_seed};
+use warpsmith_candle::{Dropout, flash_attn_dropout, flash_attn_varlen_dropout, set_seed};
 
 /// The sequence of masks is the process's, so a test that draws from it holds this.
 pub fn turn() -> MutexGuard<'static, ()> {
@@ -85,4 +86,25 @@ fn the_layer_drops_only_in_training() {
         assert_eq!(values(&layer.forward_t(&x, true)?)?, expected);
         Ok(())
     });
+}
+
+#[test]
+fn attention_drops_the_weights_that_the_op_would() {
+    let (_turn, operand) = (turn(), Operand::new(&[1, 40, 2, 16], DType::F16));
+    let theirs = |x: &[Tensor]| {
+        set_seed(3);
+        composed_with([&x[0], &x[1], &x[2]], 0.25, true, |weights| dropout(&weights, 0.4))
+    };
+    for is_packed in [false, true] {
+        let ours = |x: &[Tensor]| {
+            set_seed(3);
+            if !is_packed {
+                return flash_attn_dropout(&x[0], &x[1], &x[2], 0.25, true, 0.4);
+            }
+            let ([q, k, v], offsets) =
+                ([0, 1, 2].map(|i| x[i].squeeze(0)), Tensor::new(&[0u32, 40], x[0].device())?);
+            flash_attn_varlen_dropout(&q?, &k?, &v?, &offsets, &offsets, 0.25, true, 0.4)?.unsqueeze(0)
+        };
+        assert_matches_candle(&vec![operand.clone(); 3], 0.5, ours, theirs);
+    }
 }

@@ -1,9 +1,10 @@
 use crate::support::{
     Operand, assert_matches_candle, assert_refused, floats, on_each_device, placements, seeded, values,
 };
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{DType, Device, Module, Result, Tensor};
+use candle_nn::Linear;
 use proptest::prelude::*;
-use warpsmith_candle::loss::cross_entropy;
+use warpsmith_candle::loss::{cross_entropy, linear_cross_entropy, smoothed_cross_entropy};
 
 const ID_TYPES: &[(DType, i64)] = &[
     (DType::U8, u8::MAX as i64),
@@ -45,6 +46,40 @@ proptest! {
     ) {
         let targets: Vec<_> = targets.iter().map(|target| target.map(|class| class % classes)).collect();
         check(Operand::new(&[targets.len(), classes], dtype).placed(place), &targets, id_type);
+    }
+}
+
+fn composed(logits: &Tensor, targets: &Tensor, smoothing: f64) -> Result<Tensor> {
+    let spread = (candle_nn::ops::log_softmax(logits, 1)?.mean_all()? * -smoothing)?;
+    (candle_nn::loss::cross_entropy(logits, targets)? * (1. - smoothing))? + spread
+}
+
+proptest! {
+    #![proptest_config(seeded(16))]
+
+    #[test]
+    fn a_fused_head_and_label_smoothing(
+        (rows, width, classes, has_bias) in (1..7usize, 1..9usize, 2..40usize, any::<bool>()),
+        (dtype, smoothing) in (floats(), prop::sample::select(&[0., 0.2][..])),
+        places in prop::array::uniform3((placements(), prop::bool::weighted(0.7))),
+    ) {
+        let targets = |x: &Tensor| Tensor::from_iter((0..rows).map(|row| (row * 7 % classes) as u32), x.device());
+        let shapes: [&[usize]; 3] = [&[rows, width], &[classes, width], &[classes]];
+        let operands = Vec::from_iter((0..2 + usize::from(has_bias)).map(|i| Operand::new(shapes[i], dtype).placed(places[i])));
+        let head = |x: &[Tensor]| Linear::new(x[1].clone(), x.get(2).cloned());
+        let dense = |x: &[Tensor]| x.iter().map(Tensor::contiguous).collect::<Result<Vec<_>>>();
+        assert_matches_candle(
+            &operands,
+            1.,
+            |x| linear_cross_entropy(&x[0], &head(x), &targets(&x[0])?, smoothing),
+            |x| composed(&head(&dense(x)?).forward(&x[0].contiguous()?)?, &targets(&x[0])?, smoothing),
+        );
+        assert_matches_candle(
+            &[Operand::new(&[rows, classes], dtype)],
+            1. / rows as f64,
+            |x| smoothed_cross_entropy(&x[0], &targets(&x[0])?, smoothing),
+            |x| composed(&x[0], &targets(&x[0])?, smoothing),
+        );
     }
 }
 

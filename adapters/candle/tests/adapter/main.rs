@@ -8,6 +8,7 @@ mod layers;
 mod loss;
 mod memory;
 mod norms;
+mod optim;
 mod quantized;
 mod refusals;
 mod softmax;
