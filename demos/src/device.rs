@@ -24,8 +24,13 @@ pub struct DeviceOption {
 impl DeviceOption {
     /// The device that was named. Otherwise the first GPU or, after saying why, the CPU executor.
     pub fn open(&self) -> Result<Device> {
+        self.open_preferring(0)
+    }
+
+    /// The same, where the GPU is that with this `ordinal` unless the name has one.
+    pub fn open_preferring(&self, ordinal: usize) -> Result<Device> {
         let Some(name) = &self.device else {
-            return Ok(Device::cuda(0).unwrap_or_else(|error| {
+            return Ok(Device::cuda(ordinal).unwrap_or_else(|error| {
                 note(format!("Using the CPU executor: {}.", why_no_gpu(&error)));
                 Device::cpu()
             }));
@@ -34,7 +39,7 @@ impl DeviceOption {
         let place = portable.unwrap_or(name);
         let device = match (place, place.strip_prefix("cuda:").map(str::parse)) {
             ("cpu", _) => Device::cpu(),
-            ("cuda", _) => Device::cuda(0)?,
+            ("cuda", _) => Device::cuda(ordinal)?,
             (_, Some(Ok(ordinal))) => Device::cuda(ordinal)?,
             _ => bail!("unknown device `{name}`: expected cpu, cpu-sm80, cuda, cuda:N or cuda-sm80"),
         };

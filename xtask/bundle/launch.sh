@@ -3,5 +3,5 @@
 set -euf
 launcher=$(readlink -f -- "$0")
 files=$("${launcher%/*}/../unpack")
-[ ! -f "$files/environment" ] || . "$files/environment"
+. "$files/environment"
 exec ${WARPSMITH_RUNNER-} "$files/bin/${launcher##*/}" "$@"

@@ -3,7 +3,7 @@
 # `./test softmax` runs the tests with that in their names. Each binary runs under $WARPSMITH_RUNNER if that is set.
 set -u
 files=$("$(dirname -- "$(readlink -f -- "$0")")/unpack") || exit
-[ ! -f "$files/environment" ] || . "$files/environment"
+. "$files/environment"
 export WARPSMITH_REQUIRE_GPU=1
 
 # The paths that cargo compiled into the tests belong to the machine that built them.

@@ -46,7 +46,7 @@ pub fn write(workspace: &Workspace) -> Result<()> {
     ]);
     build.executables.extend(example.build(&mut cargo, Driver::Dynamic)?.executables);
 
-    let mut scripts = Vec::new();
+    let mut scripts = vec![environment(workspace)];
     for script in fs::read_dir(workspace.root.join("bench"))? {
         let place = Path::new("bench").join(script?.file_name());
         if place.extension().is_some_and(|extension| extension == "py") {
@@ -69,12 +69,16 @@ pub fn write_candle(workspace: &Workspace) -> Result<()> {
     let build = workspace.build(cargo("build")?.args(["--bins", "--tests"]), Driver::Linked)?;
 
     let dist = workspace.root.join("dist").join(CANDLE_FOLDER);
-    let environment = (workspace.root.join("xtask/bundle/libraries.sh"), "environment".into());
-    pack(workspace, &build, &[environment], &dist)?;
+    pack(workspace, &build, &[environment(workspace)], &dist)?;
 
     let mut rehearsal = Command::new(dist.join("bin/candle_bench"));
     toolkit.provide_libraries(workspace, &mut rehearsal)?;
     rehearsal.env("TMPDIR", &workspace.scratch).args(["--cpu", "rms_norm"]).run()
+}
+
+/// The script that finds NVIDIA's libraries, and its place in the archive.
+fn environment(workspace: &Workspace) -> (PathBuf, PathBuf) {
+    (workspace.root.join("xtask/bundle/libraries.sh"), "environment".into())
 }
 
 /// Replaces the bundle in `dist`. Each of the `others` is a file, and its place in the archive.

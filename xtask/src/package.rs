@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-pub const PACKAGES: [&str; 9] = [
+pub const PACKAGES: [&str; 10] = [
     "warpsmith-pack",
     "warpsmith-build",
     "warpsmith-simt",
@@ -17,6 +17,7 @@ pub const PACKAGES: [&str; 9] = [
     "warpsmith-testing",
     "warpsmith-kernels",
     "warpsmith",
+    "warpsmith-nccl",
     CANDLE,
 ];
 /// Where `warpsmith-build` looks for a crate's packs.

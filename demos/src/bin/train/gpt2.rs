@@ -3,10 +3,14 @@
 //! A tensor that is dropped leaves its memory to the next, in a captured graph too. So the backward pass consumes
 //! what the forward pass saved, and needs little memory of its own.
 
+use crate::buckets::Buckets;
 use crate::config::Config;
-use crate::layers::{Attended, Gradients, Normed, SelfAttention, Weights};
+use crate::layers::{Attended, Normed, SelfAttention, Weights};
 use crate::parameters::{Block, Parameters};
 use warpsmith::*;
+
+/// The tokens whose logits are held at once. They would otherwise be by far the largest tensor.
+const LOSS_ROWS: usize = 2048;
 
 pub struct Gpt2<'a> {
     pub stream: &'a Stream,
@@ -30,13 +34,12 @@ struct BlockActivations {
 }
 
 impl Gpt2<'_> {
-    /// From `[sequences, length]` tokens to their `[sequences * length, padded vocabulary]` logits. `dropout` gives
-    /// the mask of each branch, by its number.
+    /// From `[sequences, length]` tokens to the input of the head. `dropout` gives the mask of each branch, by its number.
     pub fn forward(
         &self,
         tokens: View<u32>,
         dropout: impl Fn(usize) -> Option<Dropout>,
-    ) -> Result<(Tensor<bf16>, Activations)> {
+    ) -> Result<Activations> {
         let Self { stream, weights, .. } = self;
         let (attention, length) = (self.attention(tokens.shape()[0]), tokens.shape()[1]);
         let mut blocks = Vec::<BlockActivations>::new();
@@ -58,29 +61,34 @@ impl Gpt2<'_> {
         }
         let residual = blocks.last().map_or(&positions, |last| &last.mlp_input.sum);
         let head_input = weights.final_norm.forward(stream, branch, mask, residual)?;
-        let logits = matmul(stream, &head_input.y, weights.tokens.t())?;
-        Ok((logits, Activations { blocks, head_input }))
+        Ok(Activations { blocks, head_input })
     }
 
-    /// Overwrites the `gradients` of all parameters, but those of positions past the tokens.
+    /// The head with its `criterion`, and the way back. It overwrites the `loss`, and the `gradients` of all parameters but those
+    /// of positions past the tokens.
     pub fn backward(
         &self,
-        dlogits: Tensor<bf16>,
-        tokens: View<u32>,
+        [tokens, targets]: [View<u32>; 2],
         Activations { blocks, head_input }: Activations,
-        mut gradients: Parameters<Gradients>,
+        criterion: CrossEntropy,
+        loss: ViewMut<f32>,
+        mut gradients: Buckets,
     ) -> Result<()> {
         let Self { stream, weights, config } = self;
         let (sequences, length) = (tokens.shape()[0], tokens.shape()[1]);
 
-        matmul_into(stream, dlogits.t(), &head_input.y, &mut gradients.tokens)?;
-        let dy = matmul(stream, &dlogits, weights.tokens)?;
-        drop(dlogits);
+        let (mut dy, mut d) = (stream.empty(head_input.y.shape())?, gradients.views()?);
+        let (table, targets) =
+            (weights.tokens.slice(0, ..config.vocabulary)?, targets.reshape([targets.len()])?);
+        let of_head = LinearGradientsMut::new().dx(&mut dy).dweight(d.tokens.slice(0, ..config.vocabulary)?);
+        let head = criterion.linear().chunk_rows(LOSS_ROWS);
+        head.forward_backward_into(stream, &head_input.y, table, targets, loss, of_head)?;
         let dresidual = &mut stream.zeros(dy.shape())?;
         let mut dbranch =
-            weights.final_norm.backward(stream, dy, head_input, dresidual, &mut gradients.final_norm)?;
+            weights.final_norm.backward(stream, dy, head_input, dresidual, &mut d.final_norm)?;
 
-        for ((block, d), saved) in weights.blocks.iter().zip(&mut gradients.blocks).zip(blocks).rev() {
+        for (i, (block, saved)) in weights.blocks.iter().zip(blocks).enumerate().rev() {
+            let d = &mut gradients.views()?.blocks[i];
             let gelu = Matmul::new().activation_backward(Activation::GeluTanh, &saved.before_gelu);
             let dhidden = block.down.backward_through(gelu, stream, &dbranch, &saved.hidden, &mut d.down)?;
             let dy = block.up.backward(stream, &dhidden, &saved.mlp_input.y, &mut d.up)?;
@@ -91,11 +99,13 @@ impl Gpt2<'_> {
             let input = saved.attention_input;
             let dy = block.qkv.backward(stream, &dqkv, &input.y, &mut d.qkv)?;
             dbranch = block.attention_norm.backward(stream, dy, input, dresidual, &mut d.attention_norm)?;
+            gradients.finish_block(i)?;
         }
 
-        let dembedded = dbranch.reshape([sequences, length, config.width])?;
-        embedding_backward_into(stream, dembedded, tokens, Accumulate(gradients.tokens))?;
-        sum_into(stream, dembedded, 0, gradients.positions.slice(0, ..length)?)
+        let (dembedded, d) = (dbranch.reshape([sequences, length, config.width])?, gradients.views()?);
+        embedding_backward_into(stream, dembedded, tokens, Accumulate(d.tokens))?;
+        sum_into(stream, dembedded, 0, d.positions.slice(0, ..length)?)?;
+        gradients.finish()
     }
 
     /// Room for the keys and values of one sequence. Each block's lie as its matmul writes them, beside the queries.

@@ -44,6 +44,11 @@ pub struct Options {
     pub new_model: NewModel,
     #[command(flatten, next_help_heading = "Training")]
     training: Training,
+    #[command(
+        flatten,
+        next_help_heading = "Several ranks, from RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR and MASTER_PORT"
+    )]
+    pub parallel: Parallel,
     #[command(flatten, next_help_heading = "Sampling")]
     pub sampling: Sampling,
 }
@@ -66,7 +71,7 @@ pub struct NewModel {
 
 #[derive(Args)]
 struct Training {
-    /// Sequences in a step
+    /// Sequences in a step, for each rank
     #[arg(long, value_name = "N", default_value = "8")]
     batch: usize,
     /// Tokens in a sequence, and the positions of a new model [default: 16, or up to 128 with --model]
@@ -93,6 +98,16 @@ struct Training {
 }
 
 #[derive(Args)]
+pub struct Parallel {
+    /// Give up on a rank that does not come, or stays silent, for so many seconds
+    #[arg(long, value_name = "S", default_value = "60")]
+    pub rank_timeout: NonZeroU64,
+    /// Add up the gradients whenever so many MiB are ready
+    #[arg(long, value_name = "MIB", default_value = "25", value_parser = not_negative)]
+    pub bucket: f64,
+}
+
+#[derive(Args)]
 pub struct Sampling {
     /// The text to continue [default: the start of the training text]
     #[arg(long, value_name = "TEXT")]
@@ -112,6 +127,7 @@ pub struct Sampling {
 #[derive(Clone, Copy, Deserialize, PartialEq, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
+    /// That of all ranks together.
     pub batch: usize,
     pub context: usize,
     learning_rate: f64,
@@ -128,10 +144,11 @@ impl Options {
         self.training.context.unwrap_or(NEW_MODEL_CONTEXT)
     }
 
-    /// Those of a new run.
-    pub fn settings(&self, config: &Config) -> Result<Settings> {
+    /// Those of a new run on so many `ranks`.
+    pub fn settings(&self, config: &Config, ranks: usize) -> Result<Settings> {
         let Training { batch, context, learning_rate, warmup, decay_until, weight_decay, dropout, seed } =
             self.training;
+        let batch = batch.saturating_mul(ranks);
         let usual_rate = if self.model.is_some() { 5e-5 } else { 0.25 / config.width as f64 };
         let learning_rate = learning_rate.unwrap_or(usual_rate);
         let context = context.unwrap_or(LOADED_MODEL_CONTEXT.min(config.positions));

@@ -90,6 +90,12 @@ impl<'a> Layout<'a> {
         self.vectors.end - (self.config.padded_vocabulary() - self.config.vocabulary) * self.config.width
     }
 
+    /// Where the matrices of a block start. The two tables come before them.
+    pub fn start_of_block(&self, block: usize) -> usize {
+        let tables = (self.config.padded_vocabulary() + self.config.positions) * self.config.width;
+        tables + (self.matrices.end - tables) / self.config.layers * block
+    }
+
     pub fn zeros<T: Float>(&self, stream: &Stream) -> Result<Tensor<T>> {
         stream.zeros([self.vectors.end])
     }

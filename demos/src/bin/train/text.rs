@@ -4,6 +4,7 @@ use crate::options::Settings;
 use anyhow::{Result, ensure};
 use rand::{RngCore, SeedableRng};
 use rand_chacha::ChaCha8Rng;
+use std::ops::Range;
 
 pub const BUILT_IN: &str = include_str!("lighthouse.txt");
 
@@ -13,9 +14,9 @@ pub struct Text {
 
 /// Windows of a text, each as long as the context.
 pub struct Batch {
-    /// Where each starts in the text.
+    /// Where each starts in the text, for all ranks.
     pub starts: Vec<usize>,
-    /// The tokens of all windows, and then the token after each of those.
+    /// The tokens of this rank's windows, and then the token after each of those.
     pub tokens_and_targets: Vec<u32>,
 }
 
@@ -27,13 +28,19 @@ impl Text {
     }
 
     /// A batch depends on the seed and the step alone, so a checkpoint needs no place in the text.
-    pub fn batch(&self, &Settings { seed, batch, context, .. }: &Settings, step: u64) -> Batch {
+    pub fn batch(
+        &self,
+        &Settings { seed, batch, context, .. }: &Settings,
+        step: u64,
+        own: Range<usize>,
+    ) -> Batch {
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         random.set_stream(step);
         let choices = (self.tokens.len() - context) as u64;
         let starts: Vec<usize> = (0..batch).map(|_| (random.next_u64() % choices) as usize).collect();
-        let windows =
-            [0, 1].map(|shift| starts.iter().map(move |start| &self.tokens[start + shift..][..context]));
+        let windows = [0, 1].map(|shift| {
+            starts[own.clone()].iter().map(move |start| &self.tokens[start + shift..][..context])
+        });
         Batch { tokens_and_targets: windows.into_iter().flatten().collect::<Vec<_>>().concat(), starts }
     }
 

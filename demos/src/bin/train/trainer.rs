@@ -1,11 +1,14 @@
 //! A training step: forward, loss, backward, clipping and AdamW, captured once and replayed as one graph.
 
+use crate::buckets::Buckets;
 use crate::gpt2::Gpt2;
 use crate::options::Settings;
 use crate::parameters::Layout;
 use crate::progress::Report;
+use crate::ranks::Ranks;
 use crate::text::{Batch, Text};
 use anyhow::ensure;
+use std::ops::Range;
 use std::time::Instant;
 use warpsmith::*;
 
@@ -38,8 +41,14 @@ pub struct Trainer<'a> {
 /// A step's tensors, besides the [`State`] and its temporaries.
 struct Step<'a> {
     stream: &'a Stream,
+    ranks: &'a Ranks,
     layout: &'a Layout<'a>,
     settings: Settings,
+    bucket_bytes: usize,
+    /// This rank's part of each batch.
+    sequences: Range<usize>,
+    /// What its mean counts for in that of the whole batch.
+    share: f64,
     /// The tokens and their targets, which are uploaded before each replay.
     batch: Tensor<u32>,
     /// The learning rate and the step's number, likewise.
@@ -49,27 +58,37 @@ struct Step<'a> {
     /// The weights as the model reads them. Updates are too small for bf16, so they go to the f32 ones.
     rounded: Tensor<bf16>,
     gradients: Tensor<f32>,
-    /// The loss and the gradient's norm.
+    /// The loss, how many ranks wish to stop, and the gradient's norm.
     results: Tensor<f32>,
 }
 
 impl<'a> Trainer<'a> {
     pub fn new(
         stream: &'a Stream,
+        ranks: &'a Ranks,
         layout: &'a Layout,
         settings: Settings,
+        bucket_bytes: usize,
         state: &mut State,
     ) -> Result<Self> {
+        let own = ranks.slice(settings.batch);
+        let share = own.len() as f64 / settings.batch as f64;
+        // A rank with none takes the same steps on one that counts for nothing.
+        let sequences = if own.is_empty() { 0..1 } else { own };
         let mut step = Step {
             stream,
+            ranks,
             layout,
             settings,
-            batch: stream.empty([2, settings.batch, settings.context])?,
+            bucket_bytes,
+            batch: stream.empty([2, sequences.len(), settings.context])?,
+            sequences,
+            share,
             schedule: stream.empty([2])?,
             generator: Generator::new(stream, settings.seed)?,
             rounded: cast(stream, &state.weights)?,
             gradients: layout.zeros(stream)?,
-            results: stream.empty([2])?,
+            results: stream.zeros([3])?,
         };
         step.generator.set_position(stream, state.step)?;
         // This compiles the kernels on all cores. The capture would take them one by one.
@@ -78,23 +97,33 @@ impl<'a> Trainer<'a> {
         Ok(Self { step, graph })
     }
 
-    /// Takes the next step. `state` is the one that the graph was captured with.
-    pub fn step(&mut self, text: &Text, state: &mut State) -> anyhow::Result<Report> {
-        let Self { step: Step { stream, settings, batch, schedule, results, .. }, graph } = self;
+    /// Takes the next step. `state` is the one that the graph was captured with. It also says whether any rank `wishes_to_stop`.
+    pub fn step(
+        &mut self,
+        text: &Text,
+        state: &mut State,
+        wishes_to_stop: bool,
+    ) -> anyhow::Result<(Report, bool)> {
+        let Self { step: Step { stream, ranks, settings, sequences, batch, schedule, results, .. }, graph } =
+            self;
         let (start, step) = (Instant::now(), state.step + 1);
         let (Batch { starts, tokens_and_targets }, learning_rate) =
-            (text.batch(settings, step), settings.learning_rate(step));
+            (text.batch(settings, step, sequences.clone()), settings.learning_rate(step));
         stream.upload_into(&tokens_and_targets, batch)?;
         stream.upload_into(&[learning_rate as f32, step as f32], schedule)?;
+        if wishes_to_stop {
+            fill(stream, 1.0, results.view_mut().select(0, 1)?)?;
+        }
         graph.replay(stream)?;
-        let [loss, gradient_norm] = stream.download(&*results)?.try_into().expect("there are two");
+        ranks.synchronize(stream)?;
+        let [loss, wishes, gradient_norm] = stream.download(&*results)?.try_into().expect("there are three");
         let seconds = start.elapsed().as_secs_f64();
 
         ensure!((loss + gradient_norm).is_finite(), "step {step} has diverged: try a lower --learning-rate");
         state.step = step;
         let tokens_per_second = (settings.batch * settings.context) as f64 / seconds;
         let memory_bytes = stream.memory_usage().held_bytes + graph.memory_usage().held_bytes;
-        Ok(Report {
+        let report = Report {
             step,
             loss,
             gradient_norm,
@@ -103,7 +132,8 @@ impl<'a> Trainer<'a> {
             tokens_per_second,
             memory_bytes,
             starts,
-        })
+        };
+        Ok((report, wishes > 0.0))
     }
 }
 
@@ -118,22 +148,24 @@ impl Step<'_> {
         let (tokens, targets) = (self.batch.select(0, 0)?, self.batch.select(0, 1)?);
         let model = Gpt2 { stream, config: layout.config, weights: layout.views(&self.rounded)? };
 
-        // A step has one subsequence, and each branch a stretch of it.
-        let (philox, stretch) = (self.generator.draw(stream)?, tokens.len() * layout.config.width);
-        let dropout =
-            |branch| (p > 0.0).then(|| Dropout::new(p, philox.clone().offset((branch * stretch) as u64)));
-        let (mut logits, activations) = model.forward(tokens, dropout)?;
+        // A step has one subsequence, each branch a stretch of it, and each sequence a part of that.
+        let (philox, part) = (self.generator.draw(stream)?, self.settings.context * layout.config.width);
+        let offset = |branch| ((branch * self.settings.batch + self.sequences.start) * part) as u64;
+        let activations = model.forward(tokens, |branch| {
+            (p > 0.0).then(|| Dropout::new(p, philox.clone().offset(offset(branch))))
+        })?;
 
-        // The gradient replaces the logits, which are by far the largest tensor. Their padding is 0 already.
-        let unpadded = logits.view_mut().slice(1, ..layout.config.vocabulary)?;
-        let (targets, loss) = (targets.reshape([targets.len()])?, self.results.view_mut().select(0, 0)?);
-        CrossEntropy::new().forward_backward_into(stream, InPlace, targets, loss, unpadded)?;
-        model.backward(logits, tokens, activations, layout.views_mut(&mut self.gradients)?)
+        let (criterion, mut loss) =
+            (CrossEntropy::new().gradient_scale(self.share), self.results.view_mut().select(0, 0)?);
+        let gradients = Buckets::new(stream, self.ranks, layout, &mut self.gradients, self.bucket_bytes);
+        model.backward([tokens, targets], activations, criterion, loss.view_mut(), gradients)?;
+        mul_scalar_into(stream, InPlace, self.share, loss)?;
+        self.ranks.sum(stream, self.results.view_mut().slice(0, ..2)?)
     }
 
     fn update(&mut self, State { weights, first_moment, second_moment, .. }: &mut State) -> Result<()> {
         let (stream, Layout { matrices, vectors, .. }) = (self.stream, self.layout);
-        let mut norm = self.results.view_mut().select(0, 1)?;
+        let mut norm = self.results.view_mut().select(0, 2)?;
         GlobalNorm::new().include(&self.gradients).forward_into(stream, &mut norm)?;
 
         let adamw = AdamW::new().betas(BETAS[0], BETAS[1]).eps(EPS).clip(&norm, MAX_GRADIENT_NORM);

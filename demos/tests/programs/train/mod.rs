@@ -1,6 +1,7 @@
 mod files;
 mod loading;
 mod model;
+mod ranks;
 mod saving;
 
 use crate::support::{DEVICES, exits_with, program};
