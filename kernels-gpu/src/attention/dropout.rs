@@ -9,8 +9,7 @@ use warpsmith_blocks::tile::strip::{self, Packed, Strip};
 use warpsmith_blocks::tile::{PATCH_COLUMNS, PATCH_ROWS};
 use warpsmith_simt::compact::{Each, from_fn};
 use warpsmith_simt::integer::permute;
-use warpsmith_simt::wgmma::WARPGROUP_SIZE;
-use warpsmith_simt::{Plain, Shared, thread, warp};
+use warpsmith_simt::{Plain, thread, warp};
 
 /// The keys in a run of flags.
 const RUN: u32 = 16;
@@ -38,82 +37,71 @@ impl Dropout {
         (0..4).fold(key as usize, |index, axis| index.wrapping_add(at[axis].wrapping_mul(self.strides[axis])))
     }
 
-    fn for_each_run(&self, index: usize, runs: u32, visit: impl FnMut(u32, u16)) {
+    fn for_each_run(&self, index: usize, runs: u32, visit: impl FnMut(u16)) {
         self.rule.for_each_run(&self.rule.random.open(), index, runs, visit);
     }
 
-    /// A lane's part of a warp's flags, where the rows of a strip are queries. It takes the first words of its own two rows.
-    pub(super) fn flags_by_rows(&self, [upper, lower]: [usize; 2]) -> ByRows {
-        let (lane, mut flags) = (warp::lane_id_x(), 0);
-        let first = if lane % 4 < 2 { upper } else { lower }.wrapping_add((lane % 2 * 2 * RUN) as usize);
-        self.for_each_run(first, 2, |_, run| flags = flags << RUN | u32::from(run));
+    /// A lane's part of the flags of a strip whose rows are queries. It takes the first words of its own two rows.
+    pub(super) fn flags_by_rows<const N: usize>(&self, [upper, lower]: [usize; 2]) -> ByRows<N> {
+        let (lane, runs, mut flags) = (warp::lane_id_x(), 2 * N as u32, [0; N]);
+        let first = if lane % 4 < 2 { upper } else { lower }.wrapping_add((lane % 2 * runs * RUN) as usize);
+        self.for_each_run(first, runs, |run| push(&mut flags, run));
         ByRows(flags)
     }
 
     /// The same where the columns are, with the word of a column's first weight.
-    pub(super) fn flags_by_columns(&self, index: impl Fn(u32) -> usize) -> ByColumns {
-        let mut flags = 0;
-        for column in (0..thread::opaque(2)).map(|turn| 2 * warp::lane_id_x() + 1 - turn) {
-            self.for_each_run(index(column), 1, |_, run| flags = flags << RUN | u32::from(run));
+    pub(super) fn flags_by_columns<const N: usize>(&self, index: impl Fn(u32) -> usize) -> ByColumns<N> {
+        let (mut flags, mut turn) = ([0; N], 2 * N as u32);
+        while turn > 0 {
+            turn = thread::opaque(turn - 1);
+            let column = turn / 2 * PATCH_COLUMNS + 2 * warp::lane_id_x() + turn % 2;
+            self.for_each_run(index(column), 1, |run| push(&mut flags, run));
         }
         ByColumns(flags)
     }
 }
 
-/// The flags of half a row of a patch.
-#[derive(Clone, Copy, Default)]
-pub(super) struct ByRows(u32);
-
-impl ByRows {
-    pub fn kept(self) -> impl Kept {
-        InRows::<1>::new([0, 2].each(|row| {
-            [from_fn(|half| warp::shuffle(self.0, warp::lane_id_x() / 4 * 4 + row + half as u32))]
-        }))
-    }
+/// Puts a `run` in front of the others.
+fn push<const N: usize>(flags: &mut [u32; N], run: u16) {
+    *flags = from_fn(|i| flags[i] << RUN | if i == 0 { u32::from(run) } else { flags[i - 1] >> RUN });
 }
 
-/// The flags of two columns of a patch.
-#[derive(Clone, Copy, Default)]
-pub(super) struct ByColumns(u32);
-
-impl ByColumns {
-    pub fn kept(self) -> impl Kept {
-        InColumns::<1>::new(|matrix| warp::shuffle(self.0, 4 * matrix + strip::first_column() / 2))
-    }
-}
-
-/// A tile's flags in shared memory, from a warpgroup that has no weights.
+/// The flags of half a row of `N` patches.
 #[derive(Clone, Copy)]
-pub(super) struct Tile {
-    pub start: Shared<u16>,
-    pub queries: u32,
-    pub keys: u32,
+pub(super) struct ByRows<const N: usize>([u32; N]);
+
+impl<const N: usize> Default for ByRows<N> {
+    fn default() -> Self {
+        Self([0; N])
+    }
 }
 
-impl Tile {
-    pub const fn bytes(queries: u32, keys: u32) -> u32 {
-        queries * keys / u8::BITS
+impl<const N: usize> ByRows<N> {
+    pub fn kept(self) -> impl Kept {
+        let word = |row: u32, index: usize| {
+            let owner = warp::lane_id_x() / 4 * 4 + 2 * row + (index / N) as u32;
+            warp::shuffle(self.0[index % N], owner) << (6 - strip::first_column())
+        };
+        InRows::<N>([0, 1].each(|row| from_fn(|patch| from_fn(|half| word(row, 2 * patch + half)))))
     }
+}
 
-    /// `index` gives the word of a query's first weight. The flags are laid out for readers whose rows are `KEYS`, or queries.
-    pub fn fill<const KEYS: bool>(self, dropout: &Dropout, thread: u32, index: impl Fn(u32) -> usize) {
-        let (query, runs) = (thread % self.queries, self.keys / RUN * self.queries / WARPGROUP_SIZE);
-        let first = thread / self.queries * runs;
-        let (start, stride) = if KEYS { (query, self.queries) } else { (query * self.keys / RUN, 1) };
-        let own = self.start.offset(start + first * stride);
-        let store = |run: u32, flags| own.offset(run * stride).store(flags);
-        dropout.for_each_run(index(query).wrapping_add((first * RUN) as usize), runs, store);
+/// The flags of two columns of each of `N` patches.
+#[derive(Clone, Copy)]
+pub(super) struct ByColumns<const N: usize>([u32; N]);
+
+impl<const N: usize> Default for ByColumns<N> {
+    fn default() -> Self {
+        Self([0; N])
     }
+}
 
-    /// Those of the strip from the query `top` on.
-    pub fn of_queries<const N: usize>(self, top: u32) -> impl Kept {
-        InRows::<N>::new(strip::rows(top).each(|row| self.start.cast().offset(row).load()))
-    }
-
-    /// Those of the strip from the key `top` on.
-    pub fn of_keys<const N: usize>(self, top: u32) -> impl Kept {
-        let own = self.start.offset(top / PATCH_ROWS * self.queries + strip::first_column());
-        InColumns::<N>::new(|matrix| own.offset(8 * matrix).cast().load())
+impl<const N: usize> ByColumns<N> {
+    pub fn kept(self) -> impl Kept {
+        let word = |flags: u32, matrix: u32| {
+            warp::shuffle(flags, 4 * matrix + strip::first_column() / 2) << (7 - strip::rows(0)[0])
+        };
+        InColumns(self.0.each(|flags| from_fn(|matrix| word(flags, matrix as u32))))
     }
 }
 
@@ -142,14 +130,6 @@ fn spread_signs(words: [u32; 2], [low, high]: [u32; 2]) -> u32 {
 /// For each of the two rows, a word for 32 keys, in which the lane's second column is at the top of each byte.
 struct InRows<const N: usize>([[[u32; 2]; N]; 2]);
 
-impl<const N: usize> InRows<N> {
-    fn new(rows: [[[u32; 2]; N]; 2]) -> Self {
-        Self(
-            rows.each(|patches| patches.each(|words| words.each(|word| word << (6 - strip::first_column())))),
-        )
-    }
-}
-
 impl<const N: usize> Kept for InRows<N> {
     fn mask(&self, index: usize, row: usize, columns: [u32; 2]) -> u32 {
         let word = self.0[row].as_flattened()[index / 4];
@@ -159,12 +139,6 @@ impl<const N: usize> Kept for InRows<N> {
 
 /// For each 8 columns, the runs of the lane's two, in which its rows are at the top of the bytes.
 struct InColumns<const N: usize>([[u32; 8]; N]);
-
-impl<const N: usize> InColumns<N> {
-    fn new(word: impl Fn(u32) -> u32) -> Self {
-        Self(from_fn(|patch| from_fn(|matrix| word((8 * patch + matrix) as u32) << (7 - strip::rows(0)[0]))))
-    }
-}
 
 impl<const N: usize> Kept for InColumns<N> {
     fn mask(&self, index: usize, row: usize, columns: [u32; 2]) -> u32 {

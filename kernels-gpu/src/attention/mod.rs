@@ -40,7 +40,7 @@ pub use plan::Cut;
 pub use problem::{Pages, Problem, Side};
 pub use scoring::Scoring;
 
-use hopper::{DROPPING, Mapped, PLAIN};
+use hopper::Mapped;
 use warpsmith_blocks::element::Float;
 use warpsmith_blocks::kernels;
 use warpsmith_blocks::tile::specialized;
@@ -106,7 +106,7 @@ kernels! {
         types: [f16, bf16],
         variants: [head32 = 2, head48 = 3, head64 = 4, head80 = 5, head96 = 6, head128 = 8],
         bounds: specialized::BOUNDS,
-        body: hopper::forward::forward::<T, { patches(VARIANT) }, VARIANT, PLAIN>,
+        body: hopper::forward::forward::<T, { patches(VARIANT) }, VARIANT, false>,
     }
 
     /// The first backward pass on Hopper. Its maps are of `q`, `dy`, `y`, `k`, `v` and `dq`.
@@ -114,7 +114,7 @@ kernels! {
         types: [f16, bf16],
         variants: [head32 = 2, head48 = 3, head64 = 4, head80 = 5, head96 = 6, head128 = 8],
         bounds: specialized::BOUNDS,
-        body: hopper::queries::gradients::<T, { patches(VARIANT) }, VARIANT, { hopper::backward_patches(patches(VARIANT)) }, PLAIN>,
+        body: hopper::queries::gradients::<T, { patches(VARIANT) }, VARIANT, { hopper::backward_patches(patches(VARIANT)) }, false>,
     }
 
     /// The second. Its maps are of `k`, `v`, `q`, `dy`, `dk` and `dv`.
@@ -122,7 +122,7 @@ kernels! {
         types: [f16, bf16],
         variants: [head32 = 2, head48 = 3, head64 = 4, head80 = 5, head96 = 6, head128 = 8],
         bounds: specialized::BOUNDS,
-        body: hopper::keys::gradients::<T, { patches(VARIANT) }, VARIANT, { hopper::backward_patches(patches(VARIANT)) }, PLAIN>,
+        body: hopper::keys::gradients::<T, { patches(VARIANT) }, VARIANT, { hopper::backward_patches(patches(VARIANT)) }, false>,
     }
 
     /// The forward pass on Hopper, with dropout. Philox takes longer than the products of a narrower head would save.
@@ -130,7 +130,7 @@ kernels! {
         types: [f16, bf16],
         variants: [head64 = 4, head128 = 8],
         bounds: specialized::BOUNDS,
-        body: hopper::forward::forward::<T, { patches(VARIANT) }, VARIANT, DROPPING>,
+        body: hopper::forward::forward::<T, { patches(VARIANT) }, VARIANT, true>,
     }
 
     /// Its first backward pass.
@@ -138,7 +138,7 @@ kernels! {
         types: [f16, bf16],
         variants: [head64 = 4, head128 = 8],
         bounds: specialized::BOUNDS,
-        body: hopper::queries::gradients::<T, { patches(VARIANT) }, VARIANT, { hopper::backward_patches(patches(VARIANT)) }, DROPPING>,
+        body: hopper::queries::gradients::<T, { patches(VARIANT) }, VARIANT, { hopper::backward_patches(patches(VARIANT)) }, true>,
     }
 
     /// Its second.
@@ -146,7 +146,7 @@ kernels! {
         types: [f16, bf16],
         variants: [head64 = 4, head128 = 8],
         bounds: specialized::BOUNDS,
-        body: hopper::keys::gradients::<T, { patches(VARIANT) }, VARIANT, { hopper::backward_patches(patches(VARIANT)) }, DROPPING>,
+        body: hopper::keys::gradients::<T, { patches(VARIANT) }, VARIANT, { hopper::backward_patches(patches(VARIANT)) }, true>,
     }
 
     /// Lists the tasks of a planned launch. The variant says whether its tiles are of keys.

@@ -34,7 +34,7 @@ fn every_kernel_matches_the_reference() {
 }
 
 #[test]
-fn more_steps_than_the_flags_have_stages() {
+fn many_steps_and_lengths_that_end_within_a_run() {
     on_each_device(|coverage| {
         let heads = if is_quick(coverage.stream) { 70 } else { 1 };
         Case { key_heads: heads, ..Case::new(260, 390, 8) }

@@ -4,7 +4,9 @@ pub mod dropout;
 mod extremes;
 mod form;
 pub mod fp8;
+mod invariance;
 pub mod planned;
+mod planned_errors;
 mod reference;
 
 use crate::support::{Array, Coverage, Families, any_placement, cover_on_each_device, seeded, streams};

@@ -1,11 +1,10 @@
-//! What the planned kernels add: packed sequences, pages, windows, caps, biases, wide heads and batch invariance.
+//! What the planned kernels add: packed sequences, pages, windows, caps, biases and wide heads.
 
 use super::case::Case;
 use super::form::Form;
 use super::{any_case, on_each_device};
 use crate::support::{
-    Array, Coverage, Families, assert_out_of_range, assert_refused, bits, cover_on_each_device, family_of,
-    huge, required_gpu, seeded, streams,
+    Array, Coverage, Families, bits, cover_on_each_device, family_of, huge, required_gpu, seeded, streams,
 };
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -19,7 +18,7 @@ pub const FAMILIES: &[&str] = &[
     "attention_planned_hopper",
 ];
 
-fn random<T: Float>(stream: &Stream, shape: &[usize], seed: u64) -> Tensor<T> {
+pub fn random<T: Float>(stream: &Stream, shape: &[usize], seed: u64) -> Tensor<T> {
     stream.upload(&Array::random::<T>(shape, seed).elements(), shape).unwrap()
 }
 
@@ -199,172 +198,6 @@ fn a_graph_may_advance_its_own_lengths() -> Result<()> {
             assert!(bits(&stream, &y) == bits(&stream, &attend(&stream.upload(&[length], [1])?)?));
         }
     }
-    Ok(())
-}
-
-/// The results of the last `queries` of one sequence of 700 tokens, in this `form`, beside `others` of these lengths.
-fn invariant_rows<T: Float>(
-    stream: &Stream,
-    like: &Case,
-    (queries, keys): (usize, usize),
-    others: &[(u32, i64)],
-) -> Vec<f64> {
-    let whole = Case { queries: 700, keys: 700, ..like.clone() };
-    let lengths = [others, &[(queries as u32, keys as i64)]].concat();
-    let (case, source) = (whole.clone().lengths(&lengths), whole.inputs::<T>());
-    let (mut inputs, row) = (case.inputs::<T>(), case.width);
-    for (to, from, first) in [
-        (&mut inputs.q, &source.q, keys - queries),
-        (&mut inputs.k, &source.k, 0),
-        (&mut inputs.v, &source.v, 0),
-    ] {
-        let last = to.values.len() - from.values.len();
-        for (to, from) in to.values[last..].chunks_mut(700 * row).zip(from.values.chunks(700 * row)) {
-            to[..(keys - first) * row].copy_from_slice(&from[first * row..keys * row]);
-        }
-    }
-    let sides = case.arrangements();
-    let [q, k, v] = [(0, &inputs.q), (1, &inputs.k), (1, &inputs.v)].map(|(side, dense)| {
-        let packed = sides[side].pack(dense, f64::NAN);
-        stream.upload(&packed.elements::<T>(), &packed.shape).unwrap()
-    });
-    let y = case.with_op::<T, _>(stream, None, |op| op.forward(stream, &q, &k, &v)).unwrap();
-    let y = sides[0].unpack(Array::download(stream, &y), inputs.q.map(|_| 0.0), 0.0);
-    let heads = y.values[y.values.len() - source.q.values.len()..].chunks(700 * row);
-    heads.flat_map(|head| &head[(queries - 1) * row..queries * row]).copied().collect()
-}
-
-#[test]
-fn with_batch_invariance_a_query_has_the_same_bits_in_any_batch_chunk_and_form() {
-    fn check<T: Float>(stream: &Stream, like: Case) {
-        let like = Case { batch_invariant: true, ..like.causal() };
-        let alone = invariant_rows::<T>(stream, &like, (1, 650), &[]);
-        assert!(alone.iter().all(|value| value.is_finite() && *value != 0.0));
-        let crowd = Vec::from_iter((0..100).map(|i| (1, 1 + i % 3)));
-        for (case, queries, others) in [
-            (like.clone().paged(16), 1, &[(1, 700), (40, 50)][..]),
-            (like.clone().paged(48), 150, &[]),
-            (like.clone().packed(), 7, &crowd),
-            (like.clone(), 70, &[(3, 3)]),
-        ] {
-            assert_eq!(invariant_rows::<T>(stream, &case, (queries, 650), others), alone, "{case:?}");
-        }
-    }
-    for stream in streams() {
-        check::<bf16>(&stream, Case { group: 3, ..Case::new(0, 0, 16) });
-        check::<f16>(&stream, Case { key_heads: 2, soft_cap: Some(5.0), ..Case::new(0, 0, 8).window(300) });
-    }
-}
-
-#[test]
-fn with_batch_invariance_a_query_has_the_same_bits_whatever_follows_it() -> Result<()> {
-    fn check<T: Float>(stream: &Stream) -> Result<()> {
-        let [q, k, v] = [1, 2, 3].map(|seed| random::<T>(stream, &[1, 1, 150, 64], seed));
-        let op = Attention::new().causal(true).batch_invariant(true);
-        let whole = op.forward(stream, &q, &k, &v)?;
-        for token in (0..150).step_by(7) {
-            let y =
-                op.forward(stream, q.slice(2, token..=token)?, k.slice(2, ..=token)?, v.slice(2, ..=token)?)?;
-            assert!(
-                bits(stream, &y) == bits(stream, whole.slice(2, token..=token)?),
-                "token {token} in {}",
-                T::DTYPE
-            );
-        }
-        Ok(())
-    }
-    streams().iter().try_for_each(|stream| check::<f16>(stream).and_then(|()| check::<bf16>(stream)))
-}
-
-#[test]
-fn a_bad_offset_is_reported_and_gives_zeros() -> Result<()> {
-    for (stream, tokens) in streams().iter().flat_map(|stream| [(stream, 7), (stream, 90)]) {
-        let (x, end) = (random::<bf16>(stream, &[tokens, 1, 8], 1), tokens as i32);
-        let good = stream.upload(&[0, 2, 5, end], [4])?;
-        for (offsets, id, limit) in [
-            ([0, 5, 2, end], 5, 3),
-            ([0, 2, 5, end + 1], end + 1, tokens + 1),
-            ([0, 0, -1, -1], -1, tokens + 1),
-        ] {
-            let bad = stream.upload(&offsets, [4])?;
-            for (name, [queries, keys]) in [("query_offsets", [&bad, &good]), ("key_offsets", [&good, &bad])]
-            {
-                let op = Attention::new().query_offsets(queries).key_offsets(keys);
-                let (y, lse) = op.forward_saving(stream, &x, &x, &x)?;
-                assert_out_of_range(stream, ["attention", name], id.into(), limit);
-                let gradients = op.backward(stream, &x, &x, &x, &x, &y, &lse)?;
-                assert_out_of_range(stream, ["attention_backward", name], id.into(), limit);
-                for result in [y, gradients.dq, gradients.dk, gradients.dv] {
-                    assert_eq!(stream.download(&result)?, vec![bf16::ZERO; x.len()]);
-                }
-            }
-        }
-    }
-    Ok(())
-}
-
-#[test]
-fn a_bad_page_or_length_is_reported() -> Result<()> {
-    for (stream, queries) in streams().iter().flat_map(|stream| [(stream, 1), (stream, 40)]) {
-        let (q, cache) =
-            (random::<f16>(stream, &[1, 1, queries, 8], 1), random::<f16>(stream, &[3, 16, 1, 8], 2));
-        for (pages, length, operand, id, limit) in [
-            ([0, 3, 1], 48, "page_table", 3, 3),
-            ([0, 1, -1], 33, "page_table", -1, 3),
-            ([0, 1, 2], 49, "key_lengths", 49, 49),
-        ] {
-            let (table, lengths) = (stream.upload(&pages, [1, 3])?, stream.upload(&[length], [1])?);
-            Attention::new().page_table(&table).key_lengths(&lengths).forward(stream, &q, &cache, &cache)?;
-            assert_out_of_range(stream, ["attention", operand], id, limit);
-        }
-        let (x, offsets) = (random::<f16>(stream, &[9, 1, 8], 1), stream.upload(&[0, 3, 9], [3])?);
-        let (op, bias) =
-            (Attention::new().query_offsets(&offsets).key_offsets(&offsets), stream.zeros::<f16>([9, 5])?);
-        op.bias(&bias).forward(stream, &x, &x, &x)?;
-        assert_out_of_range(stream, ["attention", "key_offsets"], 9, 9);
-    }
-    Ok(())
-}
-
-#[test]
-fn bad_arguments_are_refused() -> Result<()> {
-    let stream = Device::cpu().stream()?;
-    let (zeros, ids) = (
-        |shape: &[usize]| stream.zeros::<f16>(shape).unwrap(),
-        |shape: &[usize]| stream.zeros::<u32>(shape).unwrap(),
-    );
-    let (op, dense, packed, pages) =
-        (Attention::new(), zeros(&[2, 2, 5, 8]), zeros(&[7, 2, 8]), zeros(&[3, 16, 2, 8]));
-    let (offsets, lengths, table) = (ids(&[3]), ids(&[2]), ids(&[2, 4]));
-    let (both, paged) =
-        (op.query_offsets(&offsets).key_offsets(&offsets), op.page_table(&table).key_lengths(&lengths));
-    let (none, tall, long, double) = (ids(&[0]), ids(&[3, 4]), zeros(&[6]), stream.zeros::<f64>([5])?);
-    for (op, q, k, operand) in [
-        (both, &dense, &packed, "q"),
-        (both, &packed, &dense, "k"),
-        (both.query_offsets(&none), &packed, &packed, "query_offsets"),
-        (both.key_offsets(&lengths), &packed, &packed, "key_offsets"),
-        (both.query_lengths(&lengths), &packed, &packed, "query_lengths"),
-        (both.key_lengths(&lengths), &packed, &packed, "key_lengths"),
-        (both.page_table(&table), &packed, &pages, "key_offsets"),
-        (op.page_table(&table), &dense, &pages, "key_lengths"),
-        (paged, &dense, &packed, "k"),
-        (paged.page_table(&tall), &dense, &pages, "page_table"),
-        (op.window(0), &dense, &dense, "window"),
-        (op.soft_cap(0.0), &dense, &dense, "soft_cap"),
-        (op.soft_cap(-1.0), &dense, &dense, "soft_cap"),
-        (op.soft_cap(f64::INFINITY), &dense, &dense, "soft_cap"),
-        (op.bias(&long), &dense, &dense, "bias"),
-        (op.bias(&double), &dense, &dense, "bias"),
-    ] {
-        assert_refused(op.forward(&stream, q, k, k), "attention", operand);
-    }
-    let (y, lse) = paged.forward_saving(&stream, &dense, &pages, &pages)?;
-    assert_refused(
-        paged.backward(&stream, &y, &dense, &pages, &pages, &y, &lse),
-        "attention_backward",
-        "page_table",
-    );
     Ok(())
 }
 

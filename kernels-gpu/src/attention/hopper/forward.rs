@@ -1,11 +1,9 @@
 //! The forward pass. A step's scores are issued together with the previous step's weighted values, so that the
 //! softmax runs beside that product too.
 
-use super::{
-    Consumer, DROPPING, Loads, Mapped, ROWS, each_ring, first_row, give_flags, run, store, take_flags,
-};
+use super::{Consumer, Loads, Mapped, ROWS, Rings, first_row, panel_bytes, run, store};
 use crate::attention::Half;
-use crate::attention::dropout::Kept;
+use crate::attention::dropout::{ByRows, Kept};
 use crate::attention::mask::Sweep;
 use crate::attention::operands::{Forward, Rows};
 use crate::attention::order::Piece;
@@ -13,22 +11,24 @@ use crate::attention::problem::Task;
 use crate::attention::softmax::{HIDDEN, Softmax};
 use warpsmith_blocks::tile::strip::{self, Strip};
 use warpsmith_blocks::tile::warpgroup::SLAB_ROWS;
-use warpsmith_blocks::tile::{PATCH_COLUMNS, Panel, ROW_BYTES, Ring, Stage};
+use warpsmith_blocks::tile::{PATCH_COLUMNS, Panel, ROW_BYTES, Stage};
+use warpsmith_simt::compact::Each;
 use warpsmith_simt::tma::{self, TensorMap};
 use warpsmith_simt::{thread, wgmma};
 
 type Args = Mapped<Forward, 4>;
 
-pub fn forward<T: Half, const P: usize, const S: usize, const R: usize>(args: &Args) {
-    run::<_, R>(
+pub fn forward<T: Half, const P: usize, const S: usize, const DROPS: bool>(args: &Args) {
+    let loads = Loads { patches: P, kept: 1, stage_bytes: panel_bytes(ROWS, P) };
+    run(
         &args.maps,
         &args.args.order,
-        Loads::forward(P, ROWS),
-        |producer, rings, piece| produce::<T, P, S>(args, producer, rings, piece),
+        loads,
+        |rings, piece| produce::<T, P, S>(args, rings, piece),
         |consumer, piece| {
             let (task, y) =
                 (args.args.problem.task::<false>(piece, false), &tma::in_arguments(&args.maps)[3]);
-            consume::<T, P, S, 2, R, false>(&args.args, consumer, &task, y, |top| {
+            consume::<T, P, S, 2, false, DROPS>(&args.args, consumer, &task, y, |top| {
                 [top, piece.head, piece.batch]
             });
         },
@@ -37,19 +37,15 @@ pub fn forward<T: Half, const P: usize, const S: usize, const R: usize>(args: &A
 
 fn produce<T: Half, const P: usize, const S: usize>(
     Mapped { maps, args }: &Args,
-    producer: u32,
-    rings: &mut [Ring],
+    [kept, swept]: &mut Rings,
     piece: Piece,
 ) {
-    let ([q, k, v, _], tile, (kept, mut flags, swept)) =
-        (tma::in_arguments(maps), piece.rank_from_end * ROWS, each_ring(rings));
-    if producer == 0 {
-        let (start, filled) = kept.fill();
-        Panel::<T, P, S>::new(start, ROWS).load(q, [tile, piece.head, piece.batch], filled);
-    }
-    let (problem, dropout) = (&args.problem, &args.problem.dropout);
-    let sweep = problem.mask(piece.batch, producer == 0).keys_seen_by(tile..tile + ROWS, ROWS);
-    let head = problem.group.div_rem(piece.head).0;
+    let ([q, k, v, _], tile) = (tma::in_arguments(maps), piece.rank_from_end * ROWS);
+    let (start, filled) = kept.fill();
+    Panel::<T, P, S>::new(start, ROWS).load(q, [tile, piece.head, piece.batch], filled);
+
+    let sweep = args.problem.mask(piece.batch, true).keys_seen_by(tile..tile + ROWS, ROWS);
+    let head = args.problem.group.div_rem(piece.head).0;
     let mut load = |tensor, step| {
         let (start, filled) = swept.fill();
         Panel::<T, P, S>::new(start, ROWS).load(
@@ -59,16 +55,11 @@ fn produce<T: Half, const P: usize, const S: usize>(
         );
     };
     for step in 0..sweep.steps + 1 {
-        if producer == 0 && step < sweep.steps {
+        if step < sweep.steps {
             load(k, step);
         }
-        if producer == 0 && step > 0 {
+        if step > 0 {
             load(v, step - 1);
-        }
-        if step < sweep.steps {
-            let index =
-                |row| dropout.index([piece.batch; 2], piece.head, (tile + row) as i32, sweep.first(step));
-            give_flags(&mut flags, [ROWS; 2], |flags| flags.fill::<false>(dropout, producer, index));
         }
     }
 }
@@ -79,17 +70,16 @@ pub(super) fn consume<
     const P: usize,
     const S: usize,
     const N: usize,
-    const R: usize,
     const PLANNED: bool,
+    const DROPS: bool,
 >(
     args: &Forward,
-    consumer: &mut Consumer<R>,
+    consumer: &mut Consumer,
     task: &Task,
     result: &TensorMap,
     place: impl Fn(u32) -> [u32; 3],
 ) {
-    let (own_row, Consumer { rings, ping_pong, .. }) = (first_row(consumer), &mut *consumer);
-    let (kept, mut flags, swept) = each_ring(rings);
+    let (own_row, Consumer { rings: [kept, swept], ping_pong, .. }) = (first_row(consumer), &mut *consumer);
     let (problem, keys) = (&args.problem, N as u32 * PATCH_COLUMNS);
     let panel = |stage: Stage| Panel::<T, P, S>::new(stage.buffer(), keys);
     let (mask, tile) = (problem.mask_of::<PLANNED>(task.lengths).uniform(), task.tile * ROWS);
@@ -104,11 +94,15 @@ pub(super) fn consume<
             mask.mask_keys(scores, strip::rows(top), top, sweep.first(step), HIDDEN);
         })
     };
-
-    let mut round = |scores: &Strip<N>| {
+    let flags_of = |step| {
+        let (dropout, first) = (&problem.dropout, sweep.first(step));
+        let index = |query| dropout.index(task.origins, task.head, query as i32, first);
+        if DROPS { dropout.flags_by_rows(strip::rows(top).each(index)) } else { ByRows::default() }
+    };
+    let round = |scores: &Strip<N>, flags: ByRows<N>| {
         let mut weights = strip::pack::<T, N>(scores);
-        if let Some(kept) = take_flags(&mut flags, [ROWS, keys], |flags| flags.of_queries::<N>(own_row)) {
-            kept.zero_dropped_pairs(&mut weights);
+        if DROPS {
+            flags.kept().zero_dropped_pairs(&mut weights);
         }
         weights
     };
@@ -124,7 +118,7 @@ pub(super) fn consume<
             Some(q) => panel(k).start_dot::<N>(q),
             None => panel(k).start_dot_with(own(thread::opaque(own_row) / SLAB_ROWS * SLAB_ROWS)),
         };
-        let k = swept.wait();
+        let (flags, k) = (flags_of(0), swept.wait());
         ping_pong.take();
         let mut scores = start_scores(k);
         ping_pong.pass();
@@ -134,12 +128,12 @@ pub(super) fn consume<
         }
         swept.release(k);
         weigh(&mut scores, 0);
-        let mut weights = round(&scores);
+        let mut weights = round(&scores, flags);
         wgmma::pin(weights.as_flattened_mut());
         wgmma::pin(strip::leading::<P, S>(&mut y));
 
         for step in 1..sweep.steps {
-            let (k, v) = (swept.wait(), swept.wait());
+            let (flags, k, v) = (flags_of(step), swept.wait(), swept.wait());
             ping_pong.take();
             let mut scores = start_scores(k);
             panel(v).start_weighing(&mut y, &weights);
@@ -158,7 +152,7 @@ pub(super) fn consume<
             swept.release(v);
             wgmma::pin(scores.as_flattened_mut());
             strip::update(&mut y, |sum, row, _| sum * factors[row]);
-            weights = round(&scores);
+            weights = round(&scores, flags);
             wgmma::pin(weights.as_flattened_mut());
             wgmma::pin(strip::leading::<P, S>(&mut y));
         }
@@ -171,11 +165,11 @@ pub(super) fn consume<
         swept.release(v);
     }
     strip::trim::<P, S>(&mut y);
-    if R == DROPPING {
+    if DROPS {
         args.scale_kept(y.as_flattened_mut());
     }
     let rows = Rows::new(task.origins[0], task.head, top, task.positions, |query| mask.sees(query));
     let lse = softmax.finish(&mut y, &rows);
-    store::<T, P, R>(consumer, &y, result, place(top));
+    store::<T, P>(consumer, &y, result, place(top));
     args.store_lse(&rows, lse);
 }

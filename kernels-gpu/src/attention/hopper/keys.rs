@@ -1,11 +1,9 @@
 //! The second backward pass, which is the first one transposed: rows are keys, and columns queries. Its two sums
 //! leave no registers for the keys and values, which stay in shared memory.
 
-use super::{
-    Consumer, DROPPING, Loads, Mapped, ROWS, each_ring, first_row, give_flags, run, store, take_flags,
-};
+use super::{Consumer, Loads, Mapped, ROWS, Rings, first_row, run, store};
 use crate::attention::Half;
-use crate::attention::dropout::Kept;
+use crate::attention::dropout::{ByColumns, Kept};
 use crate::attention::gradients::{ByQuery, InColumns};
 use crate::attention::headroom::Headroom;
 use crate::attention::operands::{Backward, Rows, Target};
@@ -14,63 +12,54 @@ use warpsmith_blocks::tile::specialized::PingPong;
 use warpsmith_blocks::tile::strip::{self, Packed, Strip};
 use warpsmith_blocks::tile::warpgroup::SLAB_ROWS;
 use warpsmith_blocks::tile::{PATCH_COLUMNS, Panel, ROW_BYTES, Ring, Stage};
-use warpsmith_simt::{thread, tma, wgmma};
+use warpsmith_simt::{thread, tma, warp, wgmma};
 
 type Args = Mapped<Backward, 6>;
 
 /// A step has `N` patches of queries, of one head of the group.
-pub fn gradients<T: Half, const P: usize, const S: usize, const N: usize, const R: usize>(args: &Args) {
-    run::<_, R>(
+pub fn gradients<T: Half, const P: usize, const S: usize, const N: usize, const DROPS: bool>(args: &Args) {
+    run(
         &args.maps,
         &args.args.order,
         Loads::backward(P, 2, true),
-        |producer, rings, piece| produce::<T, P, S, N>(args, producer, rings, piece),
-        |consumer, piece| consume::<T, P, S, N, R>(args, consumer, piece),
+        |rings, piece| produce::<T, P, S, N>(args, rings, piece),
+        |consumer, piece| consume::<T, P, S, N, DROPS>(args, consumer, piece),
     );
 }
 
 fn produce<T: Half, const P: usize, const S: usize, const N: usize>(
     Mapped { maps, args }: &Args,
-    producer: u32,
-    rings: &mut [Ring],
+    [kept, swept]: &mut Rings,
     piece: Piece,
 ) {
-    let ((kept, mut flags, swept), dropout) = (each_ring(rings), &args.problem.dropout);
     let (maps, tile, queries) = (tma::in_arguments(maps), piece.rank * ROWS, N as u32 * PATCH_COLUMNS);
-    if producer == 0 {
-        let (start, filled) = kept.fill();
-        for (panel, tensor) in Panel::<T, P, S>::several::<2>(start, ROWS).iter().zip(maps) {
-            panel.load(tensor, [tile, piece.head, piece.batch], filled);
-        }
+    let (start, filled) = kept.fill();
+    for (panel, tensor) in Panel::<T, P, S>::several::<2>(start, ROWS).iter().zip(maps) {
+        panel.load(tensor, [tile, piece.head, piece.batch], filled);
     }
-    let (mask, group) = (args.problem.mask(piece.batch, producer == 0), &args.problem.group);
+    let (mask, group) = (args.problem.mask(piece.batch, true), &args.problem.group);
     let sweep = mask.queries_seeing(tile..tile + ROWS, queries);
     for step in 0..sweep.steps * group.divisor {
         let (step, member) = group.div_rem(step);
         let (head, first) = (piece.head * group.divisor + member, sweep.first(step));
-        if producer == 0 {
-            let (start, filled) = swept.fill();
-            let panels = Panel::<T, P, S>::several::<2>(start, queries);
-            for (panel, tensor) in panels.iter().zip(&maps[2..]) {
-                panel.load(tensor, [first as u32, head, piece.batch], filled);
-            }
-            // A producer has no register for the batch's offset, were that worked out ahead of the loop.
-            let matrix = thread::opaque(piece.batch) * args.problem.heads + head;
-            let statistics = args.statistics.at(matrix, first - mask.queries);
-            tma::load_bytes(statistics, panels[1].end(), InColumns::bytes(queries), filled);
+        let (start, filled) = swept.fill();
+        let panels = Panel::<T, P, S>::several::<2>(start, queries);
+        for (panel, tensor) in panels.iter().zip(&maps[2..]) {
+            panel.load(tensor, [first as u32, head, piece.batch], filled);
         }
-        let index = |column| dropout.index([piece.batch; 2], head, first + column as i32, tile as i32);
-        give_flags(&mut flags, [queries, ROWS], |flags| flags.fill::<true>(dropout, producer, index));
+        // A producer has no register for the batch's offset, were that worked out ahead of the loop.
+        let matrix = thread::opaque(piece.batch) * args.problem.heads + head;
+        let statistics = args.statistics.at(matrix, first - mask.queries);
+        tma::load_bytes(statistics, panels[1].end(), InColumns::bytes(queries), filled);
     }
 }
 
-fn consume<T: Half, const P: usize, const S: usize, const N: usize, const R: usize>(
+fn consume<T: Half, const P: usize, const S: usize, const N: usize, const DROPS: bool>(
     Mapped { maps, args }: &Args,
-    consumer: &mut Consumer<R>,
+    consumer: &mut Consumer,
     piece: Piece,
 ) {
-    let (own_row, Consumer { rings, ping_pong, .. }) = (first_row(consumer), &mut *consumer);
-    let (kept, mut flags, swept) = each_ring(rings);
+    let (own_row, Consumer { rings: [kept, swept], ping_pong, .. }) = (first_row(consumer), &mut *consumer);
     let (problem, queries) = (&args.problem, N as u32 * PATCH_COLUMNS);
     let panels = |stage: Stage| Panel::<T, P, S>::several::<2>(stage.buffer(), queries);
     let (mask, tile) = (problem.mask(piece.batch, false).uniform(), piece.rank * ROWS);
@@ -82,14 +71,18 @@ fn consume<T: Half, const P: usize, const S: usize, const N: usize, const R: usi
     let own = |index: usize| {
         Panel::<T, P, S>::several::<2>(keys.buffer().offset(thread::opaque(slab) * ROW_BYTES), ROWS)[index]
     };
+    let flags_of = |member, first| {
+        let (head, dropout) = (piece.head * problem.group.divisor + member, &problem.dropout);
+        let index = |column| dropout.index([piece.batch; 2], head, first + column as i32, top as i32);
+        if DROPS { dropout.flags_by_columns(index) } else { ByColumns::default() }
+    };
     // The rest of a step, once its scores are under way. It gives the weights, and the scores' gradients.
-    let mut differentiate = |mut weights: Strip<N>, stage, step, ping_pong: &PingPong| {
+    let differentiate = |mut weights: Strip<N>, flags: ByColumns<N>, stage, first, ping_pong: &PingPong| {
         let [_, dy] = panels(stage);
         let (mut gradients, statistics) = (dy.start_dot_with(own(1)), InColumns(dy.end()));
         ping_pong.pass();
         wgmma::wait::<1>();
         wgmma::pin(weights.as_flattened_mut());
-        let first = sweep.first(problem.group.div_rem(step).0);
         statistics.weigh(
             &mut weights,
             problem.binary_scale,
@@ -99,7 +92,8 @@ fn consume<T: Half, const P: usize, const S: usize, const N: usize, const R: usi
         wgmma::pin(weights.as_flattened_mut());
         wgmma::finish(gradients.as_flattened_mut());
         let mut rounded = strip::pack::<T, N>(&weights);
-        if let Some(kept) = take_flags(&mut flags, [queries, ROWS], |flags| flags.of_keys::<N>(own_row)) {
+        if DROPS {
+            let kept = flags.kept();
             kept.zero_dropped_pairs(&mut rounded);
             kept.zero_dropped(&mut gradients);
         }
@@ -110,6 +104,11 @@ fn consume<T: Half, const P: usize, const S: usize, const N: usize, const R: usi
         dy.start_weighing(dv, weights);
         q.start_weighing(dk, gradients);
     };
+    // Each lane has read its statistics on its own.
+    let release = |ring: &Ring, stage| {
+        warp::sync_warp();
+        ring.release(stage);
+    };
 
     let (mut sums, mut headroom) = ([[[0.0; _]; P]; 2], Headroom::<T>::new(problem.scale));
     if steps == 0 {
@@ -118,8 +117,10 @@ fn consume<T: Half, const P: usize, const S: usize, const N: usize, const R: usi
         let (mut stage, mut factors) = (keys, [[[0; _]; N]; 2]);
         sums.iter_mut().for_each(|sums| wgmma::pin(strip::leading::<P, S>(sums)));
         for step in 0..steps {
+            let (place, member) = problem.group.div_rem(step);
+            let first = sweep.first(place);
             // A first step of its own would make the driver take half as long again to compile the kernel.
-            let (next, follows) = (swept.wait(), thread::opaque(step) > 0);
+            let (flags, next, follows) = (flags_of(member, first), swept.wait(), thread::opaque(step) > 0);
             ping_pong.take();
             if follows {
                 start_summing(&mut sums, &factors, stage);
@@ -128,9 +129,9 @@ fn consume<T: Half, const P: usize, const S: usize, const N: usize, const R: usi
             // The next product needs the registers of the old factors.
             wgmma::wait::<1>();
             if follows {
-                swept.release_by_lanes(stage);
+                release(swept, stage);
             }
-            let (mut weights, unrounded) = differentiate(scores, next, step, ping_pong);
+            let (mut weights, unrounded) = differentiate(scores, flags, next, first, ping_pong);
             wgmma::pin(weights.as_flattened_mut());
             (stage, factors) =
                 (next, [weights, headroom.round_between_products::<N, P, S>(unrounded, &mut sums[0])]);
@@ -139,7 +140,7 @@ fn consume<T: Half, const P: usize, const S: usize, const N: usize, const R: usi
         start_summing(&mut sums, &factors, stage);
         wgmma::wait::<0>();
         sums.iter_mut().for_each(|sums| wgmma::pin(strip::leading::<P, S>(sums)));
-        swept.release_by_lanes(stage);
+        release(swept, stage);
     }
 
     let rows = Rows::new(piece.batch, piece.head, top, problem.keys.positions, |key| mask.has_key(key));
@@ -147,9 +148,9 @@ fn consume<T: Half, const P: usize, const S: usize, const N: usize, const R: usi
     let mut finish = |target: &Target, tensor, sums: &mut Strip<P>, scales| {
         if target.heads.is_present() {
             target.complete::<T, P, S>(sums, scales, &rows, problem.width);
-            store::<T, P, R>(consumer, sums, tensor, [top, piece.head, piece.batch]);
+            store::<T, P>(consumer, sums, tensor, [top, piece.head, piece.batch]);
         }
     };
     finish(&args.dk, dk, dk_sums, headroom.scales(problem.scale));
-    finish(&args.dv, dv, dv_sums, [if R == DROPPING { problem.dropout.scale } else { 1.0 }; 2]);
+    finish(&args.dv, dv, dv_sums, [if DROPS { problem.dropout.scale } else { 1.0 }; 2]);
 }

@@ -2,7 +2,7 @@
 //! and its tensor maps are ragged, so that a piece can end at a length.
 
 use super::forward::consume;
-use super::{Loads, Mapped, PLAIN, ROWS, SLOTS, panel_bytes};
+use super::{Loads, Mapped, ROWS, Rings, SLOTS, panel_bytes};
 use crate::attention::Half;
 use crate::attention::mask::Sweep;
 use crate::attention::operands::Forward;
@@ -10,7 +10,7 @@ use crate::attention::order::deal;
 use crate::attention::problem::{NOWHERE, Task};
 use warpsmith_blocks::tile::ragged::Steps;
 use warpsmith_blocks::tile::specialized::Block;
-use warpsmith_blocks::tile::{PATCH_COLUMNS, PATCH_ROWS, Panel, ROW_BYTES, Ring, Stages};
+use warpsmith_blocks::tile::{PATCH_COLUMNS, PATCH_ROWS, Panel, ROW_BYTES, Stages};
 use warpsmith_simt::{thread, tma, warp};
 
 /// One thread could not look up and load all the pages of a tile in time, so each has a part.
@@ -37,7 +37,8 @@ pub(in crate::attention) fn forward<T: Half, const P: usize, const S: usize, con
     Mapped { maps, args }: &Mapped<Args, 4>,
 ) {
     let (maps, cut) = (tma::in_arguments(maps), &args.forward.cut);
-    let [kept, swept] = Loads::forward(P, N as u32 * PATCH_COLUMNS).rings();
+    let [kept, swept] =
+        Loads { patches: P, kept: 1, stage_bytes: panel_bytes(N as u32 * PATCH_COLUMNS, P) }.rings();
     let share = || {
         thread::wait_for_previous_kernel();
         let (turns, worker) = (cut.capacity * cut.heads.divisor, thread::block_idx_x());
@@ -55,7 +56,7 @@ pub(in crate::attention) fn forward<T: Half, const P: usize, const S: usize, con
             let place = |top| {
                 args.steps[2].place([origin, task.head, top], positions as i32 - top as i32, PATCH_ROWS)
             };
-            consume::<T, P, S, N, PLAIN, true>(&args.forward, consumer, &task, &maps[3], place);
+            consume::<T, P, S, N, true, false>(&args.forward, consumer, &task, &maps[3], place);
         },
     );
 }
@@ -64,7 +65,7 @@ fn produce<T: Half, const P: usize, const S: usize, const N: usize>(
     [q, k, v, _]: &[tma::TensorMap; 4],
     Args { forward: Forward { problem, .. }, steps, piece }: &Args,
     producer: u32,
-    [kept, swept]: &mut [Ring; PLAIN],
+    [kept, swept]: &mut Rings,
     task: &Task,
 ) {
     let (mask, tile, keys) =

@@ -113,7 +113,7 @@ fn query_pass<T: Half, const P: usize, const S: usize, const PLANNED: bool>(
         let ([k, v], first) = (pair::<T, P, S>(stage), sweep.first(step));
         let flags = if_dropping::<PLANNED, _>(args, |dropout| {
             let task = current();
-            dropout.flags_by_rows(
+            dropout.flags_by_rows::<1>(
                 strip::rows(top).each(|row| dropout.index(task.origins, task.head, row as i32, first)),
             )
         });
@@ -197,7 +197,7 @@ fn key_pass<T: Half, const P: usize, const S: usize, const PLANNED: bool>(
             (pair::<T, P, S>(stage), InColumns(statistics(stage).cast()), first_of(step));
         let flags = if_dropping::<PLANNED, _>(args, |dropout| {
             let task = &current();
-            dropout.flags_by_columns(|column| {
+            dropout.flags_by_columns::<1>(|column| {
                 dropout.index(task.origins, head_of(task, step), first + column as i32, top as i32)
             })
         });

@@ -99,7 +99,7 @@ impl<'a, const PLANNED: bool> Queries<'a, PLANNED> {
     }
 
     /// The flags of the first strip's weights for the keys from `first` on, if any are dropped. A cache of FP8 is for serving.
-    pub fn flags<E>(&self, first: i32) -> Option<ByRows> {
+    pub fn flags<E>(&self, first: i32) -> Option<ByRows<1>> {
         let dropout = &self.args.problem.dropout;
         if !(PLANNED && size_of::<E>() == 2 && dropout.is_applied) {
             return None;

@@ -45,9 +45,9 @@ impl Rule {
         words.at(index).map(|word| (word >= self.threshold) & !self.drops_all)
     }
 
-    /// Shows `visit` each of so many `runs` of 16 elements from `index` on, from the last one back: its number, and a bit for
-    /// each element that is kept. If `p` is 1 one in 2^32 has its bit, and its scale is 0. A whole warp calls it.
-    pub fn for_each_run(&self, words: &Words, index: usize, runs: u32, mut visit: impl FnMut(u32, u16)) {
+    /// Shows `visit` each of so many `runs` of 16 elements from `index` on, from the last one back: a bit for each element that
+    /// is kept. If `p` is 1 one in 2^32 has its bit, and its scale is 0. A whole warp calls it.
+    pub fn for_each_run(&self, words: &Words, index: usize, runs: u32, mut visit: impl FnMut(u16)) {
         // Adding to this float sets bits of its fraction, with a pipe that Philox leaves idle.
         const NO_BITS: f32 = (1 << 23) as f32;
         let skipped = words.place_in_sixteen(index);
@@ -60,7 +60,7 @@ impl Rule {
             }
             bits = permute(flags.to_bits(), bits, 0x5410);
             if run < runs {
-                visit(run, (bits >> skipped) as u16);
+                visit((bits >> skipped) as u16);
             }
         }
     }

@@ -12,7 +12,7 @@ pub struct Stages {
     pub bytes: u32,
     /// How many there are if there is room, up to [`Ring::MOST_STAGES`].
     pub most: u32,
-    /// The threads of a block that fill each, each from a warp of its own: 1 to 4.
+    /// The threads of a block that fill each: 1 to 4.
     pub producers: u32,
     /// The warps of a block that read each.
     pub readers: u32,
@@ -85,15 +85,6 @@ impl Ring {
         (stage.buffer, self.filled(stage.index))
     }
 
-    /// Waits until the next buffer is free, and has each lane `write` its part. The ring's producers are warps.
-    pub fn fill_by_lanes(&mut self, write: impl FnOnce(Shared<u8>)) {
-        let stage = self.advance();
-        self.emptied(stage.index).wait(stage.parity ^ 1);
-        write(stage.buffer);
-        warp::sync_warp();
-        self.filled(stage.index).arrive_as_warp();
-    }
-
     /// A producer's last call. It keeps the block alive while others may still release stages to it.
     pub(super) fn drain(&mut self) {
         if self.stages.multicast && cluster::size() > 1 {
@@ -134,12 +125,6 @@ impl Ring {
             parity: self.parity,
             buffer: self.buffers.at(self.index * self.stages.pitch()),
         }
-    }
-
-    /// [`release`](Self::release), where each lane has read on its own.
-    pub fn release_by_lanes(&self, stage: Stage) {
-        warp::sync_warp();
-        self.release(stage);
     }
 
     /// Tells all who fill `stage` that this warp has read it.

@@ -40,7 +40,6 @@ pub struct Block<const RINGS: usize> {
     slots: u32,
     streams_results: bool,
     producer_registers: u32,
-    all_produce: bool,
 }
 
 /// One of the warps that multiply.
@@ -71,7 +70,6 @@ impl<const RINGS: usize> Block<RINGS> {
             slots,
             streams_results: false,
             producer_registers: 24,
-            all_produce: false,
         }
     }
 
@@ -83,11 +81,6 @@ impl<const RINGS: usize> Block<RINGS> {
     /// Gives the producers 24, 40 or 56 registers, which leaves the consumers 240, 232 or 224.
     pub fn with_producer_registers(self, producer_registers: u32) -> Self {
         Self { producer_registers, ..self }
-    }
-
-    /// Whether every thread of the first warpgroup is a producer, for stages that are computed. None may be multicast.
-    pub fn with_all_producing(self, all_produce: bool) -> Self {
-        Self { all_produce, ..self }
     }
 
     /// Has each piece of the block's `share` `produce`d by each producer, which is told its index, and `consume`d by
@@ -132,9 +125,7 @@ impl<const RINGS: usize> Block<RINGS> {
                     rings.iter_mut().for_each(Ring::drain);
                 }
             };
-            if self.all_produce {
-                produce_share(thread::thread_idx_x());
-            } else if warp < self.producers && warp::elect() {
+            if warp < self.producers && warp::elect() {
                 // One body for all would spill.
                 if warp == 0 {
                     produce_share(0)
