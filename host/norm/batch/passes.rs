@@ -78,10 +78,11 @@ impl Passes {
         self.cut.len.div_ceil(self.cut.part_len)
     }
 
-    /// Leaves the two sums of each part.
+    /// Leaves the sums of each part.
     pub fn sum(&mut self, call: &mut Call, family: &Family<Cut, Width>) -> Result<()> {
         self.cut.parts = self.parts();
-        self.cut.partials = call.scratch(DType::F64, &[self.cut.channels, self.cut.parts, 2])?.pointer();
+        self.cut.partials =
+            call.scratch(DType::F64, &[self.cut.channels, self.cut.parts, batch::MOST_SUMS])?.pointer();
         self.launch(call, family, batch::shared_bytes(self.width.lanes(self.dtype.on_device())))
     }
 

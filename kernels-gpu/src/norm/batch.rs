@@ -24,12 +24,14 @@ pub const THREADS: u32 = ITEMS * WARP_SIZE;
 pub const TURN: usize = OCTET * WARP_SIZE as usize;
 /// The numbers that the last launch has for each channel.
 pub const STEPS: usize = 4;
+/// Those that a part has room for.
+pub const MOST_SUMS: usize = 3;
 const BOUNDS: Bounds = Bounds::new(Arch::Sm80, THREADS, 2);
 const PITCH: u32 = THREADS + ITEMS;
 
 /// Shared memory for the sums of threads with so many channels.
 pub const fn shared_bytes(lanes: usize) -> u32 {
-    2 * lanes as u32 * PITCH * size_of::<f64>() as u32
+    (MOST_SUMS * lanes) as u32 * PITCH * size_of::<f64>() as u32
 }
 
 /// An operand as `[N, C, L]`. In a packed kernel, the samples merge with the places, and the channels are adjacent.
@@ -62,8 +64,8 @@ pub struct Cut {
     pub part_len: usize,
     /// The parts of a channel.
     pub parts: usize,
-    /// The two sums of each, by channel and part.
-    pub partials: Global<[f64; 2]>,
+    /// The [`MOST_SUMS`] of each, by channel and part.
+    pub partials: Global<f64>,
     /// [`STEPS`] numbers for each channel, in the type that the kernels compute in.
     pub steps: Global<u8>,
     /// The saved means, for the backward pass.
@@ -134,19 +136,19 @@ impl<'a, const V: usize> Worker<'a, V> {
         (0..OCTET).for_each(|i| next().cast().store_if(i < left, octet[i]));
     }
 
-    /// Adds up the `own` pairs of each item's threads.
-    fn store_partials(&self, own: [[f64; 2]; V]) {
+    /// Adds up the `own` sums of each item's threads.
+    fn store_partials<const S: usize>(&self, own: [[f64; S]; V]) {
         let cell = |index: u32, [item, member]: [u32; 2]| {
             Shared::<f64>::base().offset(index * PITCH + member * ITEMS + item)
         };
         (0..).zip(own.as_flattened()).for_each(|(index, &sum)| cell(index, Self::seat()).store(sum));
         thread::sync_threads();
-        in_turns(0..2 * V as u32 * ITEMS, |turn| {
+        in_turns(0..(S * V) as u32 * ITEMS, |turn| {
             let (index, item) = (turn / ITEMS, turn % ITEMS);
             let total: f64 = (0..WARP_SIZE).map(|member| cell(index, [item, member]).load()).sum();
             let Self { cut, channel, part, .. } = Self::new(self.cut, thread::block_idx_x(), [item, 0]);
-            let pair = cut.partials.offset((channel + index as usize / 2) * cut.parts + part);
-            pair.cast().offset(index as usize % 2).store_if(part < cut.parts, total);
+            let sums = cut.partials.offset(((channel + index as usize / S) * cut.parts + part) * MOST_SUMS);
+            sums.offset(index as usize % S).store_if(part < cut.parts, total);
         });
     }
 }
@@ -183,21 +185,22 @@ fn moments<T: Float, const V: usize>(cut: &Cut) {
 
 fn sums<T: Float, const V: usize>(cut: &Cut) {
     let worker = Worker::<V>::new(cut, thread::block_idx_x(), Worker::<V>::seat());
-    let mean = || -> [T::Real; V] { from_fn(|lane| cut.mean.cast().offset(worker.channel + lane).load()) };
+    let mean: [T::Real; V] = from_fn(|lane| cut.mean.cast().offset(worker.channel + lane).load());
     // Distances from the mean itself would all lose the same low bits, and so add up to an error.
-    let near = T::widen(T::round(mean()));
-    let [mut total, mut along] = [[T::Real::ZERO; V]; 2];
+    let near = T::widen(T::round(mean));
+    let [mut total, mut along, mut distance] = [[T::Real::ZERO; V]; 3];
     worker.for_each_octet(|first, left| {
         let [x, dy] = [0, 1].map(|operand| worker.load::<T>(operand, first, left));
         // Past the end, `dy` is 0.
-        for (x, dy) in (0..OCTET).map(|i| (T::widen(x[i]), T::widen(dy[i]))) {
+        for (i, x, dy) in (0..OCTET).map(|i| (i, T::widen(x[i]), T::widen(dy[i]))) {
+            if i < left {
+                distance = from_fn(|lane| distance[lane] + (x[lane] - near[lane]));
+            }
             total = from_fn(|lane| total[lane] + dy[lane]);
             along = from_fn(|lane| dy[lane].fma(x[lane] - near[lane], along[lane]));
         }
     });
-    let (mean, total) = (mean(), total.each(Real::to_f64));
-    let shift = |lane: usize| near[lane].to_f64() - mean[lane].to_f64();
-    worker.store_partials(from_fn(|lane| [total[lane], shift(lane).fma(total[lane], along[lane].to_f64())]));
+    worker.store_partials(from_fn(|lane| [total[lane], along[lane], distance[lane]].each(Real::to_f64)));
 }
 
 /// `(x - a) b + c`, and in the backward pass `dy d` besides.
@@ -260,10 +263,11 @@ fn merge<T: Float>(args: &MergeArgs, is_backward: bool) {
     if channel >= cut.channels {
         return;
     }
-    let (mut totals, mut part) = ([0.0; 2], warp::lane_id_x() as usize);
+    let (mut totals, mut part) = ([0.0; MOST_SUMS], warp::lane_id_x() as usize);
     while part < cut.parts {
-        let pair = cut.partials.offset(channel * cut.parts + part).load();
-        (totals, part) = (from_fn(|i| totals[i] + pair[i]), part + WARP_SIZE as usize);
+        let sums = cut.partials.offset((channel * cut.parts + part) * MOST_SUMS);
+        totals = from_fn(|i| if i < 2 || is_backward { totals[i] + sums.offset(i).load() } else { 0.0 });
+        part += WARP_SIZE as usize;
     }
     let totals = totals.each(|total| over_warp(total, |a, b| a + b));
     if warp::lane_id_x() > 0 {
@@ -277,6 +281,12 @@ fn merge<T: Float>(args: &MergeArgs, is_backward: bool) {
     );
     let (steps, outputs) = if is_backward {
         let [mean, rstd] = saved.each(|at| at.load().to_f64());
+        // The batch's mean is measured again, as the sum of `dy` would multiply the saved one's rounding.
+        let shift = match args.is_training {
+            true => totals[2] / len,
+            false => mean - T::widen(T::round([real(mean)]))[0].to_f64(),
+        };
+        let totals = [totals[0], shift.fma(-totals[0], totals[1])];
         let [total, along] = totals.each(|total| if args.is_training { total / len } else { 0.0 });
         let factor = weight * rstd;
         (
@@ -319,7 +329,7 @@ kernels! {
         body: moments::<T, { VARIANT.lanes(T::TYPE) }>,
     }
 
-    /// Each part's sums of `dy` and of `dy (x - mean)`.
+    /// Each part's sums of `dy`, `dy d` and `d`, where `d` is the distance from the mean as the type of `x` has it.
     SUMS = "batch_norm_sums": Family<Cut, Width> {
         types: [f16, bf16, f32, f64],
         variants: [packed = Width::Packed, single = Width::Single],
