@@ -33,7 +33,8 @@ kernels! {
     HOPPER = "matmul_quantized_hopper": Family<hopper::Args, hopper::Variant> {
         types: [f16, bf16],
         variants: [
-            int4_rows32 = (Int4, 32), int4_rows64 = (Int4, 64), int4_rows128 = (Int4, 128), int4_rows256 = (Int4, 256),
+            int4_rows32 = (Int4, 32), int4_rows64 = (Int4, 64), int4_rows96 = (Int4, 96), int4_rows128 = (Int4, 128),
+            int4_rows160 = (Int4, 160), int4_rows192 = (Int4, 192), int4_rows256 = (Int4, 256),
             int8_rows32 = (Int8, 32), int8_rows128 = (Int8, 128),
             fp8_rows32 = (E4m3, 32), fp8_rows128 = (E4m3, 128),
         ],

@@ -95,8 +95,8 @@ pub fn multiply<T: Factor, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool>(
     }
 }
 
-/// As [`multiply`], for 16-bit factors and 32, 48, 64, 80, 96, 128 or 256 columns, with the warp's rows of `A` in registers as
-/// [`mma::multiply`](crate::mma::multiply) takes them. The product reads those until it is waited for.
+/// As [`multiply`], for 16-bit factors and 32, 48, 64, 80, 96, 128, 160, 192 or 256 columns, with the warp's rows of `A` in
+/// registers as [`mma::multiply`](crate::mma::multiply) takes them. The product reads those until it is waited for.
 #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
 pub fn multiply_held<T: Factor, const B_TRANSPOSED: bool>(
     sums: &mut [f32],
@@ -146,13 +146,22 @@ pub fn multiply_held<T: Factor, const B_TRANSPOSED: bool>(
                     1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31 32
                     33 34 35 36 37 38 39 40 41 42 43 44 45 46 47 48 49 50 51 52 53 54 55 56 57 58 59 60 61
                     62 63),
+                80 => wgmma!(".m64n160"
+                    1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31 32
+                    33 34 35 36 37 38 39 40 41 42 43 44 45 46 47 48 49 50 51 52 53 54 55 56 57 58 59 60 61
+                    62 63 64 65 66 67 68 69 70 71 72 73 74 75 76 77 78 79),
+                96 => wgmma!(".m64n192"
+                    1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31 32
+                    33 34 35 36 37 38 39 40 41 42 43 44 45 46 47 48 49 50 51 52 53 54 55 56 57 58 59 60 61
+                    62 63 64 65 66 67 68 69 70 71 72 73 74 75 76 77 78 79 80 81 82 83 84 85 86 87 88 89 90
+                    91 92 93 94 95),
                 128 => wgmma!(".m64n256"
                     1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31 32
                     33 34 35 36 37 38 39 40 41 42 43 44 45 46 47 48 49 50 51 52 53 54 55 56 57 58 59 60 61
                     62 63 64 65 66 67 68 69 70 71 72 73 74 75 76 77 78 79 80 81 82 83 84 85 86 87 88 89 90
                     91 92 93 94 95 96 97 98 99 100 101 102 103 104 105 106 107 108 109 110 111 112 113 114
                     115 116 117 118 119 120 121 122 123 124 125 126 127),
-                _ => panic!("a product of registers is 32, 48, 64, 80, 96, 128 or 256 columns wide"),
+                _ => panic!("a product of registers is 32, 48, 64, 80, 96, 128, 160, 192 or 256 columns wide"),
             }
         },
         cpu: cpu::wgmma::multiply(T::FORMAT, sums, Left::Held(a), (b.0, B_TRANSPOSED), accumulate),

@@ -305,7 +305,7 @@ fn fp8<T>(placed: PlacedFp8) -> (Factor<T>, Array) {
 /// Ragged sizes that reach every tile, from the least work up.
 pub fn sizes_for_each_tile() -> Vec<[usize; 3]> {
     let (rows, columns) = (
-        [3, 7, 13, 27, 56, 120, 248, 504, 1016, 2040, 4088],
+        [3, 7, 13, 27, 56, 88, 120, 152, 184, 248, 504, 632, 1016, 2040, 4088],
         [56, 120, 184, 248, 376, 504, 760, 1016, 1528, 2040, 3064, 4088],
     );
     let results = rows.iter().flat_map(|&m| columns.map(|n| (m, n)));

@@ -121,7 +121,7 @@ pub(crate) fn multiply(format: Format, sums: &mut [f32], a: Left, b: (u64, bool)
     let (len, mut operands) = (sums.len(), ((a, b), [0.0; MOST_SUMS]));
     let exists = match a {
         Left::Shared(..) => matches!(len, 32 | 64 | 96 | MOST_SUMS),
-        Left::Held(_) => matches!(len, 16 | 24 | 32 | 40 | 48 | 64 | MOST_SUMS),
+        Left::Held(_) => matches!(len, 16 | 24 | 32 | 40 | 48 | 64 | 80 | 96 | MOST_SUMS),
     };
     assert!(exists, "there is no such product of {} columns", 2 * len);
     warp_collective("wgmma", &mut operands, |lanes| {

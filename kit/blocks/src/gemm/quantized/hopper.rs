@@ -17,7 +17,7 @@ use warpsmith_simt::{thread, warp, wgmma};
 /// The columns of a tile.
 pub const COLUMNS: u32 = PANEL_CELLS * CELL_LINES;
 
-/// A kernel's code, and the rows of its tiles: 32, 64, 128 or, for 4 bits, 256.
+/// A kernel's code, and the rows of its tiles: a multiple of 32 up to 192 or, for 4 bits, 256.
 pub type Variant = (Code, u32);
 
 /// The kernel's arguments.
