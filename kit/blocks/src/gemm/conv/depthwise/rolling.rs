@@ -43,12 +43,17 @@ impl Form {
 
     /// The launch bounds.
     pub const fn bounds(self) -> Bounds {
-        Bounds::new(Arch::Sm80, THREADS, if self.taps <= 5 { 3 } else { 2 })
+        let blocks = match (self.taps, self.stride) {
+            (..=5, 1) => 4,
+            (..=5, _) => 3,
+            _ => 2,
+        };
+        Bounds::new(Arch::Sm80, THREADS, blocks)
     }
 
     /// Those of the weight's gradient.
     pub const fn gradient_bounds(self) -> Bounds {
-        if self.stride > 1 { Bounds::new(Arch::Sm80, THREADS, 2) } else { self.bounds() }
+        Bounds::new(Arch::Sm80, THREADS, if self.taps <= 5 && self.stride == 1 { 3 } else { 2 })
     }
 
     /// Its shared memory.
@@ -201,14 +206,18 @@ impl<T: Plain, const V: usize> Band<T, V> {
         let row = |step: u32, row: usize| self.top[0].wrapping_add(step * form.stride as u32 + row as u32);
         let count = |row| if row < form.stride { form.pixels_across() } else { 0 };
         let load = |step| from_fn(|i| self.pixels.load(row(step, i), step < steps, count(i)));
+        let (halo, own) = (((form.taps - 1) / form.spread / 2) as u32, (STRIP / form.spread) as u32);
+        // With a stride, enough bytes are under way without it.
+        let prefetch = |step| {
+            if form.stride == 1 {
+                self.pixels.prefetch(row(step, 0), step < steps, halo..halo + own)
+            }
+        };
         let mut next = load(0);
+        (1..STEPS_AHEAD).for_each(prefetch);
         for step in 0..steps {
             let pixels = replace(&mut next, load(step + 1));
-            // With a stride, enough bytes are under way without it.
-            if form.stride == 1 {
-                let (ahead, halo) = (step + STEPS_AHEAD, ((form.taps - 1) / form.spread / 2) as u32);
-                self.pixels.prefetch(row(ahead, 0), ahead < steps, halo..halo + (STRIP / form.spread) as u32);
-            }
+            prefetch(step + STEPS_AHEAD);
             visit((step * form.spread as u32).wrapping_sub(form.open_rows() as u32 - 1), &pixels);
         }
     }
@@ -253,8 +262,8 @@ pub fn convolve<T: Float<Real = f32>, const V: usize, const K: usize, const N: u
         form.for_each_term(pixels, |[down, across], [open, window], pixel| {
             sums[open][window] = from_fn(|i| pixel[i].fma(weights[down][across][i], sums[open][window][i]));
         });
-        for open in 0..form.spread {
-            let (row, ended) = (oldest.wrapping_add(open as u32), sums[open].as_flattened());
+        for (open, ended) in (0..).zip(&sums[..form.spread]) {
+            let (row, ended) = (oldest.wrapping_add(open), ended.as_flattened());
             let values = args.activation.apply::<f32, N>(from_fn(|i| ended[i]), true);
             let result = band.results.row(band.top[1].wrapping_add(row), row < band.rows);
             for window in 0..STRIP {
@@ -291,15 +300,13 @@ pub fn weight_gradient<T: Float<Real = f32>, const V: usize, const K: usize>(
         let (band, newest) =
             (Band::<T, V>::new(&args.bands, form, [image, band, strip, channel]), form.open_rows() - 1);
         let load = |row| band.results.load::<STRIP>(band.top[1] + row, row < band.rows, STRIP);
+        let prefetch = |row| band.results.prefetch(band.top[1] + row, row < band.rows, 0..STRIP as u32);
+        (1..STEPS_AHEAD).for_each(prefetch);
         let (mut dy, mut next) = ([[[0.0; V]; STRIP]; K], load(0));
         band.roll(|oldest, pixels| {
             let row = oldest.wrapping_add(newest as u32);
             let begun = replace(&mut next, load(row + 1)).each(T::widen);
-            band.results.prefetch(
-                band.top[1] + row + STEPS_AHEAD,
-                row + STEPS_AHEAD < band.rows,
-                0..STRIP as u32,
-            );
+            prefetch(row + STEPS_AHEAD);
             dy = from_fn(|open| if open < newest { dy[open + 1] } else { begun });
             form.for_each_term(pixels, |[down, across], [open, window], pixel| {
                 sums[down][across] = from_fn(|i| pixel[i].fma(dy[open][window][i], sums[down][across][i]));
