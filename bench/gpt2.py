@@ -26,6 +26,8 @@ PEERS = {"none": [], **{peer: [peer] for peer in EVERY_PEER}, "all": EVERY_PEER}
 FIRST_TIMED_STEP = 10
 LONGEST_COLD_START = 10.0
 LOSS_TOLERANCE = 0.02
+# Beside the fastest peer.
+LEAST_SPEED, MOST_MEMORY = 1.3, 0.85
 
 
 @dataclass
@@ -124,8 +126,11 @@ def judge(results: dict[str, Result], peers: list[str]) -> bool:
     if sound:
         name, fastest = min(sound.items(), key=lambda peer: peer[1].seconds)
         speed = fastest.seconds / ours.seconds
-        targets[f"speed {speed:.3f} of {name}, the fastest peer"] = speed >= 1
-        targets[f"no more memory than {name}"] = ours.memory_bytes <= fastest.memory_bytes
+        targets[f"speed {speed:.3f} of {name}, the fastest peer, where {LEAST_SPEED} is the target"] = (
+            speed >= LEAST_SPEED
+        )
+        memory = ours.memory_bytes / fastest.memory_bytes
+        targets[f"{memory:.3f} of its memory, where {MOST_MEMORY} is"] = memory <= MOST_MEMORY
     print()
     for claim, holds in (targets | checks).items():
         print(f"{'yes' if holds else 'NO '}  {claim}")

@@ -27,12 +27,13 @@
 //!
 //! | kind | start from |
 //! |---|---|
-//! | norms | [`RmsNorm`], [`LayerNorm`], [`GroupNorm`], [`ResidualNorm`], [`EmbeddingNorm`] |
+//! | norms | [`RmsNorm`], [`LayerNorm`], [`GroupNorm`], [`BatchNorm`], [`ResidualNorm`], [`EmbeddingNorm`] |
 //! | products | [`matmul()`], [`Matmul`], [`GatedMatmul`], [`Attention`], [`Rope`] |
 //! | serving | [`Attention::page_table`], [`CacheWrite`], [`Sampler`], [`add_ids`] |
 //! | narrow weights | [`quantize_fp8`], [`Matmul::forward_fp8`], [`QuantizedWeight`], [`Attention::forward_fp8`] |
 //! | mixtures of experts | [`Router`], [`ExpertGroups`], [`GroupedMatmul`] |
-//! | softmax and losses | [`softmax()`], [`log_softmax`], [`MaskedSoftmax`], [`CrossEntropy`] |
+//! | images | [`Conv1d`], [`Conv2d`], [`MaxPool`], [`AvgPool`], [`Upsample`] |
+//! | softmax and losses | [`softmax()`], [`log_softmax`], [`MaskedSoftmax`], [`CrossEntropy`], [`LinearCrossEntropy`] |
 //! | elementwise | [`add`], [`mul`], [`gelu`], [`gated_silu`], [`cast()`], [`copy()`] |
 //! | reductions | [`sum`], [`mean`], [`max`], [`argmax`], [`top_k`], [`cumsum()`], [`GlobalNorm`] |
 //! | lookups and windows | [`embedding()`], [`write_rows`], [`im2col()`] |

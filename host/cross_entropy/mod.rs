@@ -4,7 +4,7 @@ mod batch;
 mod launch;
 mod linear;
 
-pub use linear::{LinearCrossEntropy, LinearGradients, LinearGradientsMut};
+pub use linear::LinearCrossEntropy;
 
 use crate::{Float, Gradient, Id, Input, Result, Stream, Tensor, View, ViewMut};
 use batch::Batch;

@@ -4,7 +4,7 @@ use super::{Formula, Shapes};
 use crate::{DType, Float, Input, Result, Stream, Tensor, View, ViewMut};
 use warpsmith_kernels::elementwise::short_pow::{MAX_EXPONENT, SHORT_POW};
 use warpsmith_kernels::elementwise::*;
-use warpsmith_runtime::kit::allocating;
+use warpsmith_runtime::kit::{Call, Operand, allocating};
 
 /// Adding it changes no number, where adding 0 would change -0.
 const NO_SHIFT: f64 = -0.0;
@@ -42,6 +42,13 @@ elementwise_ops! {
     /// others in f64, take a kernel that is several times longer.
     pow_scalar, pow_scalar_into(exponent) = power(T::DTYPE, exponent),
         example([2.0, -3.0]; 3.0) = [8.0, -27.0];
+}
+
+/// Adds a `term` to a gradient of its shape and type, for an op whose kernels cannot.
+pub(crate) fn add_to(call: &mut Call, gradient: &Operand, term: &Operand) -> Result<()> {
+    let mut sum = *gradient;
+    sum.accumulate = false;
+    Formula::of(&ADD).with(&[1.0]).launch(call, [&sum, term], [Some(&sum)])
 }
 
 fn power(dtype: DType, exponent: f64) -> Formula<1, 1> {

@@ -90,6 +90,8 @@ const TWO_CONSUMERS: f64 = 0.62;
 const LINE_TIME: f64 = 1.6;
 /// What the whole device takes over each line that ends within a tile.
 const SHORT_LINE_TIME: f64 = 0.08;
+/// The part of that which a convolution does not hide, for each multiprocessor.
+const EXPOSED_SHORT_LINE_TIME: f64 = 6.5;
 /// How much more a line costs if it starts in the middle of a sector.
 const MISALIGNED: f64 = 2.1;
 const CACHE_RATE: f64 = 50.0;
@@ -102,6 +104,12 @@ const FOLD_TIME_A_SPLIT: f64 = 65.0;
 /// The time of the launch that folds so many `splits`, where each of the `multiprocessors` gets its share of their `bytes`.
 pub fn fold_time(splits: usize, bytes: f64, multiprocessors: usize) -> f64 {
     LAUNCH_TIME + bytes / (FOLD_RATE * multiprocessors as f64) + FOLD_TIME_A_SPLIT * splits as f64
+}
+
+/// Whether to pad an operand with so many `launches`, which move so many `bytes`, to spare TMA so many short `lines`.
+pub fn padding_pays(lines: f64, launches: u32, bytes: usize, multiprocessors: u32) -> bool {
+    let gain = lines * EXPOSED_SHORT_LINE_TIME - bytes as f64 / MEMORY_RATE;
+    gain / f64::from(multiprocessors) > f64::from(launches) * LAUNCH_TIME
 }
 
 /// The time of things that overlap, though not fully.

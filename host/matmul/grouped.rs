@@ -3,11 +3,14 @@
 use super::groups::{Grouping, Groups};
 use super::problem::{Problem, as_batch, as_matrix};
 use super::shapes::{WeightShape, expect_16_bits};
-use super::{Activation, GatedMatmul, QuantizedWeight, launch, quantized, scaled};
-use crate::{Float, Fp8View, Gradient, Id, Result, Stream, Tensor, View, ViewMut};
+use super::{
+    Activation, GatedMatmul, LinearGradients, LinearGradientsMut, QuantizedWeight, launch, quantized, scaled,
+};
+use crate::elementwise::add_to;
+use crate::{Float, Fp8View, Id, Result, Stream, Tensor, View, ViewMut};
 use warpsmith_blocks::formula::Kind;
 use warpsmith_kernels::matmul::linear::ADDEND;
-use warpsmith_runtime::kit::{Call, Dims, RawGradient, RawView, allocating};
+use warpsmith_runtime::kit::{Call, Dims, Operand, RawView, allocating};
 
 const OP: &str = "grouped_matmul";
 const BACKWARD: &str = "grouped_matmul_backward";
@@ -141,54 +144,73 @@ impl<'a> GroupedMatmul<'a> {
         })
     }
 
-    /// The gradients of `a` and of `b`. The first is the [`forward`](Self::forward) of `dy` and `b.t()`. The second lies
-    /// in memory as a dense `[groups, k, n]`.
+    /// The gradients of `a` and of `b`, as `dx` and `dweight`. That of an empty group's weight is 0.
     pub fn backward<'x, T: Float>(
         &self,
         stream: &Stream,
         dy: impl Into<View<'x, T>>,
         a: impl Into<View<'x, T>>,
         b: impl Into<View<'x, T>>,
-    ) -> Result<(Tensor<T>, Tensor<T>)> {
-        let (dy, a, b) = (dy.into(), a.into(), b.into());
+    ) -> Result<LinearGradients<T>> {
+        let (a, b) = (a.into(), b.into());
         self.shape(BACKWARD, a.shape(), WeightShape::by_columns("b", b.shape()))?;
-        let db = allocating(stream, BACKWARD, b.shape(), |db| self.weight_gradient_into(stream, dy, a, db))?;
-        Ok((self.forward(stream, dy, b.t())?, db))
+        let (dx, dweight) = (stream.allocate(BACKWARD, a.shape())?, stream.allocate(BACKWARD, b.shape())?);
+        let mut gradients = LinearGradients { dx, dweight, dbias: None };
+        self.backward_into(stream, dy.into(), a, b, gradients.all()).map(|()| gradients)
     }
 
-    /// Writes the gradient of `b` into `db`, which may be f32. That of an empty group is 0.
-    pub fn weight_gradient_into<'x, T: Float, G: Float>(
+    /// Writes those that `gradients` asks for. There is no bias.
+    pub fn backward_into<'x, T: Float>(
         &self,
         stream: &Stream,
         dy: impl Into<View<'x, T>>,
         a: impl Into<View<'x, T>>,
-        db: impl Into<Gradient<'x, G>>,
+        b: impl Into<View<'x, T>>,
+        gradients: LinearGradientsMut<'_, T>,
     ) -> Result<()> {
-        self.weight_gradient(stream, dy.into().raw(), a.into().raw(), db.into().raw())
+        let (dy, a, b) = (dy.into().raw(), a.into().raw(), b.into().raw());
+        stream.call(BACKWARD, |call| {
+            let (dy, a, b) = (call.input("dy", dy)?, call.input("a", a)?, call.input("b", b)?);
+            let dx = call.optional_gradient("dx", gradients.dx)?;
+            let dweight = call.optional_gradient("dweight", gradients.dweight)?;
+            if gradients.dbias.is_some() {
+                return Err(call.invalid("dbias", "none, as there is no bias", "a gradient"));
+            }
+            let shape = self.shape(BACKWARD, &a.shape(), WeightShape::by_columns("b", &b.shape()))?;
+            call.expect_shape(&dy, &shape)?;
+            expect_16_bits(call, &a)?;
+            call.expect_shapes([dx.as_ref()], &a.shape())?;
+            call.expect_shapes([dweight.as_ref()], &b.shape())?;
+            dweight.iter().try_for_each(|dweight| call.expect_type_or_wider(dweight, a.dtype))?;
+            dweight
+                .map_or(Ok(()), |dweight| call.apart(|call| self.weight_gradient(call, dy, a, dweight)))?;
+            dx.map_or(Ok(()), |dx| self.input_gradient(call, dy, b, dx))
+        })
     }
 
-    fn weight_gradient(&self, stream: &Stream, dy: RawView, a: RawView, db: RawGradient) -> Result<()> {
-        stream.call(BACKWARD, |call| {
-            let (dy, a, db) = (call.input("dy", dy)?, call.input("a", a)?, call.gradient("db", db)?);
-            call.expect_shape(
-                &dy,
-                &self.shape(BACKWARD, &a.shape(), WeightShape::by_columns("db", &db.shape()))?,
-            )?;
-            expect_16_bits(call, &a)?;
-            call.expect_type_or_wider(&db, a.dtype)?;
-            let groups = Groups::of(call, Some(self.offsets), &a, Grouping::Sums)?;
-            if db.is_empty() {
-                return Ok(());
-            }
-            // The kernels write along rows, and the transposed product has the same sums.
-            let (factors, out) =
-                if db.layout.strides[1] == 1 { ([dy, a], db.layout.t()) } else { ([a, dy], db.layout) };
-            let ([a, b], out) =
-                (factors.map(|factor| as_matrix(factor.with(factor.layout.t()))), as_batch(db.with(out)));
-            let mut problem = Problem { groups: groups.as_ref(), ..Problem::new(a, b, out) };
-            problem.inputs[ADDEND] = db.accumulate.then_some((Kind::Rows, out));
-            launch::run(call, &problem, false)
-        })
+    fn input_gradient(&self, call: &mut Call, dy: Operand, b: Operand, dx: Operand) -> Result<()> {
+        // The kernels for groups of rows have no addend.
+        let out = if dx.accumulate { call.scratch(dx.dtype, &dx.shape())? } else { dx };
+        let plain = Problem::new(dy, as_batch(b), out);
+        call.apart(|call| {
+            self.run(call, plain, &dx.shape(), |call, problem| launch::run(call, problem, false))
+        })?;
+        if dx.accumulate { add_to(call, &dx, &out) } else { Ok(()) }
+    }
+
+    fn weight_gradient(&self, call: &mut Call, dy: Operand, a: Operand, db: Operand) -> Result<()> {
+        let groups = Groups::of(call, Some(self.offsets), &a, Grouping::Sums)?;
+        if db.is_empty() {
+            return Ok(());
+        }
+        // The kernels write along rows, and the transposed product has the same sums.
+        let (factors, out) =
+            if db.layout.strides[1] == 1 { ([dy, a], db.layout.t()) } else { ([a, dy], db.layout) };
+        let ([a, b], out) =
+            (factors.map(|factor| as_matrix(factor.with(factor.layout.t()))), as_batch(db.with(out)));
+        let mut problem = Problem { groups: groups.as_ref(), ..Problem::new(a, b, out) };
+        problem.inputs[ADDEND] = db.accumulate.then_some((Kind::Rows, out));
+        launch::run(call, &problem, false)
     }
 
     fn shape(&self, op: &'static str, a: &[usize], weight: WeightShape) -> Result<Dims> {

@@ -7,6 +7,7 @@ mod cost;
 mod factor;
 mod formula;
 mod gated;
+mod gradients;
 mod grouped;
 mod groups;
 mod kernels;
@@ -18,9 +19,10 @@ mod shapes;
 mod skinny;
 mod tiles;
 
-pub use conv::{Conv, Conv1d, Conv2d, ConvGradients, ConvGradientsMut};
+pub use conv::{Conv, Conv1d, Conv2d};
 pub use formula::matmul_map;
 pub use gated::GatedMatmul;
+pub use gradients::{LinearGradients, LinearGradientsMut};
 pub use grouped::GroupedMatmul;
 pub use quantized::{GptqZeros, IntFormat, PackedWeight, QuantizedWeight};
 

@@ -74,7 +74,7 @@ impl Problem<'_> {
             *input = input_matrix(call, input)?;
         }
         for output in [&mut self.out].into_iter().chain(&mut self.saved) {
-            *output = as_matrix(if rows_merge(output) { *output } else { call.staged(output, false)? });
+            *output = as_matrix(if output.rows_merge() { *output } else { call.staged(output, false)? });
         }
         Ok(())
     }
@@ -237,13 +237,9 @@ fn matrices(inputs: &mut [Option<(Kind, Operand)>]) -> impl Iterator<Item = &mut
     inputs.iter_mut().flatten().filter(|(kind, _)| *kind != Kind::Columns).map(|(_, operand)| operand)
 }
 
-fn rows_merge(operand: &Operand) -> bool {
-    operand.layout.merged_stride(0..operand.rank() - 1).is_some()
-}
-
 /// `input`, or a copy, as one matrix.
 pub fn input_matrix(call: &mut Call, input: &Operand) -> Result<Operand> {
-    Ok(as_matrix(if rows_merge(input) { *input } else { call.dense_copy(input)? }))
+    Ok(as_matrix(if input.rows_merge() { *input } else { call.dense_copy(input)? }))
 }
 
 /// An `operand` whose leading axes merge, as a simplified product's one matrix.

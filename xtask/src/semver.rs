@@ -18,8 +18,16 @@ use std::process::Command;
 const RELEASES: &[(&str, &[&str])] = &[("316dc0b6bcbf2ba17b7dd5c2828a0011a219e573", &["warpsmith-simt"])];
 
 /// A release promises those that it has.
-const PROMISED: [&str; 7] =
-    [LIBRARY, CANDLE, RUNTIME, "warpsmith-blocks", "warpsmith-simt", "warpsmith-build", "warpsmith-testing"];
+const PROMISED: [&str; 8] = [
+    LIBRARY,
+    CANDLE,
+    "warpsmith-nccl",
+    RUNTIME,
+    "warpsmith-blocks",
+    "warpsmith-simt",
+    "warpsmith-build",
+    "warpsmith-testing",
+];
 const LIBRARY: &str = "warpsmith";
 const RUNTIME: &str = "warpsmith-runtime";
 

@@ -4,9 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// Two ops take dropout's settings, and the fused loss is made of products.
-const SHARED_TYPES: [(&str, &str); 3] =
-    [("attention", "Dropout"), ("norm", "Dropout"), ("cross_entropy", "Matmul")];
+/// Two ops take dropout's settings, the fused loss is made of products, and a grouped product accumulates with `add`.
+const SHARED: [(&str, &str); 6] = [
+    ("attention", "Dropout"),
+    ("norm", "Dropout"),
+    ("cross_entropy", "Matmul"),
+    ("cross_entropy", "LinearGradients"),
+    ("cross_entropy", "LinearGradientsMut"),
+    ("matmul", "elementwise"),
+];
 
 fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
@@ -53,7 +59,7 @@ fn both_halves_of_an_op_have_one_name() {
 
 #[test]
 fn no_op_imports_another() {
-    let mut allowed = BTreeSet::from(SHARED_TYPES.map(|(op, name)| (op.to_owned(), name.to_owned())));
+    let mut allowed = BTreeSet::from(SHARED.map(|(op, name)| (op.to_owned(), name.to_owned())));
     for ops in ["host", "kernels-gpu/src"].map(ops) {
         for (op, code) in &ops {
             let imported = &named_after(code, "crate::") | &named_after(code, "warpsmith_kernels::");

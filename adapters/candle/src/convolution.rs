@@ -2,7 +2,7 @@
 
 use crate::bridge::{Float, Output, call, with_float};
 use candle_core::{Error, Result, Tensor};
-use warpsmith::{Conv, ConvGradientsMut};
+use warpsmith::{Conv, LinearGradientsMut};
 
 const OP: &str = "conv";
 
@@ -43,9 +43,9 @@ impl<const D: usize> Convolution<D> {
                 (call.input("dy", dy)?, call.input("x", &self.x)?, call.input("weight", &self.weight)?);
             let (mut dx, mut dweight) = (call.optional_output(&mut dx)?, call.optional_output(&mut dweight)?);
             let mut dbias = call.optional_output(&mut dbias)?;
-            let wanted = dx.iter_mut().fold(ConvGradientsMut::new(), ConvGradientsMut::dx);
-            let wanted = dweight.iter_mut().fold(wanted, ConvGradientsMut::dweight);
-            let wanted = dbias.iter_mut().fold(wanted, ConvGradientsMut::dbias);
+            let wanted = dx.iter_mut().fold(LinearGradientsMut::new(), LinearGradientsMut::dx);
+            let wanted = dweight.iter_mut().fold(wanted, LinearGradientsMut::dweight);
+            let wanted = dbias.iter_mut().fold(wanted, LinearGradientsMut::dbias);
             Ok(self.op.backward_into(call.stream, dy.view()?, x.view()?, weight.view()?, wanted)?)
         })?;
         Ok(Vec::from([dx, dweight, dbias].map(|gradient| gradient.map(Output::finish))))

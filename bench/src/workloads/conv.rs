@@ -5,7 +5,7 @@ use super::{CHANNELS_FIRST, Workload, workload};
 use crate::check::{Checker, Tolerance, dot, samples};
 use crate::data::Data;
 use anyhow::{Result, bail};
-use warpsmith::{Conv2d, ConvGradientsMut, Float, Tensor};
+use warpsmith::{Conv2d, Float, LinearGradientsMut, Tensor};
 
 #[derive(Clone, Copy)]
 pub struct Layer {
@@ -142,7 +142,7 @@ pub fn build<T: Float>(data: &mut Data, op: &str, shape: &[usize]) -> Result<Wor
         move |stream, (dy, read, gradient)| {
             let (read, unread) =
                 (read.permute(CHANNELS_FIRST)?, unread.broadcast(written)?.permute(CHANNELS_FIRST)?);
-            let (none, gradient) = (ConvGradientsMut::new(), gradient.view_mut().permute(CHANNELS_FIRST)?);
+            let (none, gradient) = (LinearGradientsMut::new(), gradient.view_mut().permute(CHANNELS_FIRST)?);
             let (x, weight, wanted) = if is_dx {
                 (unread, read, none.dx(gradient))
             } else {

@@ -6,9 +6,11 @@ use crate::{DType, Matmul, Result, Stream};
 use std::ops::Range;
 use warpsmith_runtime::kit::{Call, Layout, Operand, RawGradient, RawView};
 
-/// What the logits and the f32 sums may take together. It leaves 16 MiB of 1 GiB to vectors and to the products' own scratch.
+/// What the logits and the f32 sums may take together. It leaves 16 MiB of 1 GiB to vectors.
 const MOST_BYTES: usize = (1 << 30) - (16 << 20);
 const MOST_SUM_BYTES: usize = 256 << 20;
+/// The most partial sums that a product leaves if it splits k, which it does only to fill a few waves of tiles.
+const MOST_SPLIT_BYTES: usize = 96 << 20;
 /// With fewer rows, adding to the weight's gradient takes longer than multiplying. More gain nothing.
 const USUAL_ROWS: Range<usize> = 512..4096;
 /// Chunks are cut at whole tiles of a product, and their rows padded to whole lines of the cache.
@@ -80,15 +82,15 @@ impl Pass<'_> {
             }
 
             let rows = targets.len();
-            let x = if rows_merge(&x) { x } else { call.dense_copy(&x)? };
+            let x = if x.rows_merge() { x } else { call.dense_copy(&x)? };
             let dx =
-                dx.map(|dx| if rows_merge(&dx) { Ok(dx) } else { call.staged(&dx, false) }).transpose()?;
-            let sums = [dweight, dbias.map(|dbias| as_matrix(&dbias, 1))];
+                dx.map(|dx| if dx.rows_merge() { Ok(dx) } else { call.staged(&dx, false) }).transpose()?;
+            let sums = [dweight, dbias.map(|dbias| in_rows(&dbias, 1))];
             let layer = Layer {
-                x: as_matrix(&x, rows),
+                x: in_rows(&x, rows),
                 weight,
                 bias,
-                dx: dx.map(|dx| as_matrix(&dx, rows)),
+                dx: dx.map(|dx| in_rows(&dx, rows)),
                 sums,
                 alpha,
             };
@@ -106,8 +108,11 @@ impl Layer {
         });
         let sum_bytes: usize =
             self.sums.iter().flatten().filter(|sum| is_widened(sum)).map(|sum| 4 * sum.len()).sum();
-        let chunk = chunk_rows
-            .unwrap_or_else(|| usual_chunk(rows, (MOST_BYTES - sum_bytes) / (pitch * dtype.size()).max(1)));
+        let fitting =
+            |others: usize| usual_chunk(rows, (MOST_BYTES - others) / (pitch * dtype.size()).max(1));
+        let may_split = 2 * 4 * fitting(sum_bytes) * self.x.shape()[1] <= MOST_SPLIT_BYTES;
+        let chunk =
+            chunk_rows.unwrap_or_else(|| fitting(sum_bytes + if may_split { MOST_SPLIT_BYTES } else { 0 }));
         let logits = call.scratch(dtype, &[chunk.min(rows), pitch])?;
         let ones = self.sums[1].map(|_| call.ones(dtype, &[1, chunk.min(rows)])).transpose()?;
 
@@ -176,12 +181,8 @@ fn slice(operand: &Operand, axis: usize, part: Range<usize>) -> Result<Operand> 
     Ok(operand.with(operand.layout.slice(axis, part)?))
 }
 
-fn rows_merge(operand: &Operand) -> bool {
-    operand.layout.merged_stride(0..operand.rank() - 1).is_some()
-}
-
 /// An `operand` whose leading axes merge into so many `rows`.
-fn as_matrix(operand: &Operand, rows: usize) -> Operand {
+fn in_rows(operand: &Operand, rows: usize) -> Operand {
     let (layout, last) = (operand.layout, operand.rank() - 1);
     let strides = [layout.merged_stride(0..last).unwrap_or(0), layout.strides[last]];
     operand.with(Layout { shape: [rows, layout.shape[last]].into(), strides: strides.into(), ..layout })

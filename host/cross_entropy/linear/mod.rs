@@ -1,12 +1,9 @@
 //! A linear layer and its cross-entropy, with no matrix of all the logits.
 
 mod chunks;
-mod gradients;
-
-pub use gradients::{LinearGradients, LinearGradientsMut};
 
 use super::CrossEntropy;
-use crate::{Float, Id, Result, Stream, Tensor, View, ViewMut};
+use crate::{Float, Id, LinearGradients, LinearGradientsMut, Result, Stream, Tensor, View, ViewMut};
 use chunks::Pass;
 use warpsmith_runtime::kit::{RawView, allocating};
 

@@ -3,9 +3,11 @@
 //! Which kernels run depends on the shapes alone, so that every layout gives the same bits.
 
 use crate::Result;
+use crate::matmul::cost::padding_pays;
 use crate::matmul::problem::as_matrices;
 use std::iter::StepBy;
 use std::ops::Range;
+use warpsmith_blocks::tile::depth;
 use warpsmith_runtime::kit::{Call, Dims, Layout, Operand};
 
 /// An `operand` of PyTorch's shape, with its second axis last, and a height.
@@ -66,6 +68,17 @@ fn around(
 /// A dense copy of `input`, with zeros up to this `shape`.
 pub fn padded(call: &mut Call, input: &Operand, shape: &[usize]) -> Result<Operand> {
     Ok(around(call, input, shape, &Layout::dense(call.op(), shape)?.strides, true)?[0])
+}
+
+/// `input`, or a copy with zeros up to whole steps along the `axes`, if that pays where TMA loads so many of its short `lines`.
+pub fn in_whole_steps(call: &mut Call, input: &Operand, axes: &[usize], lines: f64) -> Result<Operand> {
+    let (depth, mut shape) = (depth(input.dtype.on_device()) as usize, input.shape());
+    axes.iter().for_each(|&axis| shape[axis] = shape[axis].next_multiple_of(depth));
+    let bytes = (input.len() + 2 * shape.iter().product::<usize>()) * input.dtype.size();
+    match shape != input.shape() && padding_pays(lines, 2, bytes, call.multiprocessors()) {
+        true => padded(call, input, &shape),
+        false => Ok(*input),
+    }
 }
 
 /// Has `write` fill a dense, aligned operand, in which `output` lies at these `strides`.

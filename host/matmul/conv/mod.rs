@@ -1,14 +1,12 @@
 //! Convolution: the builder, which checks a call and hands it to a [`Pass`].
 
 mod depthwise;
-mod gradients;
 mod layouts;
 mod pass;
 mod products;
 mod shapes;
 
-pub use gradients::{ConvGradients, ConvGradientsMut};
-
+use super::{LinearGradients, LinearGradientsMut};
 use crate::{Activation, Float, Result, Stream, Tensor, View, ViewMut};
 use layouts::channels_last;
 use pass::{Ending, Pass};
@@ -175,16 +173,13 @@ impl<'a, const D: usize> Conv<'a, D> {
         dy: impl Into<View<'x, T>>,
         x: impl Into<View<'x, T>>,
         weight: impl Into<View<'x, T>>,
-    ) -> Result<ConvGradients<T>> {
+    ) -> Result<LinearGradients<T>> {
         let (x, weight, allocate) =
             (x.into(), weight.into(), |shape: &[usize]| stream.allocate::<T>(BACKWARD_OP, shape));
-        let (mut dx, mut dweight) = (allocate(x.shape())?, allocate(weight.shape())?);
-        let mut dbias = self.bias.map(|bias| allocate(&bias.layout().shape)).transpose()?;
-        let gradients = dbias
-            .iter_mut()
-            .fold(ConvGradientsMut::new().dx(&mut dx).dweight(&mut dweight), ConvGradientsMut::dbias);
-        self.backward_into(stream, dy.into(), x, weight, gradients)?;
-        Ok(ConvGradients { dx, dweight, dbias })
+        let dbias = self.bias.map(|bias| allocate(&bias.layout().shape)).transpose()?;
+        let mut gradients =
+            LinearGradients { dx: allocate(x.shape())?, dweight: allocate(weight.shape())?, dbias };
+        self.backward_into(stream, dy.into(), x, weight, gradients.all()).map(|()| gradients)
     }
 
     /// Writes the gradients that `gradients` asks for. Their bits are the same in every run.
@@ -194,7 +189,7 @@ impl<'a, const D: usize> Conv<'a, D> {
         dy: impl Into<View<'x, T>>,
         x: impl Into<View<'x, T>>,
         weight: impl Into<View<'x, T>>,
-        gradients: ConvGradientsMut<'_, T>,
+        gradients: LinearGradientsMut<'_, T>,
     ) -> Result<()> {
         let (dy, x, weight) = (dy.into().raw(), x.into().raw(), weight.into().raw());
         stream.call(BACKWARD_OP, |call| {

@@ -1,11 +1,12 @@
 //! A convolution on the skeleton: its loaders, and the launches of the tile that the model of products picks.
 
 use super::layouts::{
-    grouped, groups_in_packs, is_scattered, padded, rows_to_read, rows_to_write, write_padded,
+    grouped, groups_in_packs, in_whole_steps, is_scattered, padded, rows_to_read, rows_to_write, write_padded,
 };
 use super::pass::{Ending, Pass, Windows, imagined};
 use crate::matmul::candidates::TileSet;
 use crate::matmul::choice::{Kernels, Task, Tile};
+use crate::matmul::cost::padding_pays;
 use crate::matmul::factor::{Alignment, Factor};
 use crate::matmul::launch::{choose, describe, in_splits};
 use crate::matmul::problem::{Problem, as_matrices};
@@ -23,6 +24,9 @@ use warpsmith_kernels::matmul::conv::{
 use warpsmith_kernels::matmul::linear::ADDEND;
 use warpsmith_runtime::kit::{Call, Layout, Operand};
 use warpsmith_simt::tma::{self, TensorLayout, TensorMap};
+
+/// The rows and columns of a usual tile. Each tile loads its own lines of both factors.
+const TILE: [usize; 2] = [128, 256];
 
 fn conv_family(problem: &Problem) -> &'static Family<device::hopper::Args, hopper::Shape> {
     match (problem.is_direct(), problem.inputs[ADDEND].is_some()) {
@@ -57,11 +61,12 @@ fn for_tma(axes: &[Axis; 2]) -> Option<tma::Windows> {
 }
 
 impl Source {
-    /// For groups of so many `channels`, to which the images may have been padded. `may_map` if the type has Hopper's kernels.
+    /// For groups of so many `channels`, to which the images may have been padded. So many `tiles` load each window.
+    /// `may_map` if the type has Hopper's kernels.
     fn new(
         call: &mut Call,
         Windows { images, mut axes }: Windows,
-        [groups, channels]: [usize; 2],
+        [groups, channels, tiles]: [usize; 3],
         may_map: bool,
     ) -> Result<Self> {
         let (depth, lanes, [down, across]) =
@@ -84,18 +89,24 @@ impl Source {
             && !across.is_reversed
             && halves_the_steps
             && for_tma(&[down, one_tap]).is_some();
-        let images = if folds {
-            overlapping(call, &images, across, pitch)?
-        } else {
-            groups_in_packs(call, &images, groups)?
-        };
         if folds {
             axes[1] = one_tap;
         }
-        let (mapped, channels) = (for_tma(&axes).filter(|_| may_map), images.shape()[3] / groups);
+        let (mapped, count) = (
+            for_tma(&axes).filter(|_| may_map),
+            images.shape()[0] as u32 * down.windows.divisor * across.windows.divisor,
+        );
+        let images = if folds {
+            overlapping(call, &images, across, pitch)?
+        } else {
+            let lines = f64::from(count) * (tiles * taps) as f64 * f64::from(down.taps.divisor);
+            let whole = if mapped.is_some() { in_whole_steps(call, &images, &[3], lines)? } else { images };
+            groups_in_packs(call, &whole, groups)?
+        };
+        let channels = images.shape()[3] / groups;
         let windows = device::Windows {
             axes,
-            count: images.shape()[0] as u32 * down.windows.divisor * across.windows.divisor,
+            count,
             channels: channels as u32,
             pieces: ShortDivisor::of(channels.div_ceil(if mapped.is_some() { depth } else { lanes })),
         };
@@ -193,7 +204,12 @@ pub fn convolve(
         .in_rows(call, groups)?;
     let may_map = (dtype.size() == 2 || dtype == DType::F32 && pass.tf32)
         && [weight, &ending.out].into_iter().all(Operand::fits_tensor_map);
-    let source = Source::new(call, windows, [groups, outputs.unwrap_or(weight.shape()[3])], may_map)?;
+    let source = Source::new(
+        call,
+        windows,
+        [groups, outputs.unwrap_or(weight.shape()[3]), ending.out.shape()[3].div_ceil(TILE[1])],
+        may_map,
+    )?;
     let ([down, across, channels], n) = (source.row(), ending.out.shape()[3]);
     let k = down * across * channels;
 
@@ -205,6 +221,14 @@ pub fn convolve(
             }
             None => *weight,
         };
+        // A transposed tile has a line for each k, and is short of both those and the channels.
+        let depth = depth(dtype.on_device()) as usize;
+        let (axes, of_a_tap) = match is_transposed {
+            true => (&[0, 3][..], short_lines(weight.shape()[0], n, depth)),
+            false => (&[3][..], n),
+        };
+        let lines = (down * across * of_a_tap) as f64 * f64::from(source.windows.count) / TILE[0] as f64;
+        let weight = if groups == 1 { in_whole_steps(call, &weight, axes, lines)? } else { weight };
         let matrices = as_matrices(weight.with(weight.layout.permute(if is_transposed {
             &[1, 2, 3, 0]
         } else {
@@ -264,6 +288,12 @@ pub fn convolve(
     })
 }
 
+/// The lines of a transposed matrix, with so many `rows` and `columns`, that TMA makes up in whole or in part.
+fn short_lines(rows: usize, columns: usize, depth: usize) -> usize {
+    let [all_rows, panels] = [rows.next_multiple_of(depth), columns.div_ceil(depth)];
+    all_rows * panels - rows * (columns / depth)
+}
+
 fn factor(call: &mut Call, matrices: &Operand, transposed: bool) -> Result<Factor> {
     Factor::in_place(matrices, transposed, false)
         .map_or_else(|| Factor::copy_of(call, matrices, transposed), Ok)
@@ -278,9 +308,18 @@ pub fn weight_gradient(
 ) -> Result<()> {
     let (groups, dtype, rows) = (pass.groups, dy.dtype, rows_to_read(call, dy, pass.groups)?);
     let (dy, shape) = (rows.with(rows.layout.t()), dweight.shape());
-    let source = Source::new(call, windows, [groups, shape[3]], dtype.size() == 2 && dy.fits_tensor_map())?;
-    let (a, [down, across, channels]) = (factor(call, &dy, true)?, source.row());
+    let source = Source::new(
+        call,
+        windows,
+        [groups, shape[3], (shape[0] / groups).div_ceil(TILE[0])],
+        dtype.size() == 2 && dy.fits_tensor_map(),
+    )?;
+    let [down, across, channels] = source.row();
     let [m, n, k] = [shape[0] / groups, down * across * channels, source.windows.count as usize];
+    let whole = m.next_multiple_of(depth(dtype.on_device()) as usize);
+    let (lines, bytes) = (k as f64 * n.div_ceil(TILE[1]) as f64, k * (m + whole) * dtype.size());
+    let pads = source.mapped.is_some() && m < whole && padding_pays(lines, 1, bytes, call.multiprocessors());
+    let a = if pads { Factor::copy_of(call, &dy, true)? } else { factor(call, &dy, true)? };
 
     let multiply = |call: &mut Call, out: Operand| {
         let out = as_matrices(out.with(out.layout.reshape(&[1, groups, m, n])?));

@@ -129,7 +129,7 @@ impl Case {
             let (x, mut dweight, weight, dy) = (last(x)?, last(weight)?, last(weight)?, last(y)?);
             let (x, weight) = (x.permute(second)?, weight.permute(second)?);
             if !is_forward {
-                let wanted = ConvGradientsMut::new().dweight(dweight.view_mut().permute(second)?);
+                let wanted = LinearGradientsMut::new().dweight(dweight.view_mut().permute(second)?);
                 return self.op().backward_into(stream, dy.permute(second)?, x, weight, wanted);
             }
             let (bias, residual, mut y) =
@@ -184,7 +184,7 @@ impl Case {
         let adds =
             [self.ending != Ending::Plain, self.ending == Ending::Residual, self.ending == Ending::Residual];
         coverage.run(|| {
-            let wanted = ConvGradientsMut::new().dx(target(&mut dx, adds[0]));
+            let wanted = LinearGradientsMut::new().dx(target(&mut dx, adds[0]));
             let wanted = wanted.dweight(target(&mut dweight, adds[1])).dbias(target(&mut dbias, adds[2]));
             self.op().backward_into(stream, inputs[0].view(), inputs[1].view(), inputs[2].view(), wanted)
         });
@@ -222,7 +222,7 @@ impl Case {
             .map(|array| Placed::<T>::new(stream, array, self.placement));
         let mut dweight = Placed::<T>::output(stream, &weight.shape, self.placement);
         coverage.run(|| {
-            let wanted = ConvGradientsMut::new().dweight(dweight.view_mut());
+            let wanted = LinearGradientsMut::new().dweight(dweight.view_mut());
             self.op().backward_into(stream, inputs[0].view(), inputs[1].view(), inputs[2].view(), wanted)
         });
         let mut want = weight.map(|_| 0.0);

@@ -209,6 +209,27 @@ proptest! {
 }
 
 #[test]
+fn ragged_channels_are_padded_where_many_tiles_load_them() {
+    for stream in streams() {
+        let batch = stream.device().multiprocessors() as usize;
+        let ragged = Case::new([batch, 40, 14, 18], 24, [5, 5]);
+        for case in
+            [ragged, Case { is_transposed: true, ..ragged }, Case { outputs: 72, stride: [2, 1], ..ragged }]
+        {
+            case.check::<bf16>(&Coverage::new(&stream));
+        }
+        let copies = |case: Case| {
+            let kernels = case.kernels::<bf16, bf16>(&stream, true);
+            kernels.iter().filter(|kernel| kernel.starts_with("fill")).count()
+        };
+        let is_mapped =
+            ragged.kernels::<bf16, bf16>(&stream, true).iter().any(|it| it.starts_with("conv_direct"));
+        assert_eq!(copies(ragged) > 0, is_mapped, "on {}", stream.device());
+        assert_eq!(copies(Case::new([1, 40, 3, 4], 24, [3, 3])), 0);
+    }
+}
+
+#[test]
 fn a_strided_gradient_goes_straight_to_its_pixels() -> Result<()> {
     let strided = |images, kernel| Case { stride: [2; 2], ..Case::new(images, 64, kernel) };
     let cases =

@@ -19,7 +19,7 @@ pub fn conv<T: Float>(
     let mut y = stream.empty::<T::Accumulator>(x.shape())?;
     conv.forward_into(stream, x, weight, &mut y)?;
     let y = (y, if adds { conv.residual(x) } else { conv }.forward(stream, x, weight)?);
-    let ConvGradients { dx, dweight, .. } = conv.backward(stream, x, x, weight)?;
+    let LinearGradients { dx, dweight, .. } = conv.backward(stream, x, x, weight)?;
     Ok((y, (dx, dweight)))
 }
 

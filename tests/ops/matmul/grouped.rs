@@ -24,6 +24,7 @@ pub const GRADIENT_FAMILIES: &[&str] =
     &["matmul_grouped_gradient", "matmul_grouped_gradient_direct", "matmul_grouped_gradient_hopper"];
 
 const OP: &str = "grouped_matmul";
+const BACKWARD: &str = "grouped_matmul_backward";
 const UNEVEN: &[usize] = &[2, 70, 70, 97];
 /// Those, all rows in one group, none in any, and many groups.
 const GROUPS: &[&[usize]] =
@@ -84,9 +85,11 @@ fn check_gradient<T: Float, G: Float>(coverage: &Coverage, layer: Layer, accumul
         &if accumulates { old.clone() } else { old.map(|_| f64::NAN) },
         layer.placement,
     );
+    let b = stream.zeros::<T>(&*old.shape).unwrap();
     coverage.run(|| {
         let db = if accumulates { Gradient::from(Accumulate(db.view_mut())) } else { db.view_mut().into() };
-        GroupedMatmul::new(&on_device).weight_gradient_into(stream, placed_dy.view(), placed_a.view(), db)
+        let (op, gradients) = (GroupedMatmul::new(&on_device), LinearGradientsMut::new().dweight(db));
+        op.backward_into(stream, placed_dy.view(), placed_a.view(), &b, gradients)
     });
     let mut want = old.map(|old| if accumulates { old } else { 0.0 });
     for (group, span) in offsets.windows(2).enumerate() {
@@ -108,11 +111,12 @@ fn every_kernel_of_the_gradient_matches_the_reference() {
             let plan = stream.plan(|| {
                 let (offsets, mut db) =
                     (stream.empty::<u32>([UNEVEN.len()])?, stream.empty::<T>([UNEVEN.len() - 1, k, n])?);
-                GroupedMatmul::new(&offsets).weight_gradient_into(
+                GroupedMatmul::new(&offsets).backward_into(
                     stream,
                     &stream.empty::<T>([m, n])?,
                     &stream.empty([m, k])?,
-                    &mut db,
+                    &stream.empty(db.shape())?,
+                    LinearGradientsMut::new().dweight(&mut db),
                 )
             });
             if plan.unwrap().kernels().filter(|kernel| seen.insert(*kernel)).count() > 0 {
@@ -133,11 +137,14 @@ fn an_expert_with_no_tokens_gets_a_gradient_of_0() -> Result<()> {
         let (offsets, ones) =
             (stream.upload(&[0i64, 2, 2, 3], [4])?, stream.upload(&[bf16::ONE; 3], [3, 1])?);
         let b = stream.upload(&[2.0, 3.0, 4.0].map(bf16::from_f32), [3, 1, 1])?;
-        let (da, db) = GroupedMatmul::new(&offsets).backward(&stream, &ones, &ones, &b)?;
-        assert_eq!(
-            [&da, &db].map(|it| Array::download(&stream, it).values),
-            [[2.0, 2.0, 4.0], [2.0, 0.0, 1.0]]
-        );
+        let op = GroupedMatmul::new(&offsets);
+        let LinearGradients { mut dx, mut dweight, .. } = op.backward(&stream, &ones, &ones, &b)?;
+        let values = |gradient: &Tensor<bf16>| Array::download(&stream, gradient).values;
+        assert_eq!([&dx, &dweight].map(values), [[2.0, 2.0, 4.0], [2.0, 0.0, 1.0]]);
+
+        let again = LinearGradientsMut::new().dx(Accumulate(&mut dx)).dweight(Accumulate(&mut dweight));
+        op.backward_into(&stream, &ones, &ones, &b, again)?;
+        assert_eq!([&dx, &dweight].map(values), [[4.0, 4.0, 8.0], [4.0, 0.0, 2.0]]);
     }
     Ok(())
 }
@@ -176,7 +183,23 @@ fn bad_arguments_are_refused() -> Result<()> {
     assert_refused(GroupedMatmul::new(offsets.slice(0, ..1)?).forward(&stream, &a, &b), OP, "offsets");
     assert_refused(op.forward_into(&stream, &a, &b, &mut zeros(&[5, 4])), OP, "y");
     assert_refused(op.forward(&stream, &stream.zeros::<f32>([5, 4])?, &stream.zeros([2, 4, 6])?), OP, "a");
-    assert_refused(op.backward(&stream, &a, &a, &b), "grouped_matmul_backward", "dy");
+    assert_refused(op.backward(&stream, &a, &a, &b), BACKWARD, "dy");
+    let (dy, mut wrong) = (zeros(&[5, 6]), zeros(&[6]));
+    assert_refused(
+        op.backward_into(&stream, &dy, &a, &b, LinearGradientsMut::new().dx(&mut wrong)),
+        BACKWARD,
+        "dx",
+    );
+    assert_refused(
+        op.backward_into(&stream, &dy, &a, &b, LinearGradientsMut::new().dweight(&mut wrong)),
+        BACKWARD,
+        "dweight",
+    );
+    assert_refused(
+        op.backward_into(&stream, &dy, &a, &b, LinearGradientsMut::new().dbias(&mut wrong)),
+        BACKWARD,
+        "dbias",
+    );
     Ok(())
 }
 

@@ -64,6 +64,11 @@ impl Operand {
         self.layout.is_dense()
     }
 
+    /// Whether all its axes but the last merge into one.
+    pub fn rows_merge(&self) -> bool {
+        self.layout.merged_stride(0..self.rank().saturating_sub(1)).is_some()
+    }
+
     /// Whether a kernel may read it before its [wait](warpsmith_simt::thread::wait_for_previous_kernel). That is so
     /// for an input in a graph, unless an earlier call of that graph writes it: a replay starts when all before it is done.
     #[inline]

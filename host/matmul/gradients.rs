@@ -1,13 +1,13 @@
-//! The gradients of a convolution.
+//! The gradients of a linear layer, which a convolution is too.
 
 use crate::{Float, Gradient, Tensor};
 use std::marker::PhantomData;
 use warpsmith_runtime::kit::RawGradient;
 
-/// The gradients of a convolution's inputs. That of a residual is `dy` itself.
+/// The gradients of the inputs of a convolution, of a grouped product, or of the layer in a fused loss. That of a residual is `dy` itself.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct ConvGradients<T> {
+pub struct LinearGradients<T> {
     /// That of `x`.
     pub dx: Tensor<T>,
     /// That of the weight.
@@ -16,17 +16,24 @@ pub struct ConvGradients<T> {
     pub dbias: Option<Tensor<T>>,
 }
 
-/// Which of a convolution's gradients to work out, and where each goes.
+/// Which of the [`LinearGradients`] to work out, and where each goes.
 #[derive(Debug)]
 #[must_use]
-pub struct ConvGradientsMut<'a, T> {
-    pub(super) dx: Option<RawGradient<'a>>,
-    pub(super) dweight: Option<RawGradient<'a>>,
-    pub(super) dbias: Option<RawGradient<'a>>,
+pub struct LinearGradientsMut<'a, T> {
+    pub(crate) dx: Option<RawGradient<'a>>,
+    pub(crate) dweight: Option<RawGradient<'a>>,
+    pub(crate) dbias: Option<RawGradient<'a>>,
     element: PhantomData<&'a mut T>,
 }
 
-impl<'a, T: Float> ConvGradientsMut<'a, T> {
+impl<T: Float> LinearGradients<T> {
+    pub(crate) fn all(&mut self) -> LinearGradientsMut<'_, T> {
+        let both = LinearGradientsMut::new().dx(&mut self.dx).dweight(&mut self.dweight);
+        self.dbias.iter_mut().fold(both, LinearGradientsMut::dbias)
+    }
+}
+
+impl<'a, T: Float> LinearGradientsMut<'a, T> {
     /// None of them.
     pub fn new() -> Self {
         Self { dx: None, dweight: None, dbias: None, element: PhantomData }
@@ -48,7 +55,7 @@ impl<'a, T: Float> ConvGradientsMut<'a, T> {
     }
 }
 
-impl<T: Float> Default for ConvGradientsMut<'_, T> {
+impl<T: Float> Default for LinearGradientsMut<'_, T> {
     fn default() -> Self {
         Self::new()
     }
