@@ -90,10 +90,12 @@ const TWO_CONSUMERS: f64 = 0.62;
 const LINE_TIME: f64 = 1.6;
 /// What the whole device takes over each line that ends within a tile.
 const SHORT_LINE_TIME: f64 = 0.08;
-/// The part of that which a convolution does not hide, for each multiprocessor.
-const EXPOSED_SHORT_LINE_TIME: f64 = 6.5;
+/// What a convolution's multiprocessor takes over a line that ends within a sector, or lies past the end.
+const RAGGED_LINE_TIME: f64 = 6.5;
 /// How much more a line costs if it starts in the middle of a sector.
 const MISALIGNED: f64 = 2.1;
+/// How much longer a step of the widest tile takes where its `B` comes from memory: its four stages do not hide the wait.
+const FEW_STAGES: f64 = 0.35;
 const CACHE_RATE: f64 = 50.0;
 pub const MEMORY_RATE: f64 = 14.0;
 
@@ -106,9 +108,9 @@ pub fn fold_time(splits: usize, bytes: f64, multiprocessors: usize) -> f64 {
     LAUNCH_TIME + bytes / (FOLD_RATE * multiprocessors as f64) + FOLD_TIME_A_SPLIT * splits as f64
 }
 
-/// Whether to pad an operand with so many `launches`, which move so many `bytes`, to spare TMA so many short `lines`.
+/// Whether to pad an operand with so many `launches`, which move so many `bytes`, to spare TMA so many ragged `lines`.
 pub fn padding_pays(lines: f64, launches: u32, bytes: usize, multiprocessors: u32) -> bool {
-    let gain = lines * EXPOSED_SHORT_LINE_TIME - bytes as f64 / MEMORY_RATE;
+    let gain = lines * RAGGED_LINE_TIME - bytes as f64 / MEMORY_RATE;
     gain / f64::from(multiprocessors) > f64::from(launches) * LAUNCH_TIME
 }
 
@@ -140,6 +142,9 @@ impl Task {
                 });
                 let own = [m.min(shape.rows.into()), n.min(shape.columns.into()) / f64::from(cluster)];
                 let step = step.max(LINE_TIME * (own[0] * weights[0] + own[1] * weights[1]));
+                let is_first_to_read = shape == hopper::Shape::WIDE && self.grouping == Some(Grouping::Rows);
+                let step = step
+                    * (1.0 + f64::from(is_first_to_read) * FEW_STAGES / self.tiles_down(choice).max(1.0));
                 let making_up = SHORT_LINE_TIME * matrices * (short_lines[0] + short_lines[1]);
                 self.on_hopper(choice, shape, step, finish) + making_up
             }

@@ -7,8 +7,8 @@ use crate::matmul::cost::padding_pays;
 use crate::matmul::problem::as_matrices;
 use std::iter::StepBy;
 use std::ops::Range;
-use warpsmith_blocks::tile::depth;
 use warpsmith_runtime::kit::{Call, Dims, Layout, Operand};
+use warpsmith_simt::async_copy::SECTOR_BYTES;
 
 /// An `operand` of PyTorch's shape, with its second axis last, and a height.
 pub fn channels_last(operand: &Operand) -> Operand {
@@ -70,15 +70,15 @@ pub fn padded(call: &mut Call, input: &Operand, shape: &[usize]) -> Result<Opera
     Ok(around(call, input, shape, &Layout::dense(call.op(), shape)?.strides, true)?[0])
 }
 
-/// `input`, or a copy with zeros up to whole steps along the `axes`, if that pays where TMA loads so many of its short `lines`.
-pub fn in_whole_steps(call: &mut Call, input: &Operand, axes: &[usize], lines: f64) -> Result<Operand> {
-    let (depth, mut shape) = (depth(input.dtype.on_device()) as usize, input.shape());
-    axes.iter().for_each(|&axis| shape[axis] = shape[axis].next_multiple_of(depth));
+/// The elements of `operand` in a sector.
+pub fn sector(operand: &Operand) -> usize {
+    SECTOR_BYTES as usize / operand.dtype.size()
+}
+
+/// Whether to pad `input` to this `shape`, which spares TMA so many ragged `lines`.
+pub fn is_worth_padding(call: &Call, input: &Operand, shape: &[usize], lines: f64) -> bool {
     let bytes = (input.len() + 2 * shape.iter().product::<usize>()) * input.dtype.size();
-    match shape != input.shape() && padding_pays(lines, 2, bytes, call.multiprocessors()) {
-        true => padded(call, input, &shape),
-        false => Ok(*input),
-    }
+    *shape != *input.shape() && padding_pays(lines, 2, bytes, call.multiprocessors())
 }
 
 /// Has `write` fill a dense, aligned operand, in which `output` lies at these `strides`.

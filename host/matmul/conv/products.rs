@@ -1,7 +1,8 @@
 //! A convolution on the skeleton: its loaders, and the launches of the tile that the model of products picks.
 
 use super::layouts::{
-    grouped, groups_in_packs, in_whole_steps, is_scattered, padded, rows_to_read, rows_to_write, write_padded,
+    grouped, groups_in_packs, is_scattered, is_worth_padding, padded, rows_to_read, rows_to_write, sector,
+    write_padded,
 };
 use super::pass::{Ending, Pass, Windows, imagined};
 use crate::matmul::candidates::TileSet;
@@ -75,35 +76,39 @@ impl Source {
             && call.capabilities().admit(specialized::BOUNDS, specialized::SHARED_BYTES)
             && (groups == 1 || channels.is_multiple_of(depth))
             && images.fits_tensor_map();
-        // A few channels would leave most of a step empty. But the pixels of a row of taps lie together, and can be one.
-        let (taps, pitch) = (
+        let (taps, count) = (
             across.taps.divisor as usize,
-            channels.next_multiple_of(lanes >> across.stride.trailing_zeros().min(lanes.ilog2())),
+            images.shape()[0] as u32 * down.windows.divisor * across.windows.divisor,
         );
+        let mut in_sectors = images.shape();
+        in_sectors[3] = in_sectors[3].next_multiple_of(sector(&images));
+        let lines = f64::from(count) * (tiles * taps) as f64 * f64::from(down.taps.divisor);
+        let pads = may_map && for_tma(&axes).is_some() && is_worth_padding(call, &images, &in_sectors, lines);
+
+        // A few channels would leave most of a step empty. But the pixels of a row of taps lie together, and can be one.
+        let steps = |pitch: usize| (taps * pitch).div_ceil(depth);
+        let tight = channels.next_multiple_of(lanes >> across.stride.trailing_zeros().min(lanes.ilog2()));
+        let is_ragged = !(taps * tight).is_multiple_of(sector(&images));
+        let pitch =
+            if pads && is_ragged && steps(in_sectors[3]) == steps(tight) { in_sectors[3] } else { tight };
         let one_tap =
             Axis { size: across.windows.divisor, taps: ShortDivisor::of(1), first: 0, stride: 1, ..across };
-        let halves_the_steps = 2 * (taps * pitch).div_ceil(depth) <= taps * channels.div_ceil(depth);
+        let unfolded = taps * channels.div_ceil(depth);
         let folds = may_map
             && groups == 1
             && across.spacing == 1
             && !across.is_reversed
-            && halves_the_steps
+            && (2 * steps(pitch) <= unfolded || pads && pitch == in_sectors[3] && steps(pitch) < unfolded)
             && for_tma(&[down, one_tap]).is_some();
         if folds {
             axes[1] = one_tap;
         }
-        let (mapped, count) = (
-            for_tma(&axes).filter(|_| may_map),
-            images.shape()[0] as u32 * down.windows.divisor * across.windows.divisor,
-        );
-        let images = if folds {
-            overlapping(call, &images, across, pitch)?
-        } else {
-            let lines = f64::from(count) * (tiles * taps) as f64 * f64::from(down.taps.divisor);
-            let whole = if mapped.is_some() { in_whole_steps(call, &images, &[3], lines)? } else { images };
-            groups_in_packs(call, &whole, groups)?
+        let images = match (folds, pads) {
+            (true, _) => overlapping(call, &images, across, pitch)?,
+            (false, true) => padded(call, &images, &in_sectors)?,
+            (false, false) => groups_in_packs(call, &images, groups)?,
         };
-        let channels = images.shape()[3] / groups;
+        let (mapped, channels) = (for_tma(&axes).filter(|_| may_map), images.shape()[3] / groups);
         let windows = device::Windows {
             axes,
             count,
@@ -118,6 +123,18 @@ impl Source {
         let (device::Windows { axes: [down, across], pieces, .. }, dtype) = (self.windows, self.images.dtype);
         let piece = if self.mapped.is_some() { depth(dtype.on_device()) as usize } else { dtype.lanes() };
         [down.taps.divisor as usize, across.taps.divisor as usize, pieces.divisor as usize * piece]
+    }
+
+    /// A `weight`, or if that pays a copy in which TMA finds no line ragged. Transposed, a tile has a line for each of its `K`.
+    fn whole_lines(&self, call: &mut Call, weight: &Operand, is_transposed: bool) -> Result<Operand> {
+        let (shape, depth) = (weight.shape(), depth(weight.dtype.on_device()) as usize);
+        let mut whole = shape;
+        whole[0] = shape[0].next_multiple_of(if is_transposed { depth } else { 1 });
+        whole[3] = shape[3].next_multiple_of(sector(weight));
+        let of_a_tap =
+            (whole[0] - shape[0]) * shape[3].div_ceil(depth) + shape[0] * usize::from(whole[3] > shape[3]);
+        let lines = (shape[1] * shape[2] * of_a_tap) as f64 * f64::from(self.windows.count) / TILE[0] as f64;
+        if is_worth_padding(call, weight, &whole, lines) { padded(call, weight, &whole) } else { Ok(*weight) }
     }
 
     /// The map, for loads of so many `windows`.
@@ -221,14 +238,7 @@ pub fn convolve(
             }
             None => *weight,
         };
-        // A transposed tile has a line for each k, and is short of both those and the channels.
-        let depth = depth(dtype.on_device()) as usize;
-        let (axes, of_a_tap) = match is_transposed {
-            true => (&[0, 3][..], short_lines(weight.shape()[0], n, depth)),
-            false => (&[3][..], n),
-        };
-        let lines = (down * across * of_a_tap) as f64 * f64::from(source.windows.count) / TILE[0] as f64;
-        let weight = if groups == 1 { in_whole_steps(call, &weight, axes, lines)? } else { weight };
+        let weight = if groups == 1 { source.whole_lines(call, &weight, is_transposed)? } else { weight };
         let matrices = as_matrices(weight.with(weight.layout.permute(if is_transposed {
             &[1, 2, 3, 0]
         } else {
@@ -288,12 +298,6 @@ pub fn convolve(
     })
 }
 
-/// The lines of a transposed matrix, with so many `rows` and `columns`, that TMA makes up in whole or in part.
-fn short_lines(rows: usize, columns: usize, depth: usize) -> usize {
-    let [all_rows, panels] = [rows.next_multiple_of(depth), columns.div_ceil(depth)];
-    all_rows * panels - rows * (columns / depth)
-}
-
 fn factor(call: &mut Call, matrices: &Operand, transposed: bool) -> Result<Factor> {
     Factor::in_place(matrices, transposed, false)
         .map_or_else(|| Factor::copy_of(call, matrices, transposed), Ok)
@@ -318,7 +322,8 @@ pub fn weight_gradient(
     let [m, n, k] = [shape[0] / groups, down * across * channels, source.windows.count as usize];
     let whole = m.next_multiple_of(depth(dtype.on_device()) as usize);
     let (lines, bytes) = (k as f64 * n.div_ceil(TILE[1]) as f64, k * (m + whole) * dtype.size());
-    let pads = source.mapped.is_some() && m < whole && padding_pays(lines, 1, bytes, call.multiprocessors());
+    let is_ragged = source.mapped.is_some() && !m.is_multiple_of(sector(&dy));
+    let pads = is_ragged && padding_pays(lines, 1, bytes, call.multiprocessors());
     let a = if pads { Factor::copy_of(call, &dy, true)? } else { factor(call, &dy, true)? };
 
     let multiply = |call: &mut Call, out: Operand| {

@@ -19,7 +19,7 @@ const MOST_SKINNY_ROWS: usize = 32;
 const SKINNY_STEP: [f64; 2] = [330.0, 10.0];
 const SKINNY_START: f64 = 700.0;
 /// How much longer such a block takes with no others to hide its waits.
-const ALONE: f64 = 1.4;
+const ALONE: f64 = 1.45;
 /// Its wait for each window, and the bytes of `A` that it loads in a cycle.
 const WINDOW_WAIT: f64 = 150.0;
 const WINDOW_RATE: f64 = 20.0;

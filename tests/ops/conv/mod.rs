@@ -213,9 +213,12 @@ fn ragged_channels_are_padded_where_many_tiles_load_them() {
     for stream in streams() {
         let batch = stream.device().multiprocessors() as usize;
         let ragged = Case::new([batch, 40, 14, 18], 24, [5, 5]);
-        for case in
-            [ragged, Case { is_transposed: true, ..ragged }, Case { outputs: 72, stride: [2, 1], ..ragged }]
-        {
+        for case in [
+            ragged,
+            Case { is_transposed: true, ..ragged },
+            Case { outputs: 72, stride: [2, 1], ..ragged },
+            Case::new([batch, 24, 28, 30], 40, [3, 3]),
+        ] {
             case.check::<bf16>(&Coverage::new(&stream));
         }
         let copies = |case: Case| {
