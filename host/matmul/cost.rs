@@ -94,8 +94,9 @@ const SHORT_LINE_TIME: f64 = 0.08;
 const RAGGED_LINE_TIME: f64 = 6.5;
 /// How much more a line costs if it starts in the middle of a sector.
 const MISALIGNED: f64 = 2.1;
-/// How much longer a step of the widest tile takes where its `B` comes from memory: its four stages do not hide the wait.
-const FEW_STAGES: f64 = 0.35;
+/// How much longer a step of the widest tile takes in groups of up to two tiles. Then `B` mostly comes from memory, and four
+/// stages do not hide the wait.
+const FEW_STAGES: f64 = 1.2;
 const CACHE_RATE: f64 = 50.0;
 pub const MEMORY_RATE: f64 = 14.0;
 
@@ -142,9 +143,8 @@ impl Task {
                 });
                 let own = [m.min(shape.rows.into()), n.min(shape.columns.into()) / f64::from(cluster)];
                 let step = step.max(LINE_TIME * (own[0] * weights[0] + own[1] * weights[1]));
-                let is_first_to_read = shape == hopper::Shape::WIDE && self.grouping == Some(Grouping::Rows);
-                let step = step
-                    * (1.0 + f64::from(is_first_to_read) * FEW_STAGES / self.tiles_down(choice).max(1.0));
+                let are_short = self.grouping == Some(Grouping::Rows) && m <= f64::from(2 * shape.rows);
+                let step = if are_short && shape == hopper::Shape::WIDE { step * FEW_STAGES } else { step };
                 let making_up = SHORT_LINE_TIME * matrices * (short_lines[0] + short_lines[1]);
                 self.on_hopper(choice, shape, step, finish) + making_up
             }

@@ -3,12 +3,10 @@
 //! Which kernels run depends on the shapes alone, so that every layout gives the same bits.
 
 use crate::Result;
-use crate::matmul::cost::padding_pays;
 use crate::matmul::problem::as_matrices;
 use std::iter::StepBy;
 use std::ops::Range;
 use warpsmith_runtime::kit::{Call, Dims, Layout, Operand};
-use warpsmith_simt::async_copy::SECTOR_BYTES;
 
 /// An `operand` of PyTorch's shape, with its second axis last, and a height.
 pub fn channels_last(operand: &Operand) -> Operand {
@@ -68,17 +66,6 @@ fn around(
 /// A dense copy of `input`, with zeros up to this `shape`.
 pub fn padded(call: &mut Call, input: &Operand, shape: &[usize]) -> Result<Operand> {
     Ok(around(call, input, shape, &Layout::dense(call.op(), shape)?.strides, true)?[0])
-}
-
-/// The elements of `operand` in a sector.
-pub fn sector(operand: &Operand) -> usize {
-    SECTOR_BYTES as usize / operand.dtype.size()
-}
-
-/// Whether to pad `input` to this `shape`, which spares TMA so many ragged `lines`.
-pub fn is_worth_padding(call: &Call, input: &Operand, shape: &[usize], lines: f64) -> bool {
-    let bytes = (input.len() + 2 * shape.iter().product::<usize>()) * input.dtype.size();
-    *shape != *input.shape() && padding_pays(lines, 2, bytes, call.multiprocessors())
 }
 
 /// Has `write` fill a dense, aligned operand, in which `output` lies at these `strides`.

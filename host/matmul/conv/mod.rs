@@ -5,6 +5,7 @@ mod layouts;
 mod pass;
 mod products;
 mod shapes;
+mod source;
 
 use super::{LinearGradients, LinearGradientsMut};
 use crate::{Activation, Float, Result, Stream, Tensor, View, ViewMut};

@@ -274,7 +274,7 @@ fn table<T: Float>(stream: &Stream, shape: [usize; 2]) -> Vec<Call> {
         inputs.written(s, |y| fill_uniform(s, -1.0, 1.0, &inputs.philox, y));
         inputs.written(s, |y| fill_normal(s, 0.0, 1.0, &inputs.philox, y));
 
-        CrossEntropy::new().label_smoothing(0.1).linear().chunk_rows(shape[1] / 2 + 1).forward_backward(s, x.t(), dy.t().slice(0, ..shape[0])?, inputs.ids.slice(0, ..shape[1])?);
+        CrossEntropy::new().label_smoothing(0.1).linear().chunk_rows(shape[0] / 2 + 1).forward_backward(s, x, dy, inputs.ids.slice(0, ..shape[0])?);
         CrossEntropy::new().ignore_index(1).forward_backward(s, x.t(), inputs.ids.slice(0, ..shape[1])?);
         CrossEntropy::new().forward_backward(s, inputs.rows(4), inputs.ids.slice(0, ..4)?);
         CrossEntropy::new().forward(s, inputs.rows(1), inputs.ids.slice(0, ..1)?);
