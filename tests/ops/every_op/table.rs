@@ -108,14 +108,15 @@ impl<T: Float> Inputs<T> {
         LayerNorm::new(1e-5).weight(&self.weight).bias(&self.weight)
     }
 
-    /// `x` after a step of AdamW along `dy`, clipped.
+    /// `x` after two steps of AdamW along `dy`, clipped: one for it alone, and one as for many tensors.
     fn updated(&self, stream: &Stream) -> Result<Tensor<T::Accumulator>> {
         let (mut x, shape) = (cast(stream, &self.x)?, self.x.shape());
+        let (mut m, mut v) = (stream.zeros(shape)?, stream.zeros(shape)?);
         let norm = GlobalNorm::from_iter([&self.dy, &self.weight]).forward(stream)?;
         let adamw = AdamW::new().clip(&norm, 1.0);
-        adamw
-            .update(stream, &self.dy, &mut x, &mut stream.zeros(shape)?, &mut stream.zeros(shape)?)
-            .map(|()| x)
+        adamw.update(stream, &self.dy, &mut x, &mut m, &mut v)?;
+        adamw.update_all(stream, AdamWTensors::new().include(&self.dy, &mut x, &mut m, &mut v))?;
+        Ok(x)
     }
 
     /// A product with an addend. Its k is too short to be split, and its rows too many for a skinny tile.
@@ -308,7 +309,7 @@ fn table<T: Float>(stream: &Stream, shape: [usize; 2]) -> Vec<Call> {
         narrow::experts(s, x, 7);
         narrow::fp8_cache(s, x, &inputs.ids);
         vision::conv(s, x, 1, false); vision::conv(s, x, 1, true); vision::conv(s, x, 2, false); vision::conv(s, x, 16, true);
-        vision::pools(s, inputs.images()); vision::batch_norm(s, x, dy); vision::group_norm_silu(s, inputs.images());
+        vision::depthwise(s, x); vision::pools(s, inputs.images()); vision::batch_norm(s, x, dy); vision::group_norm_silu(s, inputs.images());
 
         sum(s, x, None);
         sum(s, x, 0);

@@ -23,6 +23,16 @@ pub fn conv<T: Float>(
     Ok((y, (dx, dweight)))
 }
 
+/// Both passes of a depthwise convolution with a square window, channels last.
+pub fn depthwise<T: Float>(stream: &Stream, x: &Tensor<T>) -> Result<impl Output + use<T>> {
+    let numbers = x.reshape([x.len()])?;
+    let x = numbers.reshape([1, x.len() / 32, 4, 8])?.permute([0, 3, 1, 2])?;
+    let (conv, weight) =
+        (Conv2d::new().padding([1, 1]).groups(8), numbers.slice(0, ..72)?.reshape([8, 1, 3, 3])?);
+    let LinearGradients { dx, dweight, .. } = conv.backward(stream, x, x, weight)?;
+    Ok((conv.forward(stream, x, weight)?, (dx, dweight)))
+}
+
 pub fn pools<T: Float>(stream: &Stream, x: View<T>) -> Result<impl Output + use<T>> {
     let (pool, upsample) = (MaxPool::new(Window::new([2, 3]).padding([1, 1])), Upsample::bilinear([5, 7]));
     let dx = pool.backward(stream, &pool.forward(stream, x)?, x)?;
