@@ -13,10 +13,6 @@ use std::process::Command;
 /// The entries that may spill a few registers: the parts that their names have, and why.
 const ALLOWED: &[(&[&str], &str)] = &[
     (&["attention_", "_tall128"], "the sums and the scores take 192 registers"),
-    (
-        &["attention_dropout_"],
-        "Philox fills the producers' 40 registers, so their count of tiles is in memory",
-    ),
     (&["attention_planned_d"], "the sums leave no registers for the loop over the tasks, around the sweep"),
     (
         &["attention_planned_", "_head64"],

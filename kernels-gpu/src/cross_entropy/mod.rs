@@ -159,14 +159,16 @@ fn narrow<S: Share>(Args { teams, problem }: &Args) {
     let weights = row.hold((x - max).map(softmax_weight::<S::Element>));
     let total = row.sum(weights);
     let softmax = Softmax { max, total: total * weight_unit::<S::Element>() };
-    problem.write_loss(label, &column, target.and(Some(softmax)), spread);
+    let write_loss = || problem.write_loss(label, &column, target.and(Some(softmax)), spread);
     if !problem.dlogits.rows.is_present() {
-        return;
+        return write_loss();
     }
     let (scale, counts) = (problem.gradient_scale(label), target.is_some());
     let (factor, lowest) = (scale * total.recip(), -floor * scale);
     let gradient = weights.map(|weight| weight.fma(factor, lowest));
     row.store(problem.dlogits, gradient.map(|value| select(counts, value, S::Real::ZERO)));
+    // By now the row has left its registers, which the logarithm needs.
+    write_loss();
     if counts {
         column.write_gradient(column.gradient(softmax, scale, &problem.smoothing));
     }

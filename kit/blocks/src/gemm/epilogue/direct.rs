@@ -150,18 +150,23 @@ impl Finishing<'_> {
     pub fn finish<T: Float<Real = f32>, E: Epilogue>(&self, outgoing: &mut TmaStaging) {
         if let Some(input) = const { slotted(E::INPUTS) } {
             self.by_halves::<T, E>(input, outgoing);
-        } else if E::only_scales(self.args) {
+        } else if E::only_scales(self.args) && !self.is_scattered() {
             let scale = self.args.scalars[0] as f32;
             for (patch, sums) in (0..).zip(self.sums) {
-                self.store::<T>(sums.each(|sum| scale * sum), self.patches.place(patch), outgoing);
+                outgoing.store::<T>(sums.each(|sum| scale * sum), self.maps[0], self.patches.place(patch));
             }
         } else {
             self.by_patches::<T, E>(outgoing);
         }
     }
 
+    /// If so, the patches leave in a loop: unrolled, their divisions would spill.
+    fn is_scattered(&self) -> bool {
+        self.may_scatter && self.args.is_scattered
+    }
+
     fn store<T: Float<Real = f32>>(&self, values: Patch<f32>, at: [u32; 4], outgoing: &mut TmaStaging) {
-        let pixels = (self.may_scatter && self.args.is_scattered).then(|| {
+        let pixels = self.is_scattered().then(|| {
             let (row, x) = self.args.image[1].div_rem(at[1]);
             let (image, y) = self.args.image[0].div_rem(row);
             [at[0], x, y, image]
