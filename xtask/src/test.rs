@@ -111,12 +111,12 @@ fn cuda_tests(workspace: &Workspace) -> Result<()> {
     for (driver, targets) in
         [(Driver::Dynamic, "--tests"), (Driver::Linked, &format!("--test={LIBRARY_TESTS}"))]
     {
-        // With the same packages as in `cpu_tests`, the dependencies have the same features and are not built again.
         let mut cargo = toolchain::cargo(workspace, driver)?;
-        cargo.args(["build", "--workspace", targets, &workspace.features(driver)]);
-        let executables = workspace.build(&mut cargo, driver)?.executables;
+        // With the same packages under both drivers, the kernels are compiled for the host only once.
+        cargo.arg("build").args(packages.map(|name| format!("--package={name}"))).arg(targets);
+        cargo.arg(format!("--features={KIT_TESTS}/{}", driver.feature()));
         for executable in
-            executables.iter().filter(|found| found.is_test && packages.contains(&&*found.package))
+            workspace.build(&mut cargo, driver)?.executables.iter().filter(|found| found.is_test)
         {
             let mut tests = Command::new(&executable.path);
             tests.envs(toolchain::variables(workspace, driver)?);

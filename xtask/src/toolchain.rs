@@ -213,8 +213,9 @@ pub fn semver_checks(workspace: &Workspace) -> Result<PathBuf> {
     install::once(&folder, || {
         eprintln!("Installing {program} {version} with cargo into {}", folder.display());
         let mut cargo = workspace::cargo();
-        // Optimising it would take longer than it saves.
-        cargo.args(["install", program, "--version", version, "--locked", "--debug", "--root"]).arg(&folder);
+        cargo.args(["install", program, "--version", version, "--locked", "--root"]).arg(&folder);
+        // Optimising it, or its dependencies as its manifest asks, would take longer than it saves.
+        cargo.args(["--debug", "--config=profile.dev.package.'*'.opt-level=0"]);
         cargo.env("CARGO_PROFILE_DEV_DEBUG", "false").run()
     })?;
     Ok(folder.join("bin").join(program))
