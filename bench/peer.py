@@ -50,8 +50,9 @@ def builder(op: str) -> tuple[Callable[[Problem], Call], tuple[str, str] | None]
 def fill_compiler_cache(problem: Problem) -> None:
     if problem.device != "cpu":
         torch.cuda.set_device(problem.device)
-    function, operands = builder(problem.op)[0](problem)
-    (function if problem.op in peer_narrow.LIBRARIES else compiled(function))(*operands)
+    make, library = builder(problem.op)
+    function, operands = make(problem)
+    (function if library else compiled(function))(*operands)
     del operands
     torch.cuda.empty_cache()
 

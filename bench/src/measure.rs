@@ -88,8 +88,9 @@ impl Bench {
         let device = ours.ask(&warm(&|_| false))?;
         let (warmed, peer_name) = thread::scope(|scope| {
             let warmed = scope.spawn(|| ours.ask::<String>(&warm(&|case| case.method != Method::FirstCall)));
-            let to_compile =
-                warm(&|case| case.peers.min(options.peers) == Peers::All || case.problem.is_narrow());
+            let to_compile = warm(&|case| {
+                case.peers.min(options.peers) == Peers::All || case.problem.has_compiling_peer()
+            });
             let peer_name = (options.peers > Peers::None).then(|| peer.ask::<String>(&to_compile));
             (warmed.join().expect("asking does not panic"), peer_name.transpose())
         });

@@ -22,6 +22,11 @@ impl Problem {
         ["grouped", "matmul_fp8", "matmul_int4"].iter().any(|kind| self.op.starts_with(kind))
     }
 
+    /// Whether its peer is a library that compiles each kernel at its first use.
+    pub fn has_compiling_peer(&self) -> bool {
+        self.is_narrow() || ["paged", "packed", "sample"].iter().any(|kind| self.op.starts_with(kind))
+    }
+
     /// The floating-point operations of a matmul, a fused loss, a convolution or attention. As is usual, causal attention counts half, and the
     /// backward pass five products.
     pub fn operations(&self) -> f64 {
