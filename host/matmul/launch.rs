@@ -3,18 +3,15 @@
 use super::candidates::TileSet;
 use super::choice::{Choice, Finish, Kernels, Task, Tile};
 use super::factor::Factor;
+use super::fold;
 use super::groups::Grouping;
 use super::kernels::multiply;
 use super::problem::{Formula, Problem};
 use crate::Result;
 use warpsmith_blocks::activation::Activation;
-use warpsmith_blocks::divisor::Divisor;
 use warpsmith_blocks::formula::{Elementwise, Kind, elementwise};
-use warpsmith_blocks::gemm::epilogue::PACK;
-use warpsmith_blocks::gemm::fold;
-use warpsmith_kernels::matmul::{FOLD, dact};
+use warpsmith_kernels::matmul::dact;
 use warpsmith_runtime::kit::{Call, Operand, Operands, Order, Recent};
-use warpsmith_simt::Geometry;
 
 thread_local! {
     static CHOICES: Recent<Task, Choice> = const { Recent::new() };
@@ -52,7 +49,7 @@ pub fn in_splits(
     shape[1] *= splits;
     let partials = call.scratch(problem.element.real(), &shape)?;
     multiply(call, &problem.bare(partials))?;
-    fold(call, problem, &partials, splits)
+    fold::launch(call, problem, &partials, splits)
 }
 
 /// [`run`], and then the derivative of `activation` at `x`: in one launch if that is possible.
@@ -172,26 +169,4 @@ pub fn describe(call: &Call, problem: &Problem, tf32: bool) -> Task {
 /// Whether a matrix of 16 bits, or its padded copy, has rows that are near enough for a ragged tensor map.
 fn fits_ragged_map(matrix: &Operand) -> bool {
     matrix.layout.axes().all(|(size, stride)| size.max(stride) < u32::MAX as usize)
-}
-
-fn fold(call: &mut Call, problem: &Problem, partials: &Operand, splits: usize) -> Result<()> {
-    let (shape, group) = (problem.out.shape(), if problem.is_packed() { PACK } else { 1 });
-    let args = fold::Args {
-        partials: partials.pointer(),
-        splits,
-        groups: shape.product() / group,
-        groups_a_matrix: Divisor::new(shape[2] * shape[3] / group),
-        groups_a_row: Divisor::new(shape[3] / group),
-        inner_batch: Divisor::new(shape[1]),
-        epilogue: problem.epilogue(),
-    };
-    let threads = fold::BOUNDS.threads;
-    let geometry = Geometry::new(call.blocks(args.groups.div_ceil(threads as usize))?, threads);
-    let family = match problem.formula {
-        Formula::Own(kernels) => &kernels.fold,
-        Formula::Dact(kernels) => &kernels.fold,
-        Formula::Linear | Formula::Gated(_) => &FOLD,
-    };
-    // SAFETY: `partials` has so many splits of each result, and each thread has a group of its own.
-    unsafe { call.launch(family.get(problem.element.on_device(), ()), geometry, &args) }
 }

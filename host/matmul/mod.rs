@@ -5,6 +5,7 @@ mod choice;
 mod conv;
 mod cost;
 mod factor;
+mod fold;
 mod formula;
 mod gated;
 mod gradients;

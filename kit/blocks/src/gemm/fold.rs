@@ -1,16 +1,22 @@
 //! Adds the partial sums of a split product, always in the same order, and finishes them.
+//!
+//! A *group* is a pack of a row if the epilogue moves packs, or else one sum. Finding it takes a thread more instructions than
+//! adding a few splits, and many splits take it several round trips. So a thread may have several rows, or share one group.
 
 use super::epilogue::staged::{Run, finish_groups};
 use super::epilogue::{self, Epilogue, PACK};
 use crate::divisor::Divisor;
 use crate::element::Float;
-use warpsmith_simt::compact::from_fn;
+use warpsmith_simt::compact::{Each, from_fn};
+use warpsmith_simt::warp::{self, WARP_SIZE};
 use warpsmith_simt::{Arch, Bounds, Global, Plain, thread};
 
-/// The launch bounds. Each thread has one group: a pack if the epilogue moves packs, or else one sum.
+/// The launch bounds.
 pub const BOUNDS: Bounds = Bounds::new(Arch::Sm80, 256, 1);
-/// The partial sums whose loads are under way together.
-const IN_FLIGHT: usize = 8;
+/// The groups whose loads are under way together.
+pub const IN_FLIGHT: usize = 8;
+/// The rows of a tall band.
+pub const TALL: usize = 4;
 
 /// The arguments of the fold.
 #[derive(Clone, Copy)]
@@ -20,14 +26,18 @@ pub struct Args {
     pub partials: Global<u8>,
     /// The pieces that k was cut into.
     pub splits: usize,
-    /// Groups in all results.
+    /// The groups across all bands of all results. A band is one row, unless it `is_tall`.
     pub groups: usize,
-    /// Groups in a result.
-    pub groups_a_matrix: Divisor,
     /// Groups in a row.
     pub groups_a_row: Divisor,
+    /// Bands in a result.
+    pub bands: Divisor,
     /// The length of the second batch axis.
     pub inner_batch: Divisor,
+    /// The log2 of the lanes that take a group's splits in turn.
+    pub sharers_log2: u32,
+    /// Only packs can be.
+    pub is_tall: bool,
     /// What becomes of the sums.
     pub epilogue: epilogue::Args,
 }
@@ -35,29 +45,44 @@ pub struct Args {
 /// The kernel's body, for factors of the type `T`.
 pub fn fold<T: Float, E: Epilogue>(args: &Args) {
     crate::block::make_way();
-    let index = thread::block_idx_x() as usize * BOUNDS.threads as usize + thread::thread_idx_x() as usize;
-    if index >= args.groups {
-        return;
-    }
-    if args.epilogue.moves_packs::<T>() {
-        fold_group::<T, E, PACK>(args, index)
-    } else {
-        fold_group::<T, E, 1>(args, index)
+    match (args.epilogue.moves_packs::<T>(), args.is_tall) {
+        (true, true) => fold_band::<T, E, PACK, TALL, { PACK * TALL }>(args),
+        (true, false) => fold_band::<T, E, PACK, 1, PACK>(args),
+        (false, _) => fold_band::<T, E, 1, 1, 1>(args),
     }
 }
 
-fn fold_group<T: Float, E: Epilogue, const W: usize>(args: &Args, index: usize) {
-    let (matrix, group) = args.groups_a_matrix.div_rem(index);
-    let partial = |split| {
-        args.partials.cast().offset((matrix * args.splits + split) * args.groups_a_matrix.get() + group)
-    };
-    let mut sums: [T::Real; W] = Plain::ZEROED;
-    for first in (0..args.splits.div_ceil(IN_FLIGHT)).map(|round| round * IN_FLIGHT) {
-        let terms: [[T::Real; W]; IN_FLIGHT] =
-            from_fn(|i| if first + i < args.splits { partial(first + i).load() } else { Plain::ZEROED });
-        sums = terms.iter().fold(sums, |sums, terms| from_fn(|j| sums[j] + terms[j]));
+/// For groups of `W` sums in `G` rows, which are `N` in all.
+fn fold_band<T: Float, E: Epilogue, const W: usize, const G: usize, const N: usize>(args: &Args) {
+    let warps = (BOUNDS.threads / WARP_SIZE) as usize;
+    let warp = thread::block_idx_x() as usize * warps + (thread::thread_idx_x() / WARP_SIZE) as usize;
+    let (lane, sharers_log2) = (warp::lane_id_x(), if G == 1 { args.sharers_log2 } else { 0 });
+    let (together, sharer) = (WARP_SIZE >> sharers_log2, (lane << sharers_log2) / WARP_SIZE);
+    let index = warp * together as usize + (lane & (together - 1)) as usize;
+    let (band, group) = args.groups_a_row.div_rem(index);
+    let ((matrix, band), [rows, _]) = (args.bands.div_rem(band), args.epilogue.size);
+    let count = if index < args.groups { (rows - band * G).min(G) } else { 0 };
+
+    let (pitch, sharers) = (args.groups_a_row.get(), 1 << sharers_log2);
+    let first_row = (matrix * args.splits + sharer as usize) * rows + band * G;
+    let mut next = args.partials.cast::<[T::Real; W]>().offset(first_row * pitch + group);
+    let (mut sums, mut left): ([[T::Real; W]; G], _) = (Plain::ZEROED, args.splits as i32 - sharer as i32);
+    while left > 0 {
+        let terms: [_; IN_FLIGHT] = from_fn(|i| {
+            let term = next.offset(i % G * pitch).load_if((left > 0) & (i % G < count), Plain::ZEROED);
+            if i % G == G - 1 {
+                (next, left) = (next.offset(rows * pitch * sharers).settled(), left - sharers as i32);
+            }
+            term
+        });
+        (0..IN_FLIGHT).for_each(|i| sums[i % G] = from_fn(|j| sums[i % G][j] + terms[i][j]));
     }
-    let ((outer, inner), (row, group)) = (args.inner_batch.div_rem(matrix), args.groups_a_row.div_rem(group));
-    let run = Run { first: [outer, inner, row, group * W], step: 0, count: 1 };
-    finish_groups::<T, E, W, 1, W>(&args.epilogue, run, |_| sums);
+    for step in 0..sharers_log2 {
+        sums[0] = sums[0].each(|sum| sum + warp::shuffle_xor(sum, together << step));
+    }
+    if count > 0 && sharer == 0 {
+        let (outer, inner) = args.inner_batch.div_rem(matrix);
+        let run = Run { first: [outer, inner, band * G, group * W], step: 1, count: count as u32 };
+        finish_groups::<T, E, W, G, N>(&args.epilogue, run, |row| sums[row]);
+    }
 }
