@@ -9,20 +9,24 @@ use crate::matmul::problem::Problem;
 use warpsmith_blocks::element::Type;
 use warpsmith_blocks::gemm::Tiling;
 use warpsmith_blocks::gemm::quantized::skinny::{self, Division};
-use warpsmith_blocks::gemm::quantized::{CELL_DEPTH, Cells, hopper};
+use warpsmith_blocks::gemm::quantized::{CELL_DEPTH, CELL_LINES, Cells, hopper};
 use warpsmith_blocks::tile::{depth, specialized};
 use warpsmith_kernels::matmul::quantized::{HOPPER, PORTABLE_BLOCKS, PORTABLE_TILE, SKINNY};
 use warpsmith_runtime::kit::Call;
 
 const MOST_SKINNY_ROWS: usize = 32;
-/// A skinny block's step, what each row of its tile adds, and its start and end.
-const SKINNY_STEP: [f64; 2] = [330.0, 10.0];
-const SKINNY_START: f64 = 700.0;
-/// How much longer such a block takes with no others to hide its waits.
-const ALONE: f64 = 1.45;
-/// Its wait for each window, and the bytes of `A` that it loads in a cycle.
-const WINDOW_WAIT: f64 = 150.0;
-const WINDOW_RATE: f64 = 20.0;
+/// What a multiprocessor takes over a skinny block's cell, and what each row of its tile adds.
+const SKINNY_CELL: [f64; 2] = [38.0, 1.25];
+/// How much longer that is with half of its warps.
+const FEW_WARPS: f64 = 1.4;
+/// Such a block's start and end, and the bytes of `A` that it loads in a cycle.
+const SKINNY_START: f64 = 3900.0;
+const ROWS_RATE: f64 = 16.0;
+const SKINNY_SPLITS: [usize; 6] = [1, 2, 3, 4, 8, 16];
+/// A tile with more would take long over its slots.
+const MOST_STRIPS: usize = 32;
+/// With up to so many cells a block mostly waits, and loses nothing if it shares its multiprocessor.
+const SHORT_BLOCK: u32 = 32;
 /// A step on Hopper: for each row, besides, and at least for each row.
 const HOPPER_STEP: [f64; 3] = [4.15, 575.0, 7.8];
 const PORTABLE_STEP: f64 = 1100.0;
@@ -51,7 +55,7 @@ pub struct Task {
 pub enum Kernel {
     Hopper,
     Portable { stages: u32 },
-    Skinny(Division),
+    Skinny { division: Division, shared_bytes: u32 },
 }
 
 #[derive(Clone, Copy)]
@@ -120,6 +124,12 @@ impl Task {
         cells * f64::from(self.b.format.bytes()) / (MEMORY_RATE * self.multiprocessors as f64)
     }
 
+    /// The time of adding up the splits of a `tiling`.
+    fn folding(&self, tiling: &Tiling) -> f64 {
+        let (splits, bytes) = (tiling.splits(), self.m as f64 * (self.n * size_of::<f32>()) as f64);
+        if splits > 1 { fold_time(splits, bytes * splits as f64, self.multiprocessors) } else { 0.0 }
+    }
+
     /// The kernels that sum in order, with each number of splits.
     fn tiled(&self, call: &Call) -> impl Iterator<Item = Choice> {
         let on_hopper = HOPPER
@@ -156,60 +166,66 @@ impl Task {
                 let waves =
                     (self.matrices * tiling.count()).div_ceil(self.multiprocessors * resident as usize);
                 let tile = tiling.steps_a_split as f64 * step + TILE_TIME[0] + TILE_TIME[1] * f64::from(rows);
-                let bytes = self.m as f64 * (self.n * tiling.splits() * size_of::<f32>()) as f64;
-                let fold = if tiling.splits() > 1 {
-                    fold_time(tiling.splits(), bytes, self.multiprocessors)
-                } else {
-                    0.0
-                };
-                Choice {
-                    kernel,
-                    rows,
-                    tiling,
-                    time: overlapped([waves as f64 * tile, self.reading()]) + fold,
-                }
+                let time = overlapped([waves as f64 * tile, self.reading()]) + self.folding(&tiling);
+                Choice { kernel, rows, tiling, time }
             })
         })
     }
 
-    /// The skinny kernel, with each division of k.
+    /// The skinny kernel, with each number of splits and of warps.
     fn skinny(&self, call: &Call, is_gated: bool) -> impl Iterator<Item = Choice> {
         // Groups differ, and a second tile would read its weight again.
         let wanted = (if self.is_grouped { 2 * self.m } else { self.m }).min(MOST_SKINNY_ROWS);
         let fitting =
             SKINNY.variants().filter(|&&(code, rows)| code == self.b.format.code && rows as usize >= wanted);
         let rows = fitting.map(|&(_, rows)| rows).min().expect("each code has the largest tile");
-        let divisions =
-            if self.is_invariant || self.m > MOST_SKINNY_ROWS { 0 } else { 4 - u32::from(is_gated) };
-        (0..divisions).filter_map(move |slices_log2| {
-            let least = Division {
-                slices_log2,
-                rows: self.all_rows.min(rows as usize) as u32,
-                window_log2: 0,
-                is_gated,
-            };
-            let (tiling, steps) =
-                (self.tiling([rows, least.columns()], CELL_DEPTH, 1), least.steps(self.b.along));
-            let together = (self.matrices * tiling.count()) as f64 / self.multiprocessors as f64;
-            let resident = |division: Division| {
-                call.resident_by_shared_bytes(division.shared_bytes(&self.b))
-                    .min(skinny::bounds(rows).blocks_per_sm)
-            };
-            // It leaves room for a block of the next launch.
-            let wanted =
-                Some(resident(least).min(together.ceil().max(2.0) as u32)).filter(|&blocks| blocks > 0)?;
-            let windows =
-                (0..=steps.next_power_of_two().ilog2()).map(|window_log2| Division { window_log2, ..least });
-            let division = windows.take_while(|&division| resident(division) >= wanted).last()?;
-
-            let loading = (2 * self.m * self.k) as f64 / WINDOW_RATE
-                + WINDOW_WAIT * f64::from(steps.div_ceil(1 << division.window_log2));
-            let block = f64::from(steps) * (SKINNY_STEP[0] + SKINNY_STEP[1] * f64::from(rows))
-                + SKINNY_START
-                + loading;
-            let computing = block * together.hypot(ALONE);
-            let time = overlapped([computing, self.reading() * if is_gated { 2.0 } else { 1.0 }]);
-            Some(Choice { kernel: Kernel::Skinny(division), rows, tiling, time })
+        let splits = match self.is_invariant || self.m > MOST_SKINNY_ROWS {
+            true => &[],
+            false => &SKINNY_SPLITS[..if is_gated || self.is_grouped { 1 } else { SKINNY_SPLITS.len() }],
+        };
+        splits.iter().flat_map(move |&splits| {
+            [skinny::MOST_WARPS, skinny::MOST_WARPS / 2]
+                .into_iter()
+                .filter_map(move |warps| self.in_strips(call, rows, splits, warps, is_gated))
         })
+    }
+
+    /// With tiles of as few strips as fill whole waves of blocks, if those fit.
+    fn in_strips(&self, call: &Call, rows: u32, splits: usize, warps: u32, is_gated: bool) -> Option<Choice> {
+        let narrowest = self.tiling([rows, CELL_LINES], CELL_DEPTH, splits);
+        let (columns_of_tiles, strips) = (self.matrices * narrowest.splits(), narrowest.tiles[1]);
+        let waves = (columns_of_tiles * strips.div_ceil(MOST_STRIPS >> u32::from(is_gated)))
+            .div_ceil(self.multiprocessors);
+        let tiles = strips.min(waves * self.multiprocessors / columns_of_tiles);
+        let division = Division {
+            warps,
+            rows: self.all_rows.min(rows as usize) as u32,
+            strips: strips.div_ceil(tiles) as u32,
+            wide_tiles: ((strips - 1) % tiles + 1) as u32,
+            // More would not fit, and could overflow.
+            cells: narrowest.steps_a_split.min(1 << 12) as u32,
+            is_gated,
+        };
+        let needed = division.shared_bytes(self.b.format);
+        let resident = call.resident_by_shared_bytes(needed);
+        let tiling = Tiling { tiles: [narrowest.tiles[0], tiles], ..narrowest };
+        let waves = (self.matrices * tiling.count()).div_ceil(self.multiprocessors);
+
+        let has_few_warps = warps * resident.min(waves as u32) < skinny::MOST_WARPS;
+        let cell =
+            (SKINNY_CELL[0] + SKINNY_CELL[1] * f64::from(rows)) * if has_few_warps { FEW_WARPS } else { 1.0 };
+        let loading = (2 * self.m) as f64 * f64::from(division.cells * CELL_DEPTH) / ROWS_RATE;
+        let cells = division.with_gates(division.strips) * division.cells;
+        let block = f64::from(cells) * cell + loading + SKINNY_START;
+        let reading = self.reading() * if is_gated { 2.0 } else { 1.0 };
+        let time = overlapped([waves as f64 * block, reading]) + self.folding(&tiling);
+        // Blocks that start while the last launch is ending go wherever there is room, so these take too much for a second.
+        let crowding =
+            if waves == 1 && cells > SHORT_BLOCK { call.multiprocessor_shared_bytes() / 2 } else { 0 };
+        let kernel = Kernel::Skinny {
+            division,
+            shared_bytes: needed.max(crowding.min(call.capabilities().shared_bytes)),
+        };
+        (resident > 0).then_some(Choice { kernel, rows, tiling, time })
     }
 }

@@ -14,6 +14,7 @@ use warpsmith_blocks::tile::specialized;
 use warpsmith_kernels::matmul::packing::{self, REORDER, ReorderArgs};
 use warpsmith_kernels::matmul::quantized::{HOPPER, PORTABLE, PORTABLE_TILE, SKINNY};
 use warpsmith_runtime::kit::{Call, Operand};
+use warpsmith_simt::warp::WARP_SIZE;
 use warpsmith_simt::{Geometry, Global};
 
 pub fn run(call: &mut Call, problem: &Problem, weight: &Registered) -> Result<()> {
@@ -98,9 +99,8 @@ fn multiply(
                 )
             }
         }
-        Kernel::Skinny(division) => {
-            let geometry =
-                Geometry::new(pieces, skinny::THREADS).with_shared_bytes(division.shared_bytes(&b));
+        Kernel::Skinny { division, shared_bytes } => {
+            let geometry = Geometry::new(pieces, division.warps * WARP_SIZE).with_shared_bytes(shared_bytes);
             let args =
                 skinny::Args { a: a.for_portable(), b, gate, k: k as u32, division, schedule, epilogue };
             // SAFETY: as for the portable kernel. A gate is like the weight.

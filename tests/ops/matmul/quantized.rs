@@ -57,11 +57,24 @@ fn a_few_rows_in_any_division_of_the_work() {
             [2, wide / 4, 300],
             [3, wide + 8, 1400],
             [7, 24, 9000],
+            // Tiles of two widths, and more strips than a wave of blocks takes.
+            [1, wide / 8 + 24, 2100],
+            [2, 2 * wide + 40, 130],
         ] {
             for ending in [Ending::Plain, Ending::Gated] {
                 Layer { ending, ..Layer::new(size, INT4) }.check::<bf16>(coverage);
             }
         }
+    });
+}
+
+#[test]
+fn a_large_result_is_folded_some_rows_at_a_time() {
+    on_every_device(|coverage| {
+        let size = [126, 52 * coverage.stream.device().multiprocessors() as usize, 4096];
+        let layer = Layer { ending: Ending::Fused, ..Layer::new(size, INT4) };
+        assert!(layer.kernels::<bf16>(coverage.stream).contains(&"matmul_fold_bf16_splits"));
+        layer.check::<bf16>(coverage);
     });
 }
 
