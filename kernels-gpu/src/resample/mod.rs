@@ -9,7 +9,7 @@ mod walk;
 use axis::Axis;
 use core::marker::PhantomData;
 use walk::{Gather, walk};
-use warpsmith_blocks::element::{Element, Float};
+use warpsmith_blocks::element::{Element, Float, Type};
 use warpsmith_blocks::image::{Images, Sweep};
 use warpsmith_blocks::kernels;
 use warpsmith_blocks::output::{Output, load_pack, store_pack};
@@ -38,6 +38,15 @@ pub const SLIM: Share = (2, 2);
 /// Single channels leave room for more planes.
 pub const fn planes((width, (planes, _)): (Width, Share)) -> usize {
     if matches!(width, Width::Single) && planes > 1 { 2 * planes } else { planes }
+}
+
+/// As many as have the registers. A gradient's time is mostly that of waiting for its loads.
+const fn backward_blocks(element: Type, (planes, _): Share) -> u32 {
+    match (element, planes) {
+        (Type::F64, _) => 2,
+        (_, ..=2) => 4,
+        _ => 3,
+    }
 }
 
 /// The arguments of all these kernels.
@@ -158,8 +167,8 @@ impl<T: Float, const V: usize, const P: usize> Gather<T::Real> for WeightedSum<'
         *sums = from_fn(|plane| from_fn(|i| pixel[plane][i].fma(weight, sums[plane][i])));
     }
 
-    fn finish(&self, place: [u32; 2], mut sums: Self::Total, divisor: T::Real) {
-        if divisor != T::Real::ONE {
+    fn finish(&self, place: [u32; 2], mut sums: Self::Total, divisor: Option<T::Real>) {
+        if let Some(divisor) = divisor.filter(|&divisor| divisor != T::Real::ONE) {
             // The remainder makes the mean of equal numbers exact.
             let reciprocal = divisor.recip();
             let divided = |sum: T::Real| match (sum * reciprocal, size_of::<T>()) {
@@ -200,7 +209,7 @@ impl<T: Float, const V: usize, const P: usize, const TAPS: bool> Gather<T::Real>
         *best = from_fn(|plane| from_fn(|i| Real::max(best[plane][i], pixel[plane][i])));
     }
 
-    fn finish(&self, place: [u32; 2], (best, taps): Self::Total, _: T::Real) {
+    fn finish(&self, place: [u32; 2], (best, taps): Self::Total, _: Option<T::Real>) {
         let Self(planes @ Planes { args, exist, .. }) = *self;
         if !TAPS {
             planes.store(place, best);
@@ -250,7 +259,7 @@ impl<T: Float, const V: usize, const P: usize> Gather<T::Real> for MaximumBackwa
         }
     }
 
-    fn finish(&self, place: [u32; 2], sums: Self::Total, _: T::Real) {
+    fn finish(&self, place: [u32; 2], sums: Self::Total, _: Option<T::Real>) {
         self.0.store(place, sums);
     }
 }
@@ -287,7 +296,7 @@ kernels! {
             packed = (Width::Packed, BROAD), packed_middling = (Width::Packed, MIDDLING),
             single = (Width::Single, BROAD), single_middling = (Width::Single, MIDDLING),
         ],
-        bounds: Bounds { blocks_per_sm: if T::TYPE.size() < 8 { 3 } else { 2 }, ..BOUNDS },
+        bounds: Bounds { blocks_per_sm: backward_blocks(T::TYPE, VARIANT.1), ..BOUNDS },
         body: gathering!(VARIANT, true, |own: T| WeightedSum(own, Real::ZERO)),
     }
 

@@ -72,7 +72,7 @@ pub trait Gather<R> {
     fn load(&self, place: [u32; 2], exists: bool) -> Self::Pixel;
     /// `tap` counts the pixels of a window that are in the image, with a whole row of the window between rows.
     fn add(&self, total: &mut Self::Total, pixel: Self::Pixel, tap: u32, weight: R);
-    fn finish(&self, place: [u32; 2], total: Self::Total, divisor: R);
+    fn finish(&self, place: [u32; 2], total: Self::Total, divisor: Option<R>);
 }
 
 /// Gathers the outputs of a `column` in these `rows`, or if it goes `BACKWARD` the gradients of those pixels, and loads so many
@@ -118,6 +118,7 @@ pub fn walk<R: Real, G: Gather<R>, const TAPS: usize, const BACKWARD: bool>(
                 left += TAPS as u32;
             }
         }
-        gather.finish([row, column], total, sources.divisor * columns.divisor);
+        // A gradient's divisors are in its weights.
+        gather.finish([row, column], total, (!BACKWARD).then(|| sources.divisor * columns.divisor));
     }
 }

@@ -22,7 +22,7 @@ pub const STRIP: usize = 4;
 /// The most rows of pixels in a step, and the most pixels of a strip in each.
 const MOST_PIXELS: [usize; 2] = [2, 11];
 /// Registers hold the next step's pixels, and L2 those of this many steps later.
-const STEPS_AHEAD: u32 = 3;
+const STEPS_AHEAD: u32 = 2;
 
 /// The windows of a kernel, along both axes. The stride or the spread is 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -154,7 +154,8 @@ impl<T: Plain, const V: usize> Columns<T, V> {
     fn row(&self, row: u32, is_wanted: bool) -> impl Fn(u32) -> (Global<[T; V]>, bool) {
         let start = self.start.cast::<u8>().offset((row as usize).wrapping_mul(self.strides.0)).cast();
         let inside = thread::opaque(if is_wanted && row < self.height { self.inside } else { 0 });
-        move |column| (start.stepped(column, self.strides.1), inside >> column & 1 == 1)
+        // LLVM would shift the bit down, in two instructions more.
+        move |column| (start.stepped(column, self.strides.1), thread::opaque(inside & 1 << column) != 0)
     }
 
     fn load<const N: usize>(&self, row: u32, is_wanted: bool, count: usize) -> [[T; V]; N] {
@@ -201,15 +202,14 @@ impl<T: Plain, const V: usize> Band<T, V> {
     }
 
     /// For each step, shows `visit` which of the band's rows is the oldest open one, and the pixels.
-    fn roll(&self, mut visit: impl FnMut(u32, &Pixels<T, V>)) {
+    fn roll(&self, prefetches: bool, mut visit: impl FnMut(u32, &Pixels<T, V>)) {
         let (form, steps) = (self.form, self.form.steps(self.rows));
         let row = |step: u32, row: usize| self.top[0].wrapping_add(step * form.stride as u32 + row as u32);
         let count = |row| if row < form.stride { form.pixels_across() } else { 0 };
         let load = |step| from_fn(|i| self.pixels.load(row(step, i), step < steps, count(i)));
         let (halo, own) = (((form.taps - 1) / form.spread / 2) as u32, (STRIP / form.spread) as u32);
-        // With a stride, enough bytes are under way without it.
         let prefetch = |step| {
-            if form.stride == 1 {
+            if prefetches {
                 self.pixels.prefetch(row(step, 0), step < steps, halo..halo + own)
             }
         };
@@ -258,7 +258,8 @@ pub fn convolve<T: Float<Real = f32>, const V: usize, const K: usize, const N: u
     let fresh = [args.bias.get::<T, V, 1>(of_bias)[0]; STRIP];
 
     let mut sums = [fresh; K];
-    band.roll(|oldest, pixels| {
+    // With a stride, enough bytes are under way without a prefetch.
+    band.roll(form.stride == 1, |oldest, pixels| {
         form.for_each_term(pixels, |[down, across], [open, window], pixel| {
             sums[open][window] = from_fn(|i| pixel[i].fma(weights[down][across][i], sums[open][window][i]));
         });
@@ -303,7 +304,8 @@ pub fn weight_gradient<T: Float<Real = f32>, const V: usize, const K: usize>(
         let prefetch = |row| band.results.prefetch(band.top[1] + row, row < band.rows, 0..STRIP as u32);
         (1..STEPS_AHEAD).for_each(prefetch);
         let (mut dy, mut next) = ([[[0.0; V]; STRIP]; K], load(0));
-        band.roll(|oldest, pixels| {
+        // Prefetching both inputs is slower.
+        band.roll(false, |oldest, pixels| {
             let row = oldest.wrapping_add(newest as u32);
             let begun = replace(&mut next, load(row + 1)).each(T::widen);
             prefetch(row + STEPS_AHEAD);
