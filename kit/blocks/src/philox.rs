@@ -106,12 +106,12 @@ impl Words {
     }
 
     /// How many words lie before word `index` in its aligned run of 16.
-    pub fn place_in_sixteen(&self, index: usize) -> u32 {
+    pub(crate) fn place_in_sixteen(&self, index: usize) -> u32 {
         self.offset.wrapping_add(index as u64) as u32 % 16
     }
 
     /// The four blocks of that run.
-    pub fn sixteen_with(&self, index: usize) -> [[u32; 4]; 4] {
+    pub(crate) fn sixteen_with(&self, index: usize) -> [[u32; 4]; 4] {
         let [first, high] = halves(self.offset.wrapping_add(index as u64) / 16 * 4);
         from_fn(|number| self.block([first | number as u32, high]))
     }

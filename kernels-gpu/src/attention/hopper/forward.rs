@@ -1,7 +1,7 @@
 //! The forward pass. A step's scores are issued together with the previous step's weighted values, so that the
 //! softmax runs beside that product too.
 
-use super::{Consumer, Loads, Mapped, ROWS, Rings, first_row, panel_bytes, run, store};
+use super::{Consumer, Loads, Mapped, ROWS, Rings, first_row, run, store};
 use crate::attention::Half;
 use crate::attention::dropout::{ByRows, Kept};
 use crate::attention::mask::Sweep;
@@ -19,7 +19,7 @@ use warpsmith_simt::{thread, wgmma};
 type Args = Mapped<Forward, 4>;
 
 pub fn forward<T: Half, const P: usize, const S: usize, const DROPS: bool>(args: &Args) {
-    let loads = Loads { patches: P, kept: 1, stage_bytes: panel_bytes(ROWS, P) };
+    let loads = Loads::forward(P, ROWS);
     run(
         &args.maps,
         &args.args.order,

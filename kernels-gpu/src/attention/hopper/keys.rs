@@ -11,8 +11,8 @@ use crate::attention::order::Piece;
 use warpsmith_blocks::tile::specialized::PingPong;
 use warpsmith_blocks::tile::strip::{self, Packed, Strip};
 use warpsmith_blocks::tile::warpgroup::SLAB_ROWS;
-use warpsmith_blocks::tile::{PATCH_COLUMNS, Panel, ROW_BYTES, Ring, Stage};
-use warpsmith_simt::{thread, tma, warp, wgmma};
+use warpsmith_blocks::tile::{PATCH_COLUMNS, Panel, ROW_BYTES, Stage};
+use warpsmith_simt::{thread, tma, wgmma};
 
 type Args = Mapped<Backward, 6>;
 
@@ -104,11 +104,6 @@ fn consume<T: Half, const P: usize, const S: usize, const N: usize, const DROPS:
         dy.start_weighing(dv, weights);
         q.start_weighing(dk, gradients);
     };
-    // Each lane has read its statistics on its own.
-    let release = |ring: &Ring, stage| {
-        warp::sync_warp();
-        ring.release(stage);
-    };
 
     let (mut sums, mut headroom) = ([[[0.0; _]; P]; 2], Headroom::<T>::new(problem.scale));
     if steps == 0 {
@@ -129,7 +124,7 @@ fn consume<T: Half, const P: usize, const S: usize, const N: usize, const DROPS:
             // The next product needs the registers of the old factors.
             wgmma::wait::<1>();
             if follows {
-                release(swept, stage);
+                swept.release(stage);
             }
             let (mut weights, unrounded) = differentiate(scores, flags, next, first, ping_pong);
             wgmma::pin(weights.as_flattened_mut());
@@ -140,7 +135,7 @@ fn consume<T: Half, const P: usize, const S: usize, const N: usize, const DROPS:
         start_summing(&mut sums, &factors, stage);
         wgmma::wait::<0>();
         sums.iter_mut().for_each(|sums| wgmma::pin(strip::leading::<P, S>(sums)));
-        release(swept, stage);
+        swept.release(stage);
     }
 
     let rows = Rows::new(piece.batch, piece.head, top, problem.keys.positions, |key| mask.has_key(key));

@@ -14,7 +14,7 @@ use super::gradients::InColumns;
 use super::order::{Order, Piece};
 use warpsmith_blocks::tile::specialized::{self, Block, CONSUMER_WARPS};
 use warpsmith_blocks::tile::strip::Strip;
-use warpsmith_blocks::tile::{PATCH_COLUMNS, PATCH_ROWS, ROW_BYTES, Ring, Stages};
+use warpsmith_blocks::tile::{PATCH_COLUMNS, PATCH_ROWS, ROW_BYTES, Release, Ring, Stages};
 use warpsmith_simt::thread;
 use warpsmith_simt::tma::{self, TensorMap};
 
@@ -55,23 +55,40 @@ struct Loads {
     kept: u32,
     /// The size of each load of the sweep.
     stage_bytes: u32,
+    has_statistics: bool,
 }
 
 impl Loads {
+    /// For a forward pass, whose stages have a panel of so many `rows`.
+    const fn forward(patches: usize, rows: u32) -> Self {
+        Self { patches, kept: 1, stage_bytes: panel_bytes(rows, patches), has_statistics: false }
+    }
+
     /// For a backward pass, whose stages have two panels, and perhaps their statistics.
     const fn backward(patches: usize, kept: u32, statistics: bool) -> Self {
         let rows = backward_patches(patches) as u32 * PATCH_COLUMNS;
         let stage_bytes =
             2 * panel_bytes(rows, patches) + if statistics { InColumns::bytes(rows) } else { 0 };
-        Self { patches, kept, stage_bytes }
+        Self { patches, kept, stage_bytes, has_statistics: statistics }
     }
 
     fn rings(self) -> [Stages; 2] {
         let ring =
-            |bytes, most| Stages { bytes, most, producers: 1, readers: CONSUMER_WARPS, multicast: false };
+            |bytes, most, release| Stages { bytes, most, producers: 1, readers: CONSUMER_WARPS, release };
         // A narrow head leaves room to keep the next tile too.
-        let kept = ring(self.kept * panel_bytes(ROWS, self.patches), if self.patches == 1 { 2 } else { 1 });
-        [kept, ring(self.stage_bytes, Ring::MOST_STAGES)]
+        let kept = ring(
+            self.kept * panel_bytes(ROWS, self.patches),
+            if self.patches == 1 { 2 } else { 1 },
+            Release::ByWarp,
+        );
+        [
+            kept,
+            ring(
+                self.stage_bytes,
+                Ring::MOST_STAGES,
+                if self.has_statistics { Release::ByLane } else { Release::ByWarp },
+            ),
+        ]
     }
 }
 

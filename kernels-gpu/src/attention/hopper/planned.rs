@@ -37,8 +37,7 @@ pub(in crate::attention) fn forward<T: Half, const P: usize, const S: usize, con
     Mapped { maps, args }: &Mapped<Args, 4>,
 ) {
     let (maps, cut) = (tma::in_arguments(maps), &args.forward.cut);
-    let [kept, swept] =
-        Loads { patches: P, kept: 1, stage_bytes: panel_bytes(N as u32 * PATCH_COLUMNS, P) }.rings();
+    let [kept, swept] = Loads::forward(P, N as u32 * PATCH_COLUMNS).rings();
     let share = || {
         thread::wait_for_previous_kernel();
         let (turns, worker) = (cut.capacity * cut.heads.divisor, thread::block_idx_x());

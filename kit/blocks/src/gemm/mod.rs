@@ -2,25 +2,32 @@
 //!
 //! | parameter | says | on Hopper | on any GPU |
 //! |---|---|---|---|
-//! | [`Schedule`] | which tile is next, and where its factors start | [`Tiled`], or those of [`groups`] | the same |
+//! | [`Schedule`] | which tile is next, and where its factors start | [`Tiled`], or your own | the same |
 //! | a loader for each factor | how a stage gets into shared memory | [`hopper::Loader`] | [`portable::Loader`] |
 //! | [`Epilogue`] | what becomes of the sums | [`hopper::Direct`] or [`hopper::Staged`] of it | itself |
 //!
-//! [`gated`] is such a choice, and [`skinny`] a kernel of its own for a few rows, with the same schedules and epilogues.
-//! [`scaled`] multiplies FP8, and [`quantized`] unpacks a weight of 4 or 8 bits. [`conv`] has the loaders of a convolution.
-//! With split-K the kernels leave partial sums, and [`fold`] adds those and runs the epilogue.
+//! With split-K the kernels leave partial sums, and a second launch adds those and runs the epilogue.
 //! [`matmul_formulas!`](crate::matmul_formulas) declares all kernels of an epilogue that is only a formula.
 
-pub mod conv;
 pub mod epilogue;
-pub mod fold;
-pub mod gated;
-pub mod groups;
 pub mod hopper;
 pub mod portable;
-pub mod quantized;
-pub mod scaled;
 mod schedule;
+
+// The built-in ops' own choices. Only their launchers can fill these arguments, and any release may change them.
+#[doc(hidden)]
+pub mod conv;
+#[doc(hidden)]
+pub mod fold;
+#[doc(hidden)]
+pub mod gated;
+#[doc(hidden)]
+pub mod groups;
+#[doc(hidden)]
+pub mod quantized;
+#[doc(hidden)]
+pub mod scaled;
+#[doc(hidden)]
 pub mod skinny;
 
 pub use epilogue::Epilogue;
@@ -32,7 +39,6 @@ pub use schedule::{Origin, Schedule, Tiled, Tiling, Work};
 /// |---|---|---|
 /// | `hopper(name, [types], ending)` | [`hopper::Args`] | [`hopper::Shape`] |
 /// | `portable(name, [types], epilogue)` | [`portable::Args`] | [`portable::Variant`] |
-/// | `fold(name, [types], epilogue)` | [`fold::Args`] | `()` |
 ///
 /// `[f32]` and `[f64]` have portable shapes of their own, and so a family each.
 #[macro_export]

@@ -31,7 +31,7 @@ pub struct Panel<T, const P: usize, const S: usize, E = T> {
 
 impl<T: Factor, const P: usize, const S: usize, E: Plain> Panel<T, P, S, E> {
     /// Whether it holds e4m3.
-    pub const IS_FP8: bool = size_of::<E>() == 1;
+    pub(crate) const IS_FP8: bool = size_of::<E>() == 1;
     const TILES: usize = if Self::IS_FP8 { P.div_ceil(2) } else { P };
 
     /// The panel at `start`, which is aligned as a tile's.

@@ -20,7 +20,7 @@ pub const MOST_PATCHES: usize = 4;
 pub type Patch<R> = [R; 32];
 
 /// Calls `visit` with `items[index]`, where the items are in registers, which have no run-time index.
-pub fn with_nth<T>(items: &[T], index: u32, mut visit: impl FnMut(&T)) {
+pub(crate) fn with_nth<T>(items: &[T], index: u32, mut visit: impl FnMut(&T)) {
     for (i, item) in items.iter().enumerate() {
         // If it saw the constant, LLVM would make an index of it again.
         if thread::opaque(i as u32) == index {
@@ -107,7 +107,7 @@ impl TmaStaging {
     }
 
     /// The same, where `tensor` may be a map of windows. Then the patch goes to the `pixels` from that place on.
-    pub fn store_or_scatter<T: Float<Real = f32>>(
+    pub(crate) fn store_or_scatter<T: Float<Real = f32>>(
         &mut self,
         patch: Patch<f32>,
         tensor: &TensorMap,
@@ -166,7 +166,7 @@ impl TmaStaging {
     }
 
     /// Like [`store`](Self::store), for a `function` of each half of the patch that is in the slot, and its first index.
-    pub fn map_and_store<T: Float<Real = f32>>(
+    pub(crate) fn map_and_store<T: Float<Real = f32>>(
         &mut self,
         mut function: impl FnMut(usize, [f32; 16]) -> [f32; 16],
         tensor: &TensorMap,

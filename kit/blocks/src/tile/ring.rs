@@ -16,8 +16,20 @@ pub struct Stages {
     pub producers: u32,
     /// The warps of a block that read each.
     pub readers: u32,
-    /// Whether the blocks may be in clusters, and fill each other's. A stage is then free when all have read it.
-    pub multicast: bool,
+    /// How they free it.
+    pub release: Release,
+}
+
+/// Who tells the producers that a stage has been read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Release {
+    /// One lane for its warp.
+    ByWarp,
+    /// Each lane for itself. That is for what `tma::load_bytes` fills: racecheck reports the reads of all lanes that did not arrive.
+    ByLane,
+    /// Each warp, to all blocks of its cluster, if it has one. Those may fill each other's stages.
+    InCluster,
 }
 
 /// Buffers that are filled by TMA and read in turn, and one thread's place among them.
@@ -64,11 +76,15 @@ impl Ring {
 
     /// One thread calls it, before a fence and a barrier of the cluster.
     pub(crate) fn init(&self) {
-        let blocks = if self.stages.multicast { cluster::size() } else { 1 };
+        let arrivals = match self.stages.release {
+            Release::ByWarp => 1,
+            Release::ByLane => warp::WARP_SIZE,
+            Release::InCluster => cluster::size(),
+        };
         // Spread over lanes, these would still run one by one, each behind a fence.
         for index in 0..self.count {
             self.filled(index).init(self.stages.producers);
-            self.emptied(index).init(self.stages.readers * blocks);
+            self.emptied(index).init(self.stages.readers * arrivals);
         }
     }
 
@@ -87,7 +103,7 @@ impl Ring {
 
     /// A producer's last call. It keeps the block alive while others may still release stages to it.
     pub(super) fn drain(&mut self) {
-        if self.stages.multicast && cluster::size() > 1 {
+        if self.stages.release == Release::InCluster && cluster::size() > 1 {
             for _ in 0..self.count {
                 let stage = self.advance();
                 self.emptied(stage.index).wait(stage.parity ^ 1);
@@ -119,7 +135,7 @@ impl Ring {
     }
 
     /// The stage that the next [`wait`](Self::wait) gives.
-    pub fn upcoming(&self) -> Stage {
+    pub(crate) fn upcoming(&self) -> Stage {
         Stage {
             index: self.index,
             parity: self.parity,
@@ -129,11 +145,12 @@ impl Ring {
 
     /// Tells all who fill `stage` that this warp has read it.
     pub fn release(&self, stage: Stage) {
-        let rank = warp::lane_id_x();
-        if !self.stages.multicast {
-            self.emptied(stage.index).arrive_as_warp();
-        } else if rank < cluster::size() {
-            self.emptied(stage.index).arrive_in(rank);
+        let (emptied, rank) = (self.emptied(stage.index), warp::lane_id_x());
+        match self.stages.release {
+            Release::ByWarp => emptied.arrive_as_warp(),
+            Release::ByLane => emptied.arrive(),
+            Release::InCluster if rank < cluster::size() => emptied.arrive_in(rank),
+            Release::InCluster => {}
         }
     }
 

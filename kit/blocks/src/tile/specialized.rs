@@ -7,7 +7,7 @@
 
 use super::arena::{Arena, Region};
 use super::patch::TmaStaging;
-use super::ring::{Ring, Stages};
+use super::ring::{Release, Ring, Stages};
 use super::swizzle::TILE_ALIGNMENT;
 use warpsmith_simt::mbarrier::{self, Mbarrier};
 use warpsmith_simt::tma::{Eviction, TensorMap};
@@ -63,7 +63,7 @@ impl<const RINGS: usize> Block<RINGS> {
         let outgoing = arena.take(CONSUMER_WARPS * slots * TmaStaging::SLOT_BYTES, TILE_ALIGNMENT);
         Self {
             producers: rings.iter().fold(0, |most, stages| most.max(stages.producers)),
-            in_clusters: rings.iter().any(|stages| stages.multicast),
+            in_clusters: rings.iter().any(|stages| stages.release == Release::InCluster),
             rings: core::array::from_fn(|i| Ring::new(rings[i], barriers[i], &mut arena, SHARED_BYTES)),
             turns,
             outgoing,
@@ -74,7 +74,7 @@ impl<const RINGS: usize> Block<RINGS> {
     }
 
     /// Whether L2 should give the results up first. Unless that is a constant, it takes two registers.
-    pub fn streaming_results(self, streams_results: bool) -> Self {
+    pub(crate) fn streaming_results(self, streams_results: bool) -> Self {
         Self { streams_results, ..self }
     }
 
@@ -101,7 +101,7 @@ impl<const RINGS: usize> Block<RINGS> {
     }
 
     /// The same, where each producer waits for the previous kernel itself, unless all that it reads is ready.
-    pub fn run_early<Piece, Share: Iterator<Item = Piece>>(
+    pub(crate) fn run_early<Piece, Share: Iterator<Item = Piece>>(
         self,
         maps: &[TensorMap],
         share: impl Fn() -> Share,

@@ -60,7 +60,7 @@ warpsmith_simt::host_only! {
 
 impl Args {
     /// Whether a kernel for `T` moves whole packs. A pack of f64 is too wide.
-    pub fn moves_packs<T: Float>(&self) -> bool {
+    pub(crate) fn moves_packs<T: Float>(&self) -> bool {
         PACK * size_of::<T::Real>() <= PACK_BYTES && self.packed
     }
 

@@ -2,7 +2,7 @@
 
 use crate::tile::specialized::{CONSUMER_WARPS, GROUP_WARPS};
 use crate::tile::warpgroup::SLAB_ROWS;
-use crate::tile::{PATCH_COLUMNS, ROW_BYTES, Ring, Stages};
+use crate::tile::{PATCH_COLUMNS, ROW_BYTES, Release, Ring, Stages};
 
 /// A block's tile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,7 +53,7 @@ impl Shape {
             most: Ring::MOST_STAGES,
             producers: 2,
             readers: if self.is_ping_pong() { GROUP_WARPS } else { CONSUMER_WARPS },
-            multicast: true,
+            release: Release::InCluster,
         }
     }
 }

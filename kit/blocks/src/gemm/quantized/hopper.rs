@@ -8,7 +8,7 @@ use crate::gemm::epilogue::staged::{Run, finish_groups};
 use crate::gemm::groups::MaybeGrouped;
 use crate::gemm::{Epilogue, Work, epilogue, hopper};
 use crate::tile::specialized::{Block, CONSUMER_WARPS};
-use crate::tile::{ROW_BYTES, Ring, Stage, Stages, Tile, with_nth};
+use crate::tile::{ROW_BYTES, Release, Ring, Stage, Stages, Tile, with_nth};
 use warpsmith_simt::compact::from_fn;
 use warpsmith_simt::mma::Factor;
 use warpsmith_simt::tma::{self, TensorMap};
@@ -45,7 +45,7 @@ pub fn product<T: Factor + Float<Real = f32>, E: Epilogue, const N: usize>(args:
         most: Ring::MOST_STAGES,
         producers: 2,
         readers: CONSUMER_WARPS,
-        multicast: false,
+        release: Release::ByLane,
     };
     let mut sums = [0.0; N];
     Block::new([stages], 0).with_producer_registers(40).run_early(

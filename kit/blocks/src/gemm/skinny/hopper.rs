@@ -8,7 +8,7 @@ use crate::element::Float;
 use crate::gemm::scaled::Scales;
 use crate::gemm::{Epilogue, Origin, epilogue};
 use crate::real::Real;
-use crate::tile::{Arena, ROW_BYTES, Region, Ring, Stages, TILE_ALIGNMENT, Tile};
+use crate::tile::{Arena, ROW_BYTES, Region, Release, Ring, Stages, TILE_ALIGNMENT, Tile};
 use warpsmith_simt::compact::{Each, from_fn};
 use warpsmith_simt::float8::E4m3;
 use warpsmith_simt::mbarrier;
@@ -22,6 +22,8 @@ pub const WARPS: u32 = 8;
 /// The lines of `B` in one load. A stage has two such, by slice and line, and then the rows of `A` likewise.
 pub const LINES: u32 = COLUMNS / 2;
 const HALF_BYTES: u32 = WARPS * LINES * ROW_BYTES;
+/// The steps whose scales are loaded together, if there is one octet. Stages that were filled ahead take less time than such a load.
+const SCALED_STEPS: usize = 4;
 /// The launch bounds.
 pub const BOUNDS: Bounds =
     Bounds { waits_itself: true, ..Bounds::new(Arch::Sm90, (WARPS + 2) * WARP_SIZE, 2) };
@@ -59,7 +61,13 @@ pub struct ScaledArgs {
 
 fn stages(shape: Shape, rows: u32, most: u32) -> Stages {
     let readers = if shape.sums_in_order { shape.octets() as u32 } else { WARPS };
-    Stages { bytes: 2 * HALF_BYTES + WARPS * rows * ROW_BYTES, most, producers: 2, readers, multicast: false }
+    Stages {
+        bytes: 2 * HALF_BYTES + WARPS * rows * ROW_BYTES,
+        most,
+        producers: 2,
+        readers,
+        release: Release::ByWarp,
+    }
 }
 
 /// The ring's barriers, the room for the sums, and what is left for the stages.
@@ -92,19 +100,26 @@ pub fn scaled_product<T: Float<Real = f32>, E: Epilogue, const R: usize>(args: &
         let (first, own) = (Origin { batch: [0; 2], line: 0 }, thread::thread_idx_x());
         of_b.at(first, left, own).prefetch_if(own < args.slices);
         thread::wait_for_previous_kernel();
-        for step in 0..args.product.steps {
-            // A slice past k has only zeros.
-            let slice = (step * WARPS + sums.warp).min(args.slices - 1);
-            let load = |scales: &Scales, line| scales.at(first, line, slice).load();
-            let of_columns = [0, 8].each(|half| load(of_b, left + lane / 4 + half));
-            let of_rows: [_; R] =
-                from_fn(|octet| [0, 1].each(|i| load(of_a, 8 * octet as u32 + lane % 4 * 2 + i)));
-            let mut product = Sums::<R, WARPS>::new(shape);
-            add_stage::<E4m3, R>(&mut product, ring, rows);
-            for (octet, sums) in sums.values.iter_mut().enumerate() {
-                *sums = from_fn(|i| {
-                    product.values[octet][i].fma(of_rows[octet][i % 2] * of_columns[i / 2], sums[i])
-                });
+        let together = if R == 1 { SCALED_STEPS as u32 } else { 1 };
+        for start in (0..args.product.steps.div_ceil(together)).map(|round| round * together) {
+            let scales: [_; SCALED_STEPS] = from_fn(|step| {
+                // A slice past k has only zeros.
+                let slice = ((start + step as u32) * WARPS + sums.warp).min(args.slices - 1);
+                let load = |scales: &Scales, line| scales.at(first, line, slice).load();
+                let of_rows: [_; R] =
+                    from_fn(|octet| [0, 1].each(|i| load(of_a, 8 * octet as u32 + lane % 4 * 2 + i)));
+                (of_rows, [0, 8].each(|half| load(of_b, left + lane / 4 + half)))
+            });
+            for (step, (of_rows, of_columns)) in (start..).zip(&scales[..together as usize]) {
+                if step < args.product.steps {
+                    let mut product = Sums::<R, WARPS>::new(shape);
+                    add_stage::<E4m3, R>(&mut product, ring, rows);
+                    for (octet, sums) in sums.values.iter_mut().enumerate() {
+                        *sums = from_fn(|i| {
+                            product.values[octet][i].fma(of_rows[octet][i % 2] * of_columns[i / 2], sums[i])
+                        });
+                    }
+                }
             }
         }
         sums
