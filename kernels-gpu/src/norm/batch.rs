@@ -105,6 +105,13 @@ impl<'a, const V: usize> Worker<'a, V> {
         }
     }
 
+    fn for_each_octet_from_last(&self, mut visit: impl FnMut(usize, usize)) {
+        for turn in (0..self.end.saturating_sub(self.first).div_ceil(TURN) as u32).rev() {
+            let first = self.first + turn as usize * TURN;
+            visit(first, self.end - first);
+        }
+    }
+
     /// Gives the address of each element of an `operand`, from the `first` on.
     fn stepping<T: Plain>(&self, operand: usize, first: usize) -> impl FnMut() -> Global<T> {
         let (Channels { start, strides, .. }, places) = (self.cut.operands[operand], self.cut.places);
@@ -218,7 +225,7 @@ fn apply<T: Float, const V: usize>(cut: &Cut, is_backward: bool) {
     };
     if is_backward && cut.accumulate {
         // Three whole octets would not fit in the registers.
-        return worker.for_each_octet(|first, left| {
+        return worker.for_each_octet_from_last(|first, left| {
             let mut next: [_; 3] = from_fn(|operand| worker.stepping::<T>(operand, first));
             for _ in 0..thread::opaque(left.min(OCTET) as u32) {
                 let [x, dy, dx]: [_; 3] = from_fn(|operand| next[operand]().cast());
@@ -227,7 +234,7 @@ fn apply<T: Float, const V: usize>(cut: &Cut, is_backward: bool) {
             }
         });
     }
-    worker.for_each_octet(|first, left| {
+    worker.for_each_octet_from_last(|first, left| {
         let (x, dy) =
             (worker.load::<T>(0, first, left), is_backward.then(|| worker.load::<T>(1, first, left)));
         worker.store(first, left, from_fn(|i| T::round(result(x[i], dy.map(|dy| dy[i])))));
