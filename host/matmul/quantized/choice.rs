@@ -16,11 +16,11 @@ use warpsmith_runtime::kit::Call;
 
 const MOST_SKINNY_ROWS: usize = 32;
 /// What a multiprocessor takes over a skinny block's cell, and what each row of its tile adds.
-const SKINNY_CELL: [f64; 2] = [38.0, 1.25];
+const SKINNY_CELL: [f64; 2] = [34.0, 1.8];
 /// How much longer that is with half of its warps.
 const FEW_WARPS: f64 = 1.4;
 /// Such a block's start and end, and the bytes of `A` that it loads in a cycle.
-const SKINNY_START: f64 = 3900.0;
+const SKINNY_START: f64 = 2400.0;
 const ROWS_RATE: f64 = 16.0;
 const SKINNY_SPLITS: [usize; 6] = [1, 2, 3, 4, 8, 16];
 /// A tile with more would take long over its slots.

@@ -71,7 +71,7 @@ fn a_few_rows_in_any_division_of_the_work() {
 #[test]
 fn a_large_result_is_folded_some_rows_at_a_time() {
     on_every_device(|coverage| {
-        let size = [126, 52 * coverage.stream.device().multiprocessors() as usize, 4096];
+        let size = [126, 52 * coverage.stream.device().multiprocessors() as usize, 8192];
         let layer = Layer { ending: Ending::Fused, ..Layer::new(size, INT4) };
         assert!(layer.kernels::<bf16>(coverage.stream).contains(&"matmul_fold_bf16_splits"));
         layer.check::<bf16>(coverage);
