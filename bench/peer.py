@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -47,6 +48,16 @@ def builder(op: str) -> tuple[Callable[[Problem], Call], tuple[str, str] | None]
     return peer_vision.build if peer_vision.serves(op) else build, None
 
 
+def end_with_parent() -> None:
+    """A compiler that outlived a peer which was stopped would disturb every later timing."""
+
+    def watch(parent: multiprocessing.process.BaseProcess) -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, args=[multiprocessing.parent_process()], daemon=True).start()
+
+
 def fill_compiler_cache(problem: Problem) -> None:
     if problem.device != "cpu":
         torch.cuda.set_device(problem.device)
@@ -73,7 +84,8 @@ class Peer:
         """Fills the compiler's cache on disk. A problem that fails here fails again on its own row."""
         compilers = min(len(problems), (os.cpu_count() or 1) - 1, MOST_COMPILERS)
         if compilers > 1 and len(problems) > 3:
-            with ProcessPoolExecutor(compilers, multiprocessing.get_context("spawn")) as pool:
+            context = multiprocessing.get_context("spawn")
+            with ProcessPoolExecutor(compilers, context, end_with_parent) as pool:
                 for problem in problems:
                     pool.submit(fill_compiler_cache, Problem(**problem, device=self.device))
                 # Meanwhile this process imports the compiler too.

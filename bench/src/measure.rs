@@ -91,10 +91,11 @@ impl Bench {
             let to_compile = warm(&|case| {
                 case.peers.min(options.peers) == Peers::All || case.problem.has_compiling_peer()
             });
-            let peer_name = (options.peers > Peers::None).then(|| peer.ask::<String>(&to_compile));
-            (warmed.join().expect("asking does not panic"), peer_name.transpose())
+            let peer_name = (options.peers > Peers::None).then(|| peer.ask::<String>(&warm(&|_| false)));
+            let peer_warmed = matches!(peer_name, Some(Ok(_))).then(|| peer.ask::<String>(&to_compile));
+            ([Some(warmed.join().expect("asking does not panic")), peer_warmed], peer_name.transpose())
         });
-        if let Err(error) = warmed {
+        for error in warmed.into_iter().flatten().filter_map(Result::err) {
             eprintln!("Each kernel will be compiled at its first use, as compiling ahead failed: {error:#}");
         }
         let peer_failure = peer_name.as_ref().err().map(|error| format!("{error:#}"));

@@ -11,7 +11,9 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
 use std::{env, thread};
 
-/// For compilers and the CPU executor.
+/// For compiling ahead. With empty caches, FlashInfer and DeepGEMM alone can take over four minutes.
+const COMPILERS_WAIT: Duration = Duration::from_secs(1200);
+/// For the CPU executor.
 const LONG_WAIT: Duration = Duration::from_secs(240);
 /// No case keeps a GPU busy for more than a second or two.
 const SHORT_WAIT: Duration = Duration::from_secs(15);
@@ -69,7 +71,7 @@ impl Worker {
             Some(process) => process,
             None => Process::start(&mut self.command)?,
         };
-        let patience = if matches!(request, Request::Warm { .. }) { LONG_WAIT } else { self.patience };
+        let patience = if matches!(request, Request::Warm { .. }) { COMPILERS_WAIT } else { self.patience };
         let outcome = match process
             .exchange(request, patience)
             .unwrap_or_else(|error| Reply::Lost(error.to_string()))

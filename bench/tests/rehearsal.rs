@@ -52,6 +52,27 @@ fn without_the_peer_ours_still_run_and_the_run_fails() {
 }
 
 #[test]
+#[cfg(unix)]
+fn a_peer_that_dies_while_it_compiles_ahead_is_still_timed() {
+    use std::os::unix::fs::PermissionsExt;
+    const PEER: &str = r#"#!/bin/sh
+while read -r request; do
+    case $request in
+        *'"problems":[]'*) echo '{"done":"a stand-in"}' ;;
+        *'"warm"'*) exit 3 ;;
+        *'"replay"'*) echo '{"done":[1.0]}' ;;
+        *) echo '{"done":null}' ;;
+    esac
+done"#;
+    let peer = Path::new(env!("CARGO_TARGET_TMPDIR")).join("dying-peer");
+    std::fs::write(&peer, PEER).unwrap();
+    std::fs::set_permissions(&peer, PermissionsExt::from_mode(0o755)).unwrap();
+    let run = bench(&["--peers", "eager", "--python", peer.to_str().unwrap(), "matmul_int4/bf16/16x64x128"]);
+    assert!(text(&run.stderr).contains("compiling ahead failed"), "{}", text(&run.stderr));
+    assert!(run.status.success() && text(&run.stdout).contains("beside a stand-in"), "{}", text(&run.stdout));
+}
+
+#[test]
 fn a_case_takes_other_sizes() {
     for name in ["matmul_nt/bf16/4000x5000x768", "matmul_tt/f32/3x5x7x9", "group_norm_nhwc/f16/2x64x5x7"] {
         let run = bench(&[name]);
