@@ -10,7 +10,7 @@ use crate::parameters::{Block, Parameters};
 use warpsmith::*;
 
 /// The tokens whose logits are held at once. They would otherwise be by far the largest tensor.
-const LOSS_ROWS: usize = 2048;
+const LOSS_ROWS: usize = 4096;
 
 pub struct Gpt2<'a> {
     pub stream: &'a Stream,
@@ -64,33 +64,48 @@ impl Gpt2<'_> {
         Ok(Activations { blocks, head_input })
     }
 
-    /// The head with its `criterion`, and the way back. It overwrites the `loss`, and the `gradients` of all parameters but those
-    /// of positions past the tokens.
-    pub fn backward(
+    /// The head with its `criterion`. It overwrites the `loss` and the token table's gradient, with which the flat `dtables`
+    /// starts, and returns the gradient of its input.
+    pub fn head(
         &self,
-        [tokens, targets]: [View<u32>; 2],
-        Activations { blocks, head_input }: Activations,
+        Activations { head_input: Normed { y, .. }, .. }: &Activations,
+        targets: View<u32>,
         criterion: CrossEntropy,
         loss: ViewMut<f32>,
-        mut gradients: Buckets,
+        dtables: &mut Tensor<f32>,
+    ) -> Result<Tensor<bf16>> {
+        let table = self.weights.tokens.slice(0, ..self.config.vocabulary)?;
+        let dtable = dtables.view_mut().slice(0, ..table.len())?.reshape(table.shape())?;
+        let (mut dy, targets) = (self.stream.empty(y.shape())?, targets.reshape([targets.len()])?);
+        let gradients = LinearGradientsMut::new().dx(&mut dy).dweight(dtable);
+        let head = criterion.linear().chunk_rows(LOSS_ROWS);
+        head.forward_backward_into(self.stream, y, table, targets, loss, gradients)?;
+        Ok(dy)
+    }
+
+    /// The way back from the head's `dy`. It adds to the token table's gradient, and overwrites the other `gradients` but those of
+    /// positions past the tokens.
+    pub fn backward(
+        &self,
+        tokens: View<u32>,
+        Activations { blocks, head_input }: Activations,
+        dy: Tensor<bf16>,
+        gradients: &mut Buckets,
     ) -> Result<()> {
         let Self { stream, weights, config } = self;
         let (sequences, length) = (tokens.shape()[0], tokens.shape()[1]);
 
-        let (mut dy, mut d) = (stream.empty(head_input.y.shape())?, gradients.views()?);
-        let (table, targets) =
-            (weights.tokens.slice(0, ..config.vocabulary)?, targets.reshape([targets.len()])?);
-        let of_head = LinearGradientsMut::new().dx(&mut dy).dweight(d.tokens.slice(0, ..config.vocabulary)?);
-        let head = criterion.linear().chunk_rows(LOSS_ROWS);
-        head.forward_backward_into(stream, &head_input.y, table, targets, loss, of_head)?;
-        let dresidual = &mut stream.zeros(dy.shape())?;
+        let (dresidual, mut d) = (&mut stream.zeros(dy.shape())?, gradients.views()?);
         let mut dbranch =
             weights.final_norm.backward(stream, dy, head_input, dresidual, &mut d.final_norm)?;
 
         for (i, (block, saved)) in weights.blocks.iter().zip(blocks).enumerate().rev() {
             let d = &mut gradients.views()?.blocks[i];
             let gelu = Matmul::new().activation_backward(Activation::GeluTanh, &saved.before_gelu);
-            let dhidden = block.down.backward_through(gelu, stream, &dbranch, &saved.hidden, &mut d.down)?;
+            d.down.find(stream, &dbranch, &saved.hidden)?;
+            drop(saved.hidden);
+            let dhidden = gelu.forward(stream, &dbranch, block.down.weight.t())?;
+            drop(saved.before_gelu);
             let dy = block.up.backward(stream, &dhidden, &saved.mlp_input.y, &mut d.up)?;
             dbranch = block.mlp_norm.backward(stream, dy, saved.mlp_input, dresidual, &mut d.mlp_norm)?;
 
@@ -104,8 +119,7 @@ impl Gpt2<'_> {
 
         let (dembedded, d) = (dbranch.reshape([sequences, length, config.width])?, gradients.views()?);
         embedding_backward_into(stream, dembedded, tokens, Accumulate(d.tokens))?;
-        sum_into(stream, dembedded, 0, d.positions.slice(0, ..length)?)?;
-        gradients.finish()
+        sum_into(stream, dembedded, 0, d.positions.slice(0, ..length)?)
     }
 
     /// Room for the keys and values of one sequence. Each block's lie as its matmul writes them, beside the queries.

@@ -36,22 +36,17 @@ impl Linear<Weights<'_>> {
         x: &Tensor<bf16>,
         gradients: &mut Linear<Gradients>,
     ) -> Result<Tensor<bf16>> {
-        self.backward_through(Matmul::new(), stream, dy, x, gradients)
+        gradients.find(stream, dy, x)?;
+        matmul(stream, dy, self.weight.t())
     }
+}
 
-    /// As [`Self::backward`], where the product that gives the gradient of `x` has a `finish` of its own.
-    pub fn backward_through(
-        &self,
-        finish: Matmul,
-        stream: &Stream,
-        dy: &Tensor<bf16>,
-        x: &Tensor<bf16>,
-        gradients: &mut Linear<Gradients>,
-    ) -> Result<Tensor<bf16>> {
+impl Linear<Gradients<'_>> {
+    /// Writes them, for a layer that took `x`.
+    pub fn find(&mut self, stream: &Stream, dy: &Tensor<bf16>, x: &Tensor<bf16>) -> Result<()> {
         // The sum comes first, while part of `dy` is still in the L2 cache.
-        sum_into(stream, dy, 0, &mut gradients.bias)?;
-        matmul_into(stream, x.t(), dy, &mut gradients.weight)?;
-        finish.forward(stream, dy, self.weight.t())
+        sum_into(stream, dy, 0, &mut self.bias)?;
+        matmul_into(stream, x.t(), dy, &mut self.weight)
     }
 }
 

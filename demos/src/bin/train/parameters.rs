@@ -1,7 +1,7 @@
 //! The parameters of a GPT-2, and where each lies in one flat tensor.
 //!
-//! The master weights, their bf16 copy, the gradients and AdamW's moments all have this layout. So one launch
-//! updates every matrix, and another every vector.
+//! The master weights, their bf16 copy and AdamW's moments all have this layout, and the gradients have its parts. So one launch
+//! updates each part.
 
 use crate::config::Config;
 use crate::layers::{Linear, Norm};
@@ -71,7 +71,10 @@ impl<V> Parameters<V> {
 /// The matrices come first, since only they decay, and then the vectors.
 pub struct Layout<'a> {
     pub config: &'a Config,
-    pub matrices: Range<usize>,
+    /// Of the tokens and the positions.
+    pub tables: Range<usize>,
+    /// The other matrices.
+    pub blocks: Range<usize>,
     pub vectors: Range<usize>,
 }
 
@@ -82,18 +85,18 @@ impl<'a> Layout<'a> {
             *if shape.len() == 1 { &mut vectors } else { &mut matrices } += shape.iter().product::<usize>();
             Ok(())
         })?;
-        Ok(Self { config, matrices: 0..matrices, vectors: matrices..matrices + vectors })
+        let tables = (config.padded_vocabulary() + config.positions) * config.width;
+        Ok(Self {
+            config,
+            tables: 0..tables,
+            blocks: tables..matrices,
+            vectors: matrices..matrices + vectors,
+        })
     }
 
     /// The number of parameters, without the token table's padding.
     pub fn count(&self) -> usize {
         self.vectors.end - (self.config.padded_vocabulary() - self.config.vocabulary) * self.config.width
-    }
-
-    /// Where the matrices of a block start. The two tables come before them.
-    pub fn start_of_block(&self, block: usize) -> usize {
-        let tables = (self.config.padded_vocabulary() + self.config.positions) * self.config.width;
-        tables + (self.matrices.end - tables) / self.config.layers * block
     }
 
     pub fn zeros<T: Float>(&self, stream: &Stream) -> Result<Tensor<T>> {
@@ -104,11 +107,12 @@ impl<'a> Layout<'a> {
         self.place(|_, shape, range| flat.slice(0, range)?.reshape(shape))
     }
 
-    pub fn views_mut<'t, T: Float>(&self, flat: &'t mut Tensor<T>) -> Result<Parameters<ViewMut<'t, T>>> {
-        let (matrices, vectors) = flat.view_mut().split_at(0, self.vectors.start)?;
-        let (mut matrices, mut vectors) = (Some(matrices), Some(vectors));
+    /// Of the `parts` that hold the tables, the blocks' matrices and the vectors.
+    pub fn views_mut<'t, T: Float>(&self, parts: [ViewMut<'t, T>; 3]) -> Result<Parameters<ViewMut<'t, T>>> {
+        let mut parts = parts.map(Some);
         self.place(|_, shape, range| {
-            let rest = if shape.len() == 1 { &mut vectors } else { &mut matrices };
+            let rest =
+                &mut parts[[self.tables.end, self.blocks.end].partition_point(|&end| end <= range.start)];
             let (own, others) = rest.take().expect("it is put back").split_at(0, range.len())?;
             *rest = Some(others);
             own.reshape(shape)
@@ -173,7 +177,7 @@ impl<'a> Layout<'a> {
         &self,
         mut make: impl FnMut(String, &[usize], Range<usize>) -> Result<V>,
     ) -> Result<Parameters<V>> {
-        let (mut matrix, mut vector) = (self.matrices.start, self.vectors.start);
+        let (mut matrix, mut vector) = (self.tables.start, self.vectors.start);
         Parameters::new(self.config, |name, shape| {
             let next = if shape.len() == 1 { &mut vector } else { &mut matrix };
             let start = mem::replace(next, *next + shape.iter().product::<usize>());

@@ -57,7 +57,8 @@ struct Step<'a> {
     generator: Generator,
     /// The weights as the model reads them. Updates are too small for bf16, so they go to the f32 ones.
     rounded: Tensor<bf16>,
-    gradients: Tensor<f32>,
+    /// The tables' gradients. Those of their padding, and of positions past the context, stay 0.
+    dtables: Tensor<f32>,
     /// The loss, how many ranks wish to stop, and the gradient's norm.
     results: Tensor<f32>,
 }
@@ -87,7 +88,7 @@ impl<'a> Trainer<'a> {
             schedule: stream.empty([2])?,
             generator: Generator::new(stream, settings.seed)?,
             rounded: cast(stream, &state.weights)?,
-            gradients: layout.zeros(stream)?,
+            dtables: stream.zeros([layout.tables.len()])?,
             results: stream.zeros([3])?,
         };
         step.generator.set_position(stream, state.step)?;
@@ -139,11 +140,12 @@ impl<'a> Trainer<'a> {
 
 impl Step<'_> {
     fn enqueue(&mut self, state: &mut State) -> Result<()> {
-        self.find_gradients()?;
-        self.update(state)
+        let dlayers = self.find_gradients()?;
+        self.update(&dlayers, state)
     }
 
-    fn find_gradients(&mut self) -> Result<()> {
+    /// It returns those that follow the tables in the layout.
+    fn find_gradients(&mut self) -> Result<Tensor<f32>> {
         let (stream, layout, p) = (self.stream, self.layout, self.settings.dropout);
         let (tokens, targets) = (self.batch.select(0, 0)?, self.batch.select(0, 1)?);
         let model = Gpt2 { stream, config: layout.config, weights: layout.views(&self.rounded)? };
@@ -157,26 +159,33 @@ impl Step<'_> {
 
         let (criterion, mut loss) =
             (CrossEntropy::new().gradient_scale(self.share), self.results.view_mut().select(0, 0)?);
-        let gradients = Buckets::new(stream, self.ranks, layout, &mut self.gradients, self.bucket_bytes);
-        model.backward([tokens, targets], activations, criterion, loss.view_mut(), gradients)?;
+        let dy = model.head(&activations, targets, criterion, loss.view_mut(), &mut self.dtables)?;
+        let mut gradients = Buckets::new(stream, self.ranks, layout, &mut self.dtables, self.bucket_bytes)?;
+        model.backward(tokens, activations, dy, &mut gradients)?;
+        let dlayers = gradients.finish()?;
         mul_scalar_into(stream, InPlace, self.share, loss)?;
-        self.ranks.sum(stream, self.results.view_mut().slice(0, ..2)?)
+        self.ranks.sum(stream, self.results.view_mut().slice(0, ..2)?)?;
+        Ok(dlayers)
     }
 
-    fn update(&mut self, State { weights, first_moment, second_moment, .. }: &mut State) -> Result<()> {
-        let (stream, Layout { matrices, vectors, .. }) = (self.stream, self.layout);
+    fn update(&mut self, dlayers: &Tensor<f32>, state: &mut State) -> Result<()> {
+        let (stream, Layout { tables, blocks, vectors, .. }) = (self.stream, self.layout);
         let mut norm = self.results.view_mut().select(0, 2)?;
-        GlobalNorm::new().include(&self.gradients).forward_into(stream, &mut norm)?;
+        GlobalNorm::from_iter([&self.dtables, dlayers]).forward_into(stream, &mut norm)?;
 
         let adamw = AdamW::new().betas(BETAS[0], BETAS[1]).eps(EPS).clip(&norm, MAX_GRADIENT_NORM);
         let adamw = adamw.rate_from(self.schedule.select(0, 0)?).step_from(self.schedule.select(0, 1)?);
-        for (part, decay) in [(matrices, self.settings.weight_decay), (vectors, 0.0)] {
+        let ((dblocks, dvectors), decay) =
+            (dlayers.view().split_at(0, blocks.len())?, self.settings.weight_decay);
+        for (part, gradients, decay) in
+            [(tables, self.dtables.view(), decay), (blocks, dblocks, decay), (vectors, dvectors, 0.0)]
+        {
             adamw.weight_decay(decay).update_rounding(
                 stream,
-                self.gradients.slice(0, part.clone())?,
-                weights.view_mut().slice(0, part.clone())?,
-                first_moment.view_mut().slice(0, part.clone())?,
-                second_moment.view_mut().slice(0, part.clone())?,
+                gradients,
+                state.weights.view_mut().slice(0, part.clone())?,
+                state.first_moment.view_mut().slice(0, part.clone())?,
+                state.second_moment.view_mut().slice(0, part.clone())?,
                 self.rounded.view_mut().slice(0, part.clone())?,
             )?;
         }
