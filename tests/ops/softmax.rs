@@ -89,7 +89,7 @@ fn both_sides_of_every_dispatch_boundary() {
 }
 
 #[test]
-fn rows_that_are_split() {
+fn every_kernel_for_split_rows_matches_the_reference() {
     cover_on_each_device(&Families(SPLIT_FAMILIES), |coverage| {
         if *coverage.stream.device() == coverage.stream.device().portable() {
             for_each_float!(check(coverage, &[1, SPLIT_FROM + 7], 1, Placement::Dense));

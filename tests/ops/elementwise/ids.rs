@@ -8,7 +8,7 @@ use warpsmith::*;
 pub const FAMILIES: &[&str] = &["add_ids"];
 
 #[test]
-fn integers_wrap_and_broadcast_in_any_layout() {
+fn every_kernel_wraps_and_broadcasts_in_any_layout() {
     fn check<I: Id>(coverage: &Coverage, add: fn(I, I) -> I) {
         let (stream, a, b) = (coverage.stream, random_bits::<I>(&[5, 12], 1), random_bits::<I>(&[12], 2));
         let want = Vec::from_iter(a.iter().zip(b.iter().cycle()).map(|(&a, &b)| add(a, b)));

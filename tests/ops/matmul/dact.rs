@@ -101,7 +101,7 @@ pub fn check_each_kernel(coverage: &Coverage) {
 }
 
 #[test]
-fn other_problems_take_a_second_launch() {
+fn every_kernel_of_a_second_launch_matches_the_reference() {
     fn small<T: Float>(coverage: &Coverage) {
         for (placement, activation) in
             Placement::ALL.into_iter().flat_map(|at| ACTIVATIONS.map(|which| (at, which)))

@@ -79,7 +79,7 @@ fn a_large_result_is_folded_some_rows_at_a_time() {
 }
 
 #[test]
-fn rounding_gives_the_nearest_code_and_gptq_may_reorder_groups() {
+fn every_kernel_that_packs_gives_the_nearest_code_and_gptq_may_reorder_groups() {
     fn check<T: Float>(coverage: &Coverage) {
         let (stream, [n, k], round) =
             (coverage.stream, [19, 200], |value: f32| T::from_f64(value.into()).to_f64() as f32);

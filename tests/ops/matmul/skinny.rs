@@ -11,7 +11,7 @@ use warpsmith::*;
 pub const FAMILIES: &[&str] = &["matmul_skinny", "matmul_skinny_hopper"];
 
 #[test]
-fn every_skinny_kernel_matches_the_reference() {
+fn every_kernel_matches_the_reference() {
     fn check<T: Float>(coverage: &Coverage) {
         let (multiprocessors, mut seen) =
             (coverage.stream.device().multiprocessors() as usize, BTreeSet::new());

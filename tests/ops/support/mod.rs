@@ -31,11 +31,17 @@ pub fn family_of(kernel: &str) -> &str {
     &kernel[..types.iter().filter_map(|name| kernel.find(name)).min().expect("a kernel's name has a type")]
 }
 
-/// The built-in kernels of the families with these names.
+/// The filters with which `docs/development.md` takes the sanitizers over every entry.
+const SANITIZED_TESTS: [&str; 4] = ["every_kernel", "both_sides", "every_pair", "elements_follow"];
+
+/// The built-in kernels of the families with these names, for the test that launches them all.
 pub struct Families<'a>(pub &'a [&'a str]);
 
 impl Listed for Families<'_> {
     fn for_each_entry(&self, visit: &mut dyn FnMut(&'static Entry)) {
+        let test = std::thread::current();
+        let is_sanitized = SANITIZED_TESTS.iter().any(|filter| test.name().unwrap().contains(filter));
+        assert!(is_sanitized, "this test needs one of {SANITIZED_TESTS:?} in its name");
         let entries = warpsmith::kit::built_in_entries().into_iter();
         entries.filter(|entry| self.0.contains(&family_of(entry.name))).for_each(visit);
     }
